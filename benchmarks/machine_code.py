@@ -1,0 +1,135 @@
+"""Compiles launches for a card that need not be present, and reads their machine code.
+
+python -m benchmarks.machine_code [--architecture sm_90] [--json]
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from typing import Any
+from unittest.mock import patch
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.step_counts import Launch, count_step
+from mlmfast.kernels import launch
+
+SHARED_MEMORY_LIMITS = {"sm_80": 166_912, "sm_86": 101_376, "sm_90": 232_448}
+_INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d+\s+)?(\S+)(.*?);", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    name: str
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    instructions: int
+    loop_instructions: int  # in the longest loop; 0 without one
+    matrix_instruction: str  # HGMMA, HMMA or ""
+    widest_load: int  # in bits, from global memory
+    widest_store: int
+    bytes_moved: int
+
+
+class _AbsentCard:
+    def __init__(self, capability: int) -> None:
+        self.capability = capability
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self) -> int:
+        return self.capability  # Triton caches by device, so each target needs a number of its own.
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+def tables_of(architecture: str) -> AbstractContextManager[Any]:
+    return patch.object(launch, "architecture", lambda device: architecture)
+
+
+def compile_launch(own: Launch, architecture: str) -> Any:
+    """The specialisation that this launch would get on a card."""
+    capability = int(architecture.removeprefix("sm_"))
+    with patch.object(triton.runtime.driver, "_active", _AbsentCard(capability)):
+        compiled = own.kernel.run(*own.args, grid=(1,), warmup=True, **own.constants)
+    if compiled.metadata.target.arch != capability:
+        raise RuntimeError(f"{own.name} was compiled for sm_{compiled.metadata.target.arch}, not {architecture}")
+    return compiled
+
+
+def disassemble(compiled: Any) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", cubin.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def read(own: Launch, compiled: Any) -> MachineCode:
+    listing = disassemble(compiled)
+    usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", listing)}
+    instructions = [line for line in _INSTRUCTION.findall(listing) if line[1] != "NOP"]
+    jumps = [(int(at, 16), rest) for at, opcode, rest in instructions if opcode.startswith("BRA")]
+    loops = [(at - int(rest.split()[-1], 16)) // 16 for at, rest in jumps]
+    opcodes = {opcode for _, opcode, _ in instructions}
+
+    def widest(kind: str) -> int:
+        widths = (re.search(r"\.[US]?(8|16|64|128)\b", opcode) for opcode in opcodes if re.match(kind, opcode))
+        return max((int(width[1]) if width else 32 for width in widths), default=0)
+
+    return MachineCode(
+        name=own.name,
+        registers=usage["REG"],
+        spilled_bytes=usage["STACK"],
+        shared_bytes=compiled.metadata.shared,
+        instructions=len(instructions),
+        loop_instructions=max(loops, default=0),
+        matrix_instruction=next((kind for kind in ("HGMMA", "HMMA") if any(kind in opcode for opcode in opcodes)), ""),
+        widest_load=widest(r"LDG(STS)?\."),
+        widest_store=widest(r"STG\."),
+        bytes_moved=own.bytes_moved,
+    )
+
+
+def read_all(launches: Iterable[Launch], architecture: str) -> list[MachineCode]:
+    """One entry for each distinct binary, described by the largest launch that uses it."""
+    distinct = {}
+    for own in sorted(launches, key=lambda own: (own.name, -own.bytes_moved)):
+        compiled = compile_launch(own, architecture)
+        distinct.setdefault(compiled.hash, (own, compiled))
+    return [read(*pair) for pair in distinct.values()]
+
+
+def step_machine_code(architecture: str) -> list[MachineCode]:
+    """Of every launch of a BERT-base step in bf16."""
+    with tables_of(architecture):
+        return read_all(count_step().triton_launches, architecture)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--architecture", choices=SHARED_MEMORY_LIMITS, default="sm_90")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    kernels = step_machine_code(options.architecture)
+    if options.json:
+        print(json.dumps([asdict(kernel) for kernel in kernels]))
+        return
+    print("| Kernel | Registers | Spilled bytes | Shared bytes | Instructions | In the main loop | MB moved |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for own in kernels:
+        cells = (own.registers, own.spilled_bytes, own.shared_bytes, own.instructions, own.loop_instructions or "")
+        print(f"| `{own.name}` | {' | '.join(map(str, cells))} | {own.bytes_moved / 1e6:.0f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""A drop-in engine for BERT: the same results and checkpoints as transformers, sooner."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mlmfast import ops
+    from mlmfast.models.auto import AutoModel, AutoModelForMaskedLM, optimize
+    from mlmfast.sampling.sampler import MaskSampler
+
+__version__ = "0.1.0"
+__all__ = ["AutoModel", "AutoModelForMaskedLM", "MaskSampler", "ops", "optimize"]
+
+# Names load on first use, so that the ops and the sampler work without importing transformers.
+_HOMES = {
+    "AutoModel": "models.auto",
+    "AutoModelForMaskedLM": "models.auto",
+    "optimize": "models.auto",
+    "MaskSampler": "sampling.sampler",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("mlmfast.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mlmfast' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"mlmfast.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,245 @@
+"""Bidirectional attention over packed sequences: the backward pass.
+
+With P the softmax, M the dropout mask, c = 1 / (1 - rate) and D = rowsum(dO * O) / c:
+
+    dS = c P (M dO V^T - D)      dQ = scale dS K      dK = scale dS^T Q      dV = c (M P)^T dO
+
+One kernel owns queries and one owns keys, and each recomputes P. That takes seven products where atomic adds
+into dQ would take five, but every element has one writer, so the result repeats bit for bit.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlmfast.kernels import attention_tiles as tiles
+from mlmfast.kernels.dropout import KEYS, QUERIES, dropout_numbers, make_key, offset_words, start_word, survives
+from mlmfast.kernels.language import LOG2_E, Pointer, Scalar
+from mlmfast.kernels.launch import launch
+from mlmfast.kernels.opaque import opaque
+
+
+@triton.jit
+def _score_gradient_factor(scale: Scalar, keep_scale: Scalar, keys: Scalar, window: Scalar) -> Scalar:
+    """A softmax over one key is constant. D comes from a rounded O, and would leave noise in place of that 0."""
+    constant = keys == 1
+    if window is not None:
+        constant |= window == 0
+    return tl.where(constant, 0.0, tl.cast(scale, tl.float32) * tl.cast(keep_scale, tl.float32))
+
+
+@triton.jit(do_not_specialize=tiles.UNSPECIALIZED)
+def attention_query_gradient_kernel(
+    output: Pointer,
+    grad_q: Pointer,
+    grad_q_stride: Scalar,
+    q: Pointer,
+    k: Pointer,
+    v: Pointer,
+    grad_output: Pointer,
+    log_sum_exp: Pointer,
+    delta: Pointer,
+    q_stride: Scalar,
+    k_stride: Scalar,
+    v_stride: Scalar,
+    cu_seqlens_q: Pointer,
+    cu_seqlens_k: Pointer,
+    seqused_k: Pointer,
+    rows_q: Scalar,
+    rows_k: Scalar,
+    sequences: Scalar,
+    window: Scalar,
+    scale: Scalar,
+    seed: Pointer,
+    site: Scalar,
+    threshold: Scalar,
+    keep_scale: Scalar,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """One program owns BLOCK_Q queries of one head: it writes their D, then sums their dQ over keys in fp32."""
+    head, sequence, q_start, queries, first = tiles.find_tile(cu_seqlens_q, sequences, rows_q, HEADS, BLOCK_Q)
+    if first >= queries:
+        return
+    WIDTH: tl.constexpr = HEADS * HEAD_DIM
+    k_start, k_length = tiles.extent(cu_seqlens_k, sequence, sequences, rows_k)
+    keys = tiles.key_count(seqused_k, sequence, sequences, k_length)
+    q = tiles.head_start(q, q_stride, q_start, head, HEAD_DIM)
+    k = tiles.head_start(k, k_stride, k_start, head, HEAD_DIM)
+    v = tiles.head_start(v, v_stride, k_start, head, HEAD_DIM)
+    output = tiles.head_start(output, WIDTH, q_start, head, HEAD_DIM)
+    grad_output = tiles.head_start(grad_output, WIDTH, q_start, head, HEAD_DIM)
+    q_tile = tiles.load_tile(q, q_stride, first, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
+    output_tile = tiles.load_tile(output, WIDTH, first, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
+    upstream = tiles.load_tile(grad_output, WIDTH, first, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
+
+    positions = first + tl.arange(0, BLOCK_Q)
+    statistics = tiles.statistics_offset(head, sequence, q_start, sequences, rows_q) + positions
+    present = tiles.has_statistics(positions, queries)
+    normalizer = tl.load(log_sum_exp + statistics, mask=present, other=0.0)
+    own_delta = tl.sum(output_tile.to(tl.float32) * upstream.to(tl.float32), 1)
+    if seed is not None:
+        own_delta /= tl.maximum(tl.cast(keep_scale, tl.float32), 1.0)  # At rate 1 the scale is 0, and so is O.
+        random_key = make_key(seed, site, sequence * HEADS + head)
+        query_words = start_word(random_key, QUERIES, first) * offset_words(random_key, QUERIES, BLOCK_Q)
+        key_words = offset_words(random_key, KEYS, BLOCK_K)
+    tl.store(delta + statistics, own_delta, mask=present)
+
+    scale_log2 = tl.cast(scale, tl.float32) * LOG2_E
+    gradient = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
+    begin, end = tiles.visible_range(first, keys, window, BLOCK_Q, BLOCK_K)
+    for first_key in range(begin, end, BLOCK_K):
+        k_tile = tiles.load_tile(k, k_stride, first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
+        v_tile = tiles.load_tile(v, v_stride, first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
+        scores = tl.dot(q_tile, tl.trans(k_tile), input_precision=PRECISION)
+        grad_weights = tl.dot(upstream, tl.trans(v_tile), input_precision=PRECISION)
+        scores = tiles.hide_keys(scores, first, first_key, keys, window)
+        weights = tl.exp2(scores * scale_log2 - normalizer[:, None])
+        if seed is not None:
+            words = (query_words * start_word(random_key, KEYS, first_key))[:, None] * key_words[None, :]
+            grad_weights = tl.where(survives(words, threshold), grad_weights, 0.0)
+        grad_scores = weights * (grad_weights - own_delta[:, None])
+        gradient = tl.dot(grad_scores.to(k_tile.dtype), k_tile, gradient, input_precision=PRECISION)
+
+    gradient *= _score_gradient_factor(scale, keep_scale, keys, window)
+    grad_q = tiles.head_start(grad_q, grad_q_stride, q_start, head, HEAD_DIM)
+    tiles.store_tile(grad_q, grad_q_stride, first, queries, gradient, HEAD_DIM)
+
+
+@triton.jit(do_not_specialize=tiles.UNSPECIALIZED)
+def attention_key_gradient_kernel(
+    grad_k: Pointer,
+    grad_v: Pointer,
+    grad_kv_stride: Scalar,
+    q: Pointer,
+    k: Pointer,
+    v: Pointer,
+    grad_output: Pointer,
+    log_sum_exp: Pointer,
+    delta: Pointer,
+    q_stride: Scalar,
+    k_stride: Scalar,
+    v_stride: Scalar,
+    cu_seqlens_q: Pointer,
+    cu_seqlens_k: Pointer,
+    seqused_k: Pointer,
+    rows_q: Scalar,
+    rows_k: Scalar,
+    sequences: Scalar,
+    window: Scalar,
+    scale: Scalar,
+    seed: Pointer,
+    site: Scalar,
+    threshold: Scalar,
+    keep_scale: Scalar,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """One program owns BLOCK_K keys of one head, and sums their dK and dV over queries in fp32.
+
+    Its tiles are [keys, queries], so both sums take them from registers untransposed. The loop needs no mask
+    for lengths: a query past the end loads as zeros and adds nothing, and a row that is no key is cleared last.
+    """
+    head, sequence, k_start, k_length, first = tiles.find_tile(cu_seqlens_k, sequences, rows_k, HEADS, BLOCK_K)
+    if first >= k_length:
+        return
+    WIDTH: tl.constexpr = HEADS * HEAD_DIM
+    keys = tiles.key_count(seqused_k, sequence, sequences, k_length)
+    q_start, queries = tiles.extent(cu_seqlens_q, sequence, sequences, rows_q)
+    queries = tl.where(first < keys, queries, 0)
+    q = tiles.head_start(q, q_stride, q_start, head, HEAD_DIM)
+    k = tiles.head_start(k, k_stride, k_start, head, HEAD_DIM)
+    v = tiles.head_start(v, v_stride, k_start, head, HEAD_DIM)
+    grad_output = tiles.head_start(grad_output, WIDTH, q_start, head, HEAD_DIM)
+    k_tile = tiles.load_tile(k, k_stride, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
+    v_tile = tiles.load_tile(v, v_stride, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
+    statistics = tiles.statistics_offset(head, sequence, q_start, sequences, rows_q)
+    if seed is not None:
+        random_key = make_key(seed, site, sequence * HEADS + head)
+        key_words = start_word(random_key, KEYS, first) * offset_words(random_key, KEYS, BLOCK_K)
+        query_words = offset_words(random_key, QUERIES, BLOCK_Q)
+
+    scale_log2 = tl.cast(scale, tl.float32) * LOG2_E
+    key_positions = first + tl.arange(0, BLOCK_K)
+    key_gradient = tl.zeros((BLOCK_K, BLOCK_D), tl.float32)
+    value_gradient = tl.zeros((BLOCK_K, BLOCK_D), tl.float32)
+    begin, end = tiles.visible_range(first, queries, window, BLOCK_K, BLOCK_Q)
+    for first_query in range(begin, end, BLOCK_Q):
+        q_tile = tiles.load_tile(q, q_stride, first_query, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
+        upstream = tiles.load_tile(grad_output, WIDTH, first_query, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
+        positions = first_query + tl.arange(0, BLOCK_Q)
+        present = tiles.has_statistics(positions, queries)
+        normalizer = tl.load(log_sum_exp + statistics + positions, mask=present, other=0.0)
+        query_delta = tl.load(delta + statistics + positions, mask=present, other=0.0)
+        scores = tl.dot(k_tile, tl.trans(q_tile), input_precision=PRECISION)
+        grad_weights = tl.dot(v_tile, tl.trans(upstream), input_precision=PRECISION)
+        weights = tl.exp2(scores * scale_log2 - normalizer[None, :])
+        if window is not None:
+            weights = tl.where(tl.abs(key_positions[:, None] - positions[None, :]) <= window, weights, 0.0)
+        if seed is not None:
+            words = (key_words * start_word(random_key, QUERIES, first_query))[:, None] * query_words[None, :]
+            kept = tl.where(survives(words, threshold), weights, 0.0)
+            grad_scores = kept * grad_weights - weights * query_delta[None, :]
+        else:
+            kept = weights
+            grad_scores = weights * (grad_weights - query_delta[None, :])
+        value_gradient = tl.dot(kept.to(upstream.dtype), upstream, value_gradient, input_precision=PRECISION)
+        key_gradient = tl.dot(grad_scores.to(q_tile.dtype), q_tile, key_gradient, input_precision=PRECISION)
+
+    is_key = (key_positions < keys)[:, None]
+    key_gradient = tl.where(is_key, key_gradient * _score_gradient_factor(scale, keep_scale, keys, window), 0.0)
+    value_gradient = tl.where(is_key, value_gradient * tl.cast(keep_scale, tl.float32), 0.0)
+    grad_k = tiles.head_start(grad_k, grad_kv_stride, k_start, head, HEAD_DIM)
+    grad_v = tiles.head_start(grad_v, grad_kv_stride, k_start, head, HEAD_DIM)
+    tiles.store_tile(grad_k, grad_kv_stride, first, k_length, key_gradient, HEAD_DIM)
+    tiles.store_tile(grad_v, grad_kv_stride, first, k_length, value_gradient, HEAD_DIM)
+
+
+@opaque
+def attention_backward(
+    grad_output: Tensor,
+    output: Tensor,
+    log_sum_exp: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    seqused_k: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    window: int | None,
+    scale: float,
+    seed: Tensor | None,
+    site: int,
+    rate: float,
+    joined: bool,
+) -> list[Tensor]:
+    """The gradients as [tokens, parts, heads, head_dim]: [dQKV] if `joined`, for one product, or else [dQ, dKV]."""
+    q, k, v = map(tiles.with_dense_rows, (q, k, v))
+    (rows_q, heads, head_dim), rows_k, sequences = q.shape, k.shape[0], cu_seqlens_q.shape[0] - 1
+    parts = [(rows_q, 3)] if joined else [(rows_q, 1), (rows_k, 2)]
+    gradients = [q.new_empty((*part, heads, head_dim)) for part in parts]
+    grad_q, grad_k, grad_v = (view for gradient in gradients for view in gradient.unbind(1))
+    shared = (
+        *(q, k, v, grad_output.contiguous(), log_sum_exp, torch.empty_like(log_sum_exp)),
+        *(q.stride(0), k.stride(0), v.stride(0), cu_seqlens_q, cu_seqlens_k, seqused_k),
+        *(rows_q, rows_k, sequences, window, scale, seed, site, *dropout_numbers(rate)),
+    )
+    case = (q, max(max_seqlen_q, max_seqlen_k), seed is not None)
+    constants = tiles.constants("attention_query_gradient", *case)
+    programs = tiles.tile_count(rows_q, sequences, constants["BLOCK_Q"]) * heads
+    launch(attention_query_gradient_kernel, programs, output, grad_q, grad_q.stride(0), *shared, **constants)
+    constants = tiles.constants("attention_key_gradient", *case)
+    programs = tiles.tile_count(rows_k, sequences, constants["BLOCK_K"]) * heads
+    launch(attention_key_gradient_kernel, programs, grad_k, grad_v, grad_k.stride(0), *shared, **constants)
+    return gradients

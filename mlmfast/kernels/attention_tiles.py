@@ -1,0 +1,174 @@
+"""How the attention kernels divide packed sequences into tiles, and which launch settings they use.
+
+Sequence s owns the tile numbers from cu_seqlens[s] // BLOCK + s on. That leaves room for all its tiles and
+wastes at most one, so the grid follows from shapes alone and one long sequence costs the short ones nothing.
+The rows after the last boundary count as one more sequence, without keys, and so receive zeros.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlmfast.kernels.language import Block, Pointer, Scalar
+from mlmfast.kernels.launch import power_of_two, settings
+
+# Per-query statistics are laid out like tiles of this many rows, so that they load as aligned vectors.
+STATISTICS_BLOCK = tl.constexpr(16)
+# Sizes that change from batch to batch must not cause a compilation each.
+UNSPECIALIZED = ("rows_q", "rows_k", "sequences", "window", "site", "threshold")
+LENGTH_CLASSES = (32, 128, 1024)
+
+
+def tile_count(rows: int, sequences: int, block: int) -> int:
+    return rows // block + sequences + 1
+
+
+def table_entry(kernel: str, dtype: torch.dtype, head_dim: int, longest: int, dropout: bool) -> str:
+    if dtype == torch.float32:
+        return f"{kernel}/fp32"
+    if head_dim > 64:
+        return f"{kernel}/wide"
+    length = next((f"to_{limit}" for limit in LENGTH_CLASSES if longest <= limit), "long")
+    return f"{kernel}/{length}/{'dropout' if dropout else 'plain'}"
+
+
+def constants(kernel: str, q: Tensor, longest: int, dropout: bool) -> dict[str, Any]:
+    _, heads, head_dim = q.shape
+    tf32 = q.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return {
+        "HEADS": int(heads),
+        "HEAD_DIM": int(head_dim),
+        "BLOCK_D": max(16, power_of_two(head_dim)),
+        "PRECISION": "tf32" if tf32 else "ieee",
+        **settings(table_entry(kernel, q.dtype, head_dim, longest, dropout), q.device),
+    }
+
+
+def with_dense_rows(tensor: Tensor) -> Tensor:
+    """[tokens, heads, head_dim] whose tokens may lie at any stride that keeps offsets within a tile in 32 bits."""
+    row_stride, head_stride, stride = tensor.stride()
+    return tensor if stride == 1 and head_stride == tensor.shape[2] and row_stride < 2**23 else tensor.contiguous()
+
+
+@triton.jit
+def _boundary(cu_seqlens: Pointer, index: Block, sequences: Scalar, rows: Scalar) -> Block:
+    """Clamped, so that a kernel stays in bounds until the assertion about bad boundaries arrives."""
+    return tl.minimum(tl.maximum(tl.load(cu_seqlens + index, mask=index <= sequences, other=rows), 0), rows)
+
+
+@triton.jit
+def extent(cu_seqlens: Pointer, sequence: Scalar, sequences: Scalar, rows: Scalar) -> tuple[Scalar, Scalar]:
+    """A sequence's first row and its length."""
+    start = _boundary(cu_seqlens, sequence, sequences, rows)
+    return start, tl.maximum(_boundary(cu_seqlens, sequence + 1, sequences, rows) - start, 0)
+
+
+@triton.jit
+def key_count(seqused_k: Pointer, sequence: Scalar, sequences: Scalar, length: Scalar) -> Scalar:
+    if seqused_k is not None:
+        length = tl.minimum(tl.maximum(tl.load(seqused_k + sequence, mask=sequence < sequences, other=0), 0), length)
+    return tl.where(sequence < sequences, length, 0)
+
+
+@triton.jit
+def find_tile(
+    cu_seqlens: Pointer, sequences: Scalar, rows: Scalar, HEADS: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[Scalar, Scalar, Scalar, Scalar, Scalar]:
+    """This program's head, its sequence with start and length, and its tile's first position in the sequence.
+
+    The search is 32-way, so it takes one load for up to 31 sequences and two for up to 1,023.
+    """
+    tile = tl.program_id(0) // HEADS
+    sequence = tl.full((), 0, tl.int32)
+    span = sequences + 1
+    while span > 1:
+        span = tl.cdiv(span, 32)
+        probes = sequence + tl.arange(0, 32) * span
+        passed = (probes <= sequences) & (_boundary(cu_seqlens, probes, sequences, rows) // BLOCK + probes <= tile)
+        sequence += tl.maximum(tl.sum(passed.to(tl.int32)) - 1, 0) * span
+    start, length = extent(cu_seqlens, sequence, sequences, rows)
+    return tl.program_id(0) % HEADS, sequence, start, length, tl.maximum(tile - start // BLOCK - sequence, 0) * BLOCK
+
+
+@triton.jit
+def statistics_offset(head: Scalar, sequence: Scalar, start: Scalar, sequences: Scalar, rows: Scalar) -> Scalar:
+    tiles = rows // STATISTICS_BLOCK + sequences + 1
+    return (head.to(tl.int64) * tiles + start // STATISTICS_BLOCK + sequence) * STATISTICS_BLOCK
+
+
+@triton.jit
+def has_statistics(positions: Block, length: Scalar) -> Block:
+    return positions < tl.cdiv(length, STATISTICS_BLOCK) * STATISTICS_BLOCK
+
+
+@triton.jit
+def visible_range(
+    first: Scalar, count: Scalar, window: Scalar, OWN_BLOCK: tl.constexpr, OTHER_BLOCK: tl.constexpr
+) -> tuple[Scalar, Scalar]:
+    """Which of the other side's `count` positions a tile that starts at `first` must visit."""
+    begin = 0
+    if window is not None:
+        begin = tl.maximum(first - window, 0) // OTHER_BLOCK * OTHER_BLOCK
+        count = tl.minimum(count - window, first + OWN_BLOCK) + window
+    return begin, count
+
+
+@triton.jit
+def _tile(
+    base: Pointer,
+    stride: Scalar,
+    first: Scalar,
+    count: Scalar,
+    BLOCK: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tuple[Pointer, Block]:
+    offsets, dims = tl.arange(0, BLOCK), tl.arange(0, BLOCK_D)
+    mask = (offsets < count - first)[:, None]
+    if HEAD_DIM < BLOCK_D:
+        mask &= (dims < HEAD_DIM)[None, :]
+    return base + tl.cast(first, tl.int64) * stride + (offsets[:, None] * stride + dims[None, :]), mask
+
+
+@triton.jit
+def load_tile(
+    base: Pointer,
+    stride: Scalar,
+    first: Scalar,
+    count: Scalar,
+    BLOCK: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> Block:
+    """[BLOCK, BLOCK_D] of one head of a sequence, from position `first`, with zeros from position `count` on."""
+    pointers, mask = _tile(base, stride, first, count, BLOCK, HEAD_DIM, BLOCK_D)
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def store_tile(
+    base: Pointer, stride: Scalar, first: Scalar, count: Scalar, values: Block, HEAD_DIM: tl.constexpr
+) -> None:
+    pointers, mask = _tile(base, stride, first, count, values.shape[0], HEAD_DIM, values.shape[1])
+    tl.store(pointers, values.to(base.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def head_start(tensor: Pointer, stride: Scalar, start: Scalar, head: Scalar, HEAD_DIM: tl.constexpr) -> Pointer:
+    return tensor + start.to(tl.int64) * stride + head * HEAD_DIM
+
+
+@triton.jit
+def hide_keys(scores: Block, first_query: Scalar, first_key: Scalar, keys: Scalar, window: Scalar) -> Block:
+    """Sets [queries, keys] scores to -inf past the last key and outside the window."""
+    offsets = tl.arange(0, scores.shape[1])[None, :]
+    if window is not None:
+        distance = first_query - first_key + tl.arange(0, scores.shape[0])[:, None] - offsets
+        scores = tl.where(tl.abs(distance) <= window, scores, -float("inf"))
+    # A branch that all threads take alike: only the last tile pays for the mask.
+    if keys - first_key < scores.shape[1]:
+        scores = tl.where(offsets < keys - first_key, scores, -float("inf"))
+    return scores

@@ -1,0 +1,43 @@
+"""Makes Triton's interpreter treat bfloat16 as a card does, for the length of one launch.
+
+The interpreter holds bfloat16 as raw 16-bit integers. Left alone, it multiplies those integers in `tl.dot`,
+and truncates where a card rounds to nearest.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+_lock = threading.Lock()  # The interpreter keeps its state in globals.
+_stock_cast, _stock_dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+
+def _widen(handle: TensorHandle) -> TensorHandle:
+    if handle.dtype.scalar == tl.bfloat16:
+        return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    return TensorHandle(handle.data.astype(np.float32), tl.float32)
+
+
+def _cast(builder: InterpreterBuilder, source: TensorHandle, target: tl.dtype) -> TensorHandle:
+    if target.scalar == tl.bfloat16:
+        rounded = torch.from_numpy(_widen(source).data).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+    return _stock_cast(builder, _widen(source) if source.dtype.scalar == tl.bfloat16 else source, target)
+
+
+def _dot(builder: InterpreterBuilder, left: TensorHandle, right: TensorHandle, *rest: Any) -> TensorHandle:
+    return _stock_dot(builder, _widen(left), _widen(right), *rest)
+
+
+@contextmanager
+def faithful_interpreter() -> Iterator[None]:
+    # A card does not warn about overflow in lanes that are masked later, so neither does NumPy here.
+    with _lock, patch.multiple(InterpreterBuilder, cast_impl=_cast, create_dot=_dot), np.errstate(all="ignore"):
+        yield

@@ -1,0 +1,68 @@
+"""The one door through which every Triton kernel is launched, and the tables of launch settings."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from mlmfast.kernels.opaque import has_data
+
+TABLES = Path(__file__).with_name("tables")
+INTERPRETED: bool = triton.knobs.runtime.interpret
+Settings = dict[str, int]
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (int(at_least) - 1).bit_length()
+
+
+@functools.cache
+def architecture(device: torch.device) -> str:
+    """Which table serves a device. sm_86 has the least shared memory, so it also serves cards without a table."""
+    if device.type != "cuda":
+        return "sm_90"
+    return {(8, 0): "sm_80", (9, 0): "sm_90"}.get(torch.cuda.get_device_capability(device), "sm_86")
+
+
+@functools.cache
+def table(name: str) -> dict[str, Settings]:
+    return json.loads((TABLES / f"{name}.json").read_text())
+
+
+def settings(entry: str, device: torch.device) -> Settings:
+    """Fixed, never autotuned at run time: results repeat, and a first call costs one compilation."""
+    return table(architecture(device))[entry]
+
+
+def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+    """Launches on the first argument's device and torch's current stream there.
+
+    Grids have one axis, because the others stop at 65,535.
+    """
+    if programs == 0:
+        return
+    first: Tensor = args[0]
+    if not has_data(first):
+        rehearse(kernel, args, constants)
+    elif INTERPRETED:
+        from mlmfast.kernels.interpreter import faithful_interpreter
+
+        with faithful_interpreter():
+            kernel[(programs,)](*args, **constants)
+    elif first.device.index == torch.cuda.current_device():
+        kernel[(programs,)](*args, **constants)
+    else:
+        with torch.cuda.device(first.device):
+            kernel[(programs,)](*args, **constants)
+
+
+def rehearse(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    """Receives the launches on tensors without data. Tools replace it to count them or to compile them."""

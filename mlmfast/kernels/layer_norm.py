@@ -1,0 +1,202 @@
+"""Bias, dropout, residual and LayerNorm in one pass over memory, and the same backwards."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlmfast.kernels.dropout import dropout_numbers, hidden_keep
+from mlmfast.kernels.language import Block, Pointer, Scalar, load_float, row_tile
+from mlmfast.kernels.launch import ceil_div, launch, power_of_two, settings
+from mlmfast.kernels.opaque import opaque
+
+UNSPECIALIZED = ("rows", "site", "threshold")
+
+
+def whole_row_constants(entry: str, matrix: Tensor) -> dict[str, Any]:
+    """Settings for a kernel whose programs hold whole rows. The table gives the elements that one should hold."""
+    constants = dict(settings(entry, matrix.device))
+    elements, block = constants.pop("elements"), power_of_two(matrix.shape[1])
+    constants["num_warps"] = min(constants["num_warps"] * max(1, block // elements), 16)
+    return constants | {"WIDTH": int(matrix.shape[1]), "BLOCK": block, "ROWS": max(1, elements // block)}
+
+
+def forward_buffers(like: Tensor, shape: tuple[int, int], dtype: torch.dtype, save: bool) -> list[Tensor]:
+    """The output and, if a backward pass will follow, the normalized rows and their inverse deviations."""
+    output = like.new_empty(shape, dtype=dtype)
+    return [output, torch.empty_like(output), like.new_empty(shape[0], dtype=torch.float32)] if save else [output]
+
+
+@triton.jit
+def normalize(
+    total: Block,
+    gain: Pointer,
+    shift: Pointer,
+    eps: Scalar,
+    saved_normalized: Pointer,
+    saved_inverse_deviation: Pointer,
+    row: Block,
+    rows: Scalar,
+    offsets: Block,
+    mask: Block,
+    WIDTH: tl.constexpr,
+) -> Block:
+    """LayerNorm of fp32 rows that hold zeros outside the mask. Saves what the backward kernel needs."""
+    columns = tl.arange(0, total.shape[1])
+    centered = tl.where(mask, total - tl.sum(total, 1)[:, None] * (1 / WIDTH), 0.0)
+    inverse_deviation = tl.rsqrt(tl.sum(centered * centered, 1) * (1 / WIDTH) + tl.cast(eps, tl.float32))
+    normalized = centered * inverse_deviation[:, None]
+    if saved_normalized is not None:
+        tl.store(saved_normalized + offsets, normalized, mask=mask)
+        tl.store(saved_inverse_deviation + row, inverse_deviation, mask=row < rows)
+    inside = columns < WIDTH
+    return normalized * load_float(gain + columns, inside)[None, :] + load_float(shift + columns, inside)[None, :]
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def residual_norm_kernel(
+    values: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    gain: Pointer,
+    shift: Pointer,
+    output: Pointer,
+    normalized: Pointer,
+    inverse_deviation: Pointer,
+    rows: Scalar,
+    eps: Scalar,
+    seed: Pointer,
+    site: Scalar,
+    threshold: Scalar,
+    keep_scale: Scalar,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """output = LayerNorm(dropout(values + bias) + residual) on [rows, WIDTH]. A program holds ROWS rows in fp32."""
+    columns = tl.arange(0, BLOCK)
+    row, offsets, mask = row_tile(tl.program_id(0) * ROWS, rows, columns, WIDTH, ROWS)
+    total = load_float(values + offsets, mask)
+    if bias is not None:
+        total += load_float(bias + columns, columns < WIDTH)[None, :]
+    if seed is not None:
+        total = tl.where(hidden_keep(seed, site, threshold, row, columns), total * tl.cast(keep_scale, tl.float32), 0.0)
+    if residual is not None:
+        total += load_float(residual + offsets, mask)
+    result = normalize(total, gain, shift, eps, normalized, inverse_deviation, row, rows, offsets, mask, WIDTH)
+    tl.store(output + offsets, result, mask=mask)
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def norm_backward_kernel(
+    grad_output: Pointer,
+    normalized: Pointer,
+    inverse_deviation: Pointer,
+    gain: Pointer,
+    grad_total: Pointer,
+    grad_values: Pointer,
+    partial_sums: Pointer,
+    rows: Scalar,
+    seed: Pointer,
+    site: Scalar,
+    threshold: Scalar,
+    keep_scale: Scalar,
+    DROPOUT_AFTER: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """With x the normalized row and g = grad_output * gain: grad_total = (g - mean(g) - x mean(g x)) / deviation.
+
+    A program strides over tiles of ROWS rows. It keeps its own fp32 sums for the gradients of the gain, the
+    shift and the bias, and writes them to its row of the [programs, 3, WIDTH] partial sums.
+    """
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gains = load_float(gain + columns, inside)[None, :]
+    grad_gain = tl.zeros((BLOCK,), tl.float32)
+    grad_shift = tl.zeros((BLOCK,), tl.float32)
+    grad_bias = tl.zeros((BLOCK,), tl.float32)
+    for first_row in tl.range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS, num_stages=STAGES):
+        row, offsets, mask = row_tile(first_row, rows, columns, WIDTH, ROWS)
+        upstream = load_float(grad_output + offsets, mask)
+        x = load_float(normalized + offsets, mask)
+        inverse = load_float(inverse_deviation + row, row < rows)
+        if seed is not None:
+            keep = tl.where(hidden_keep(seed, site, threshold, row, columns), tl.cast(keep_scale, tl.float32), 0.0)
+            if DROPOUT_AFTER:
+                upstream *= keep
+        grad_gain += tl.sum(upstream * x, 0)
+        grad_shift += tl.sum(upstream, 0)
+        scaled = upstream * gains
+        correction = (tl.sum(scaled, 1)[:, None] + x * tl.sum(scaled * x, 1)[:, None]) * (1 / WIDTH)
+        gradient = (scaled - correction) * inverse[:, None]
+        tl.store(grad_total + offsets, gradient, mask=mask)
+        if grad_values is not None:
+            gradient *= keep
+            tl.store(grad_values + offsets, gradient, mask=mask)
+        grad_bias += tl.sum(gradient, 0)
+    partial_sums += tl.program_id(0) * 3 * WIDTH + columns
+    tl.store(partial_sums, grad_gain, mask=inside)
+    tl.store(partial_sums + WIDTH, grad_shift, mask=inside)
+    tl.store(partial_sums + 2 * WIDTH, grad_bias, mask=inside)
+
+
+@opaque
+def residual_norm(
+    values: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    gain: Tensor,
+    shift: Tensor,
+    eps: float,
+    seed: Tensor | None,
+    site: int,
+    rate: float,
+    save: bool,
+) -> list[Tensor]:
+    """See `forward_buffers` for the results."""
+    rows, width = values.shape
+    results = forward_buffers(values, (rows, width), values.dtype, save)
+    constants = whole_row_constants("residual_norm", values)
+    launch(
+        residual_norm_kernel,
+        ceil_div(rows, constants["ROWS"]),
+        *(tensor if tensor is None else tensor.contiguous() for tensor in (values, bias, residual, gain, shift)),
+        *(results if save else (*results, None, None)),
+        *(rows, eps, seed, site, *dropout_numbers(rate)),
+        **constants,
+    )
+    return results
+
+
+@opaque
+def norm_backward(
+    grad_output: Tensor,
+    normalized: Tensor,
+    inverse_deviation: Tensor,
+    gain: Tensor,
+    seed: Tensor | None,
+    site: int,
+    rate: float,
+    dropout_after: bool,
+) -> list[Tensor]:
+    """The fp32 [3, width] gradients of gain, shift and bias; the residual's gradient; and the values' if it differs."""
+    rows, width = normalized.shape
+    constants = whole_row_constants("norm_backward", normalized)
+    programs = min(constants.pop("programs"), ceil_div(rows, constants["ROWS"]))
+    partial_sums = normalized.new_empty((programs, 3, width), dtype=torch.float32)
+    grad_total = torch.empty_like(normalized)
+    grad_values = None if seed is None or dropout_after else torch.empty_like(normalized)
+    launch(
+        norm_backward_kernel,
+        programs,
+        *(grad_output.contiguous(), normalized, inverse_deviation, gain.contiguous()),
+        *(grad_total, grad_values, partial_sums, rows, seed, site, *dropout_numbers(rate)),
+        DROPOUT_AFTER=dropout_after,
+        **constants,
+    )
+    return [partial_sums.sum(0), grad_total] + ([] if grad_values is None else [grad_values])

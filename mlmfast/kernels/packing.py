@@ -1,0 +1,147 @@
+"""Packing a batch, checking its values and listing its labelled rows: the wrapper of csrc/packing.h.
+
+An *entry* is a place in the caller's flattened batch, a *row* a place in the packed [tokens, hidden]
+buffer, and a *slot* a place in the list of labelled rows. Each map comes with its inverse, and holds -1
+where there is no counterpart, so the backward pass of a gather is another gather.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlmfast.kernels import native
+from mlmfast.kernels.native import Fault
+from mlmfast.kernels.opaque import has_data, opaque
+
+
+class Limits(NamedTuple):
+    """How many values each kind of id may take."""
+
+    vocab_size: int = 0
+    type_count: int = 0
+    position_count: int = 0
+    class_count: int = 0
+
+
+class Summary(NamedTuple):
+    """What the one host read brings back, in the order of csrc/packing.h."""
+
+    fault: int
+    rows: int
+    longest: int
+    labels: int
+    most_labels: int  # in one sequence
+    padded_starts: int  # sequences whose first entry is padding
+    labels_on_padding: int
+
+
+class Packed(NamedTuple):
+    """int32 tensors. Rows past the last sequence hold id 0, and slots past the last label hold -1."""
+
+    cu_seqlens: Tensor  # [sequences + 1] boundaries in rows
+    cu_selected: Tensor  # [sequences + 1] boundaries in slots
+    key_counts: Tensor  # [sequences] how many of a sequence's first rows are keys
+    row_of_entry: Tensor  # [entries]
+    entry_of_row: Tensor  # [rows]
+    slot_of_row: Tensor
+    packed_ids: Tensor
+    packed_types: Tensor
+    packed_positions: Tensor
+    row_of_slot: Tensor  # [slots]
+    selected_labels: Tensor
+
+
+def pack(
+    shape: tuple[int, ...],
+    device: torch.device,
+    limits: Limits,
+    *,
+    max_length: int,
+    cu_seqlens: Tensor | None = None,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    type_ids: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    labels: Tensor | None = None,
+    pad_token_id: int = -1,
+    ignore_index: int = -100,
+    max_labels: int | None = None,
+    read: bool,
+) -> tuple[Packed, Summary | None]:
+    """Packs tensors of one `shape`, split at `cu_seqlens` or else every `max_length` entries.
+
+    With `read`, the summary comes to the host, a fault raises, and the buffers are cut to what is used (at
+    least one row and one slot). Without it, nothing waits: sizes follow from shapes, and a card asserts.
+    """
+    entries = torch.Size(shape).numel()
+    sequences = -(-entries // max_length) if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    capacity = 0 if labels is None else entries if max_labels is None else min(max_labels, entries)
+    arrays = [cu_seqlens, input_ids, attention_mask, type_ids, position_ids, labels]
+    if any(array is not None and array.shape != shape for array in arrays[1:]):
+        raise ValueError(f"every tensor of a batch must have the shape {list(shape)}")
+    sizes = [entries, sequences, max_length, capacity]
+    *results, summary = _pack(arrays, sizes, list(limits), pad_token_id, ignore_index, read, device)
+    if not read:
+        return Packed(*results), None
+    counts = Summary(*summary.tolist())
+    _raise_fault(counts, arrays, sizes, limits)
+    rows, slots = max(counts.rows, 1), max(counts.labels, 1)
+    return Packed(*results[:4], *(x[:rows] for x in results[4:9]), *(x[:slots] for x in results[9:])), counts
+
+
+@opaque
+def _pack(
+    arrays: list[Tensor | None],
+    sizes: list[int],
+    limits: list[int],
+    pad_token_id: int,
+    ignore_index: int,
+    read: bool,
+    device: torch.device,
+) -> list[Tensor]:
+    entries, sequences, max_length, capacity = sizes
+    lengths = [sequences + 1] * 2 + [sequences] + [entries] * 6 + [capacity] * 2
+    results = [torch.empty(length, dtype=torch.int32, device=device) for length in lengths]
+    summary = torch.empty(len(Summary._fields), dtype=torch.int64, device=device)
+    names = ("boundaries", "input_ids", "attention_mask", "type_ids", "position_ids", "labels")
+    native.run(
+        "pack",
+        dict(zip(names, arrays, strict=True)),
+        dict(
+            zip(Packed._fields, results, strict=True), summary=summary, labels_on_padding=torch.empty_like(results[2])
+        ),
+        sequences=sequences,
+        tokens=entries,
+        max_length=max_length,
+        capacity=capacity,
+        pad_token_id=pad_token_id,
+        ignore_index=ignore_index,
+        assert_on_device=not read,
+        **Limits(*limits)._asdict(),
+    )
+    if not read and has_data(summary) and not native.asserts_on(device):
+        _raise_fault(Summary(*summary.tolist()), arrays, sizes, Limits(*limits))
+    return [*results, summary]
+
+
+def _raise_fault(counts: Summary, arrays: list[Tensor | None], sizes: list[int], limits: Limits) -> None:
+    cu_seqlens, input_ids, _, type_ids, position_ids, labels = arrays
+    entries, _, max_length, capacity = sizes
+    native.raise_fault(
+        counts.fault,
+        {
+            Fault.BOUNDARY: ("cu_seq_lens_q", cu_seqlens, entries),
+            Fault.LENGTH: ("the limit (max_length_q, or the model's positions)", cu_seqlens, max_length),
+            Fault.TOKEN_ID: ("input_ids", input_ids, limits.vocab_size - 1),
+            Fault.TYPE_ID: ("token_type_ids", type_ids, limits.type_count - 1),
+            Fault.POSITION: ("position_ids", position_ids, limits.position_count - 1),
+            Fault.LABEL: ("labels", labels, limits.class_count - 1),
+            Fault.LABEL_COUNT: ("max_labels", counts.labels, capacity),
+        },
+    )
+
+
+def as_mask(attention_mask: Tensor) -> Tensor:
+    """The mask in a dtype that the native module reads."""
+    return attention_mask if attention_mask.dtype in (torch.int64, torch.int32) else attention_mask.bool()

@@ -1,0 +1,66 @@
+"""`optimize`, and the Auto classes that call it."""
+
+import warnings
+from typing import Any, ClassVar, TypeVar
+
+import transformers
+from torch import nn
+
+from mlmfast.models.stock_path import is_fast
+from mlmfast.models.swap import fast_class
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+
+def optimize(module: AnyModule) -> AnyModule:
+    """Speeds up every supported encoder inside `module`, in place, and returns `module`.
+
+    Parameters, module tree and `state_dict` keys stay as they are. Calling it twice is harmless.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+    found = False
+    for name, submodule in module.named_modules():
+        replacement = fast_class(type(submodule))
+        if replacement is not None:
+            submodule.__class__ = replacement
+            if "forward" in vars(submodule):
+                warnings.warn(
+                    f"mlmfast: {name or 'the model'} has a `forward` attribute of its own, which hides the fast one. "
+                    "Call optimize before whatever set it.",
+                    stacklevel=2,
+                )
+        found |= is_fast(submodule) and isinstance(submodule, transformers.PreTrainedModel)
+    if not found:
+        warnings.warn(
+            f"mlmfast: found no supported encoder in {type(module).__name__}; it runs as before", stacklevel=2
+        )
+    return module
+
+
+class _Auto:
+    _stock_name: ClassVar[str]
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        """transformers' `from_pretrained`, then `optimize`."""
+        loaded = getattr(transformers, cls._stock_name).from_pretrained(*args, **kwargs)
+        optimize(loaded[0] if isinstance(loaded, tuple) else loaded)  # `output_loading_info` makes it a tuple.
+        return loaded
+
+    @classmethod
+    def from_config(cls, *args: Any, **kwargs: Any) -> Any:
+        """transformers' `from_config`, then `optimize`."""
+        return optimize(getattr(transformers, cls._stock_name).from_config(*args, **kwargs))
+
+
+class AutoModel(_Auto):
+    """Loads the bare encoder."""
+
+    _stock_name = "AutoModel"
+
+
+class AutoModelForMaskedLM(_Auto):
+    """Loads the encoder with its masked-language-model head."""
+
+    _stock_name = "AutoModelForMaskedLM"

@@ -1,0 +1,33 @@
+"""The forward pass of the embeddings module."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from mlmfast.models.batch import Batch
+from mlmfast.models.layer import norm_of
+from mlmfast.models.stock_path import is_plain
+from mlmfast.ops.backend import compute_dtype
+
+
+def forward(self: Any, *args: Any, packed_batch: Batch | None = None, **kwargs: Any) -> Tensor:
+    if packed_batch is None:
+        return self._stock_class.forward(self, *args, **kwargs)
+    batch, packed, parts = packed_batch, packed_batch.packed, self._family.embedding_parts(self)
+    embedded = batch.inputs_embeds
+    words = _lookup(parts.words, packed.packed_ids) if embedded is None else (batch.pack(embedded), None, None)
+    lookups = words, _lookup(parts.types, packed.packed_types), _lookup(parts.positions, packed.packed_positions)
+    tables, ids, padding_ids = ([lookup[field] for lookup in lookups] for field in range(3))
+    norm = norm_of(parts.norm)
+    for table in tables:
+        if table.shape[1:] != norm.gain.shape:
+            raise ValueError(f"an embedding table has shape {list(table.shape)}, but the width is {len(norm.gain)}")
+    dtype = compute_dtype(norm.gain.device, norm.gain.dtype)
+    return batch.backend.embeddings(tables, ids, padding_ids, norm, batch.dropout(0, parts.dropout_rate), dtype)
+
+
+def _lookup(module: Any, ids: Tensor) -> tuple[Tensor, Tensor | None, int | None]:
+    """A table with its ids and padding id. A module that does more than look rows up is called for its rows."""
+    if is_plain(module, nn.Embedding) and module.max_norm is None and not (module.sparse or module.scale_grad_by_freq):
+        return module.weight, ids, module.padding_idx
+    return module(ids.long()), None, None

@@ -1,0 +1,179 @@
+"""ops.masked_linear_cross_entropy: only labelled rows reach the vocabulary, and no logits outlive their chunk."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mlmfast.checks import FLOAT_DTYPES, INDEX_DTYPES, check_integer, check_rate, check_tensor
+from mlmfast.kernels.opaque import opaque
+from mlmfast.kernels.packing import Limits, pack
+from mlmfast.kernels.products import add_product_, product
+from mlmfast.ops.arguments import RowMap
+from mlmfast.ops.backend import compute_dtype, load_backend, select_backend
+
+# Every chunk reads all the weights, so chunks should be large. This is 8,793 rows of BERT's logits in bf16.
+CHUNK_BYTES = 512 * 2**20
+_LABELS_PER_BLOCK = 1024
+
+
+def masked_linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    max_labels: int | None = None,
+) -> Tensor:
+    """The cross-entropy of `hidden @ weight.T + bias`, computed only where the label is not `ignore_index`.
+
+    Args:
+        hidden: `[..., width]`, with `labels` of shape `[...]` and `weight` of shape `[classes, width]`.
+        reduction: `mean`, `sum` or `none` (the shape of `labels`, zeros where ignored). No labels give 0.
+        max_labels: a bound on the number of labels. With it nothing is read back from a card, and a bad label
+            or an overflow is reported by a device assertion.
+
+    The result is float32, or float64 for float64 input.
+    """
+    check_tensor("weight", weight, FLOAT_DTYPES, ["classes", "width"])
+    device, dtype = weight.device, compute_dtype(weight.device, weight.dtype)
+    check_tensor("labels", labels, INDEX_DTYPES, device=device)
+    check_tensor("hidden", hidden, FLOAT_DTYPES, [*labels.shape, weight.shape[1]], device)
+    if bias is not None:
+        check_tensor("bias", bias, FLOAT_DTYPES, weight.shape[:1], device)
+    for name, tensor in (("hidden", hidden), ("bias", bias)):
+        if tensor is not None and compute_dtype(device, tensor.dtype) != dtype:
+            raise TypeError(f"{name} has dtype {tensor.dtype}, but must be {weight.dtype} like weight")
+    if weight.numel() == 0:
+        raise ValueError(f"weight has shape {list(weight.shape)}, but needs at least one class and one column")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction is {reduction!r}, but must be 'mean', 'sum' or 'none'")
+    check_rate("label_smoothing", label_smoothing)
+    check_integer("ignore_index", ignore_index, least=-(2**63), most=2**63 - 1)
+    if max_labels is not None:
+        check_integer("max_labels", max_labels)
+    if labels.numel() == 0:  # Zeros that autograd still connects to every input.
+        nothing = torch.nn.functional.linear(hidden, weight, bias).sum(-1, dtype=_sum_dtype(dtype))
+        return nothing if reduction == "none" else nothing.sum()
+
+    packed, _ = pack(
+        labels.shape,
+        device,
+        Limits(class_count=weight.shape[0]),
+        max_length=_LABELS_PER_BLOCK,
+        labels=labels,
+        ignore_index=ignore_index,
+        max_labels=max_labels,
+        read=max_labels is None,
+    )
+    backend = select_backend(device, dtype)
+    rows = backend.gather(hidden.reshape(-1, weight.shape[1]), RowMap(packed.row_of_slot, packed.slot_of_row), dtype)
+    per_row = reduction == "none"
+    loss = selected_cross_entropy(backend, rows, weight, bias, packed.selected_labels, float(label_smoothing), per_row)
+    if per_row:
+        spread = backend.gather(loss[:, None], RowMap(packed.slot_of_row, packed.row_of_slot), loss.dtype)
+        return spread.view(labels.shape).clone()  # A view of a Function's output could not be changed in place.
+    return loss if reduction == "sum" else loss / packed.cu_selected[-1].clamp(min=1)
+
+
+def selected_cross_entropy(
+    backend: ModuleType,
+    rows: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    smoothing: float = 0.0,
+    per_row: bool = False,
+) -> Tensor:
+    """The losses, or their sum, of gathered rows in the compute dtype. Labels are checked, and -1 in spare rows."""
+    # A sum's gradients are known but for one factor, so the forward pass makes them while it has the logits: three
+    # products, not four. fp16 must wait for the factor, which is what keeps its small gradients from vanishing.
+    early = torch.is_grad_enabled() and not per_row and rows.dtype != torch.float16
+    wanted = [early and tensor is not None and tensor.requires_grad for tensor in (rows, weight, bias)]
+    return _CrossEntropy.apply(rows, weight, bias, labels, smoothing, backend.NAME, wanted, per_row)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        smoothing: float,
+        backend: str,
+        wanted: list[bool],
+        per_row: bool,
+    ) -> Tensor:
+        losses, *gradients = _losses_and_gradients(rows, weight, bias, labels, None, smoothing, backend, wanted)
+        ctx.early, ctx.settings = any(wanted), (smoothing, backend)
+        ctx.save_for_backward(*(gradients if ctx.early else (rows, weight, bias, labels)))
+        return losses if per_row else losses.sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        wanted = list(ctx.needs_input_grad[:3])
+        if ctx.early:  # Not in place: a second backward pass must find what was saved.
+            gradients = [gradient * upstream for gradient in ctx.saved_tensors]
+        else:
+            rows, weight, bias, labels = ctx.saved_tensors
+            upstream = upstream.expand(labels.shape).contiguous()
+            gradients = _losses_and_gradients(rows, weight, bias, labels, upstream, *ctx.settings, wanted)[1:]
+        return *(gradients.pop(0) if needed else None for needed in wanted), None, None, None, None, None
+
+
+def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _compute_copy(tensor: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+    """The tensor in `dtype`, with zeros up to `length` along its first dimension."""
+    classes = tensor.shape[0]
+    if length == classes:
+        return tensor.to(dtype)
+    padded = tensor.new_empty((length, *tensor.shape[1:]), dtype=dtype)
+    padded[:classes].copy_(tensor)
+    padded[classes:].zero_()
+    return padded
+
+
+@opaque
+def _losses_and_gradients(
+    rows: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    upstream: Tensor | None,
+    smoothing: float,
+    backend_name: str,
+    wanted: list[bool],
+) -> list[Tensor]:
+    """Each row's loss, then those of the gradients of rows, weight and bias that are wanted, all summed in fp32."""
+    backend, classes, sum_dtype = load_backend(backend_name, rows.device), weight.shape[0], _sum_dtype(rows.dtype)
+    width = classes + -classes % backend.CLASS_ALIGNMENT
+    weight = _compute_copy(weight, width, rows.dtype)
+    bias = None if bias is None else _compute_copy(bias, width, rows.dtype)
+    chunks = max(1, -(-rows.shape[0] // max(1, CHUNK_BYTES // (width * rows.element_size()))))
+    upstreams = [None] * chunks if upstream is None else upstream.tensor_split(chunks)
+    losses, grad_rows, grad_weight, grad_bias = [], [], None, None
+    for chunk, targets, factors in zip(rows.tensor_split(chunks), labels.tensor_split(chunks), upstreams, strict=True):
+        logits = product(chunk, weight.T, bias)
+        losses.append(backend.cross_entropy_rows(logits, targets, classes, smoothing, any(wanted), factors))
+        if wanted[0]:
+            grad_rows.append(product(logits, weight, None, sum_dtype))
+        if wanted[1] and grad_weight is None:
+            grad_weight = product(logits.T, chunk, None, sum_dtype)
+        elif grad_weight is not None:
+            add_product_(grad_weight, logits.T, chunk)
+        if wanted[2]:
+            grad_bias = backend.column_sum(logits) if grad_bias is None else grad_bias + backend.column_sum(logits)
+        del logits  # Or it would still be there while the next chunk's are made.
+    by_row = [parts[0] if chunks == 1 else torch.cat(parts) for parts in (losses, grad_rows) if parts]
+    return by_row + [gradient[:classes] for gradient in (grad_weight, grad_bias) if gradient is not None]
