@@ -8,13 +8,12 @@ One kernel owns queries and one owns keys, and each recomputes P. That takes sev
 into dQ would take five, but every element has one writer, so the result repeats bit for bit.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mlmfast.kernels import attention_tiles as tiles
-from mlmfast.kernels.dropout import KEYS, QUERIES, dropout_numbers, make_key, offset_words, start_word, survives
+from mlmfast.kernels.dropout import KEYS, QUERIES, dropout_numbers, make_key, offset_words, start_word, drop
 from mlmfast.kernels.language import LOG2_E, Pointer, Scalar
 from mlmfast.kernels.launch import launch
 from mlmfast.kernels.opaque import opaque
@@ -32,14 +31,14 @@ def _score_gradient_factor(scale: Scalar, keep_scale: Scalar, keys: Scalar, wind
 @triton.jit(do_not_specialize=tiles.UNSPECIALIZED)
 def attention_query_gradient_kernel(
     output: Pointer,
+    log_sum_exp: Pointer,
     grad_q: Pointer,
     grad_q_stride: Scalar,
     q: Pointer,
     k: Pointer,
     v: Pointer,
     grad_output: Pointer,
-    log_sum_exp: Pointer,
-    delta: Pointer,
+    statistics: Pointer,
     q_stride: Scalar,
     k_stride: Scalar,
     v_stride: Scalar,
@@ -62,7 +61,10 @@ def attention_query_gradient_kernel(
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """One program owns BLOCK_Q queries of one head: it writes their D, then sums their dQ over keys in fp32."""
+    """One program owns BLOCK_Q queries of one head, and sums their dQ over keys in fp32.
+
+    It also writes each query's log-sum-exp and D as a pair, which the other kernel then fetches in one load.
+    """
     head, sequence, q_start, queries, first = tiles.find_tile(cu_seqlens_q, sequences, rows_q, HEADS, BLOCK_Q)
     if first >= queries:
         return
@@ -79,16 +81,16 @@ def attention_query_gradient_kernel(
     upstream = tiles.load_tile(grad_output, WIDTH, first, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
 
     positions = first + tl.arange(0, BLOCK_Q)
-    statistics = tiles.statistics_offset(head, sequence, q_start, sequences, rows_q) + positions
-    present = tiles.has_statistics(positions, queries)
-    normalizer = tl.load(log_sum_exp + statistics, mask=present, other=0.0)
+    places = head.to(tl.int64) * rows_q + q_start + positions
+    normalizer = tl.load(log_sum_exp + places, mask=positions < queries, other=0.0)
     own_delta = tl.sum(output_tile.to(tl.float32) * upstream.to(tl.float32), 1)
     if seed is not None:
         own_delta /= tl.maximum(tl.cast(keep_scale, tl.float32), 1.0)  # At rate 1 the scale is 0, and so is O.
         random_key = make_key(seed, site, sequence * HEADS + head)
         query_words = start_word(random_key, QUERIES, first) * offset_words(random_key, QUERIES, BLOCK_Q)
         key_words = offset_words(random_key, KEYS, BLOCK_K)
-    tl.store(delta + statistics, own_delta, mask=present)
+    tl.store(statistics + 2 * places, normalizer, mask=positions < queries)
+    tl.store(statistics + 2 * places + 1, own_delta, mask=positions < queries)
 
     scale_log2 = tl.cast(scale, tl.float32) * LOG2_E
     gradient = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
@@ -101,8 +103,9 @@ def attention_query_gradient_kernel(
         scores = tiles.hide_keys(scores, first, first_key, keys, window)
         weights = tl.exp2(scores * scale_log2 - normalizer[:, None])
         if seed is not None:
-            words = (query_words * start_word(random_key, KEYS, first_key))[:, None] * key_words[None, :]
-            grad_weights = tl.where(survives(words, threshold), grad_weights, 0.0)
+            grad_weights = drop(
+                grad_weights, query_words, key_words, start_word(random_key, KEYS, first_key), threshold
+            )
         grad_scores = weights * (grad_weights - own_delta[:, None])
         gradient = tl.dot(grad_scores.to(k_tile.dtype), k_tile, gradient, input_precision=PRECISION)
 
@@ -120,8 +123,7 @@ def attention_key_gradient_kernel(
     k: Pointer,
     v: Pointer,
     grad_output: Pointer,
-    log_sum_exp: Pointer,
-    delta: Pointer,
+    statistics: Pointer,
     q_stride: Scalar,
     k_stride: Scalar,
     v_stride: Scalar,
@@ -162,7 +164,7 @@ def attention_key_gradient_kernel(
     grad_output = tiles.head_start(grad_output, WIDTH, q_start, head, HEAD_DIM)
     k_tile = tiles.load_tile(k, k_stride, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
     v_tile = tiles.load_tile(v, v_stride, first, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
-    statistics = tiles.statistics_offset(head, sequence, q_start, sequences, rows_q)
+    statistics += 2 * (head.to(tl.int64) * rows_q + q_start)
     if seed is not None:
         random_key = make_key(seed, site, sequence * HEADS + head)
         key_words = start_word(random_key, KEYS, first) * offset_words(random_key, KEYS, BLOCK_K)
@@ -177,17 +179,15 @@ def attention_key_gradient_kernel(
         q_tile = tiles.load_tile(q, q_stride, first_query, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
         upstream = tiles.load_tile(grad_output, WIDTH, first_query, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
         positions = first_query + tl.arange(0, BLOCK_Q)
-        present = tiles.has_statistics(positions, queries)
-        normalizer = tl.load(log_sum_exp + statistics + positions, mask=present, other=0.0)
-        query_delta = tl.load(delta + statistics + positions, mask=present, other=0.0)
+        pairs = statistics + 2 * positions[:, None] + tl.arange(0, 2)[None, :]
+        normalizer, query_delta = tl.split(tl.load(pairs, mask=(positions < queries)[:, None], other=0.0))
         scores = tl.dot(k_tile, tl.trans(q_tile), input_precision=PRECISION)
         grad_weights = tl.dot(v_tile, tl.trans(upstream), input_precision=PRECISION)
         weights = tl.exp2(scores * scale_log2 - normalizer[None, :])
         if window is not None:
             weights = tl.where(tl.abs(key_positions[:, None] - positions[None, :]) <= window, weights, 0.0)
         if seed is not None:
-            words = (key_words * start_word(random_key, QUERIES, first_query))[:, None] * query_words[None, :]
-            kept = tl.where(survives(words, threshold), weights, 0.0)
+            kept = drop(weights, key_words, query_words, start_word(random_key, QUERIES, first_query), threshold)
             grad_scores = kept * grad_weights - weights * query_delta[None, :]
         else:
             kept = weights
@@ -231,14 +231,16 @@ def attention_backward(
     gradients = [q.new_empty((*part, heads, head_dim)) for part in parts]
     grad_q, grad_k, grad_v = (view for gradient in gradients for view in gradient.unbind(1))
     shared = (
-        *(q, k, v, grad_output.contiguous(), log_sum_exp, torch.empty_like(log_sum_exp)),
+        *(q, k, v, grad_output.contiguous(), log_sum_exp.new_empty((heads, rows_q, 2))),
         *(q.stride(0), k.stride(0), v.stride(0), cu_seqlens_q, cu_seqlens_k, seqused_k),
         *(rows_q, rows_k, sequences, window, scale, seed, site, *dropout_numbers(rate)),
     )
     case = (q, max(max_seqlen_q, max_seqlen_k), seed is not None)
     constants = tiles.constants("attention_query_gradient", *case)
     programs = tiles.tile_count(rows_q, sequences, constants["BLOCK_Q"]) * heads
-    launch(attention_query_gradient_kernel, programs, output, grad_q, grad_q.stride(0), *shared, **constants)
+    launch(
+        attention_query_gradient_kernel, programs, output, log_sum_exp, grad_q, grad_q.stride(0), *shared, **constants
+    )
     constants = tiles.constants("attention_key_gradient", *case)
     programs = tiles.tile_count(rows_k, sequences, constants["BLOCK_K"]) * heads
     launch(attention_key_gradient_kernel, programs, grad_k, grad_v, grad_k.stride(0), *shared, **constants)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mlmfast.kernels import attention_tiles as tiles
-from mlmfast.kernels.dropout import KEYS, QUERIES, dropout_numbers, make_key, offset_words, start_word, survives
+from mlmfast.kernels.dropout import KEYS, QUERIES, dropout_numbers, make_key, offset_words, start_word, drop
 from mlmfast.kernels.language import LOG2_E, LOWEST, Pointer, Scalar
 from mlmfast.kernels.launch import launch
 from mlmfast.kernels.opaque import opaque
@@ -76,8 +76,7 @@ def attention_forward_kernel(
         maximum = new_maximum
         total = total * decay + tl.sum(weights, 1)
         if seed is not None:
-            words = (query_words * start_word(random_key, KEYS, first_key))[:, None] * key_words[None, :]
-            weights = tl.where(survives(words, threshold), weights, 0.0)
+            weights = drop(weights, query_words, key_words, start_word(random_key, KEYS, first_key), threshold)
         v_tile = tiles.load_tile(v, v_stride, first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
         weighted = tl.dot(weights.to(v_tile.dtype), v_tile, weighted * decay[:, None], input_precision=PRECISION)
 
@@ -85,11 +84,8 @@ def attention_forward_kernel(
     output = tiles.head_start(output, HEADS * HEAD_DIM, q_start, head, HEAD_DIM)
     tiles.store_tile(output, HEADS * HEAD_DIM, first, queries, weighted * factor[:, None], HEAD_DIM)
     positions = first + tl.arange(0, BLOCK_Q)
-    tl.store(
-        log_sum_exp + tiles.statistics_offset(head, sequence, q_start, sequences, rows_q) + positions,
-        tl.where(total == 0, float("inf"), maximum + tl.log2(total)),
-        mask=tiles.has_statistics(positions, queries),
-    )
+    logarithm = tl.where(total == 0, float("inf"), maximum + tl.log2(total))
+    tl.store(log_sum_exp + head.to(tl.int64) * rows_q + q_start + positions, logarithm, mask=positions < queries)
 
 
 @opaque
@@ -112,8 +108,7 @@ def attention_forward(
     q, k, v = map(tiles.with_dense_rows, (q, k, v))
     (rows_q, heads, _), sequences = q.shape, cu_seqlens_q.shape[0] - 1
     output = q.new_empty(q.shape)
-    block = tiles.STATISTICS_BLOCK.value
-    log_sum_exp = q.new_empty((heads, tiles.tile_count(rows_q, sequences, block) * block), dtype=torch.float32)
+    log_sum_exp = q.new_empty((heads, rows_q), dtype=torch.float32)
     constants = tiles.constants("attention_forward", q, max(max_seqlen_q, max_seqlen_k), seed is not None)
     launch(
         attention_forward_kernel,

@@ -15,8 +15,6 @@ from torch import Tensor
 from mlmfast.kernels.language import Block, Pointer, Scalar
 from mlmfast.kernels.launch import power_of_two, settings
 
-# Per-query statistics are laid out like tiles of this many rows, so that they load as aligned vectors.
-STATISTICS_BLOCK = tl.constexpr(16)
 # Sizes that change from batch to batch must not cause a compilation each.
 UNSPECIALIZED = ("rows_q", "rows_k", "sequences", "window", "site", "threshold")
 LENGTH_CLASSES = (32, 128, 1024)
@@ -91,17 +89,6 @@ def find_tile(
         sequence += tl.maximum(tl.sum(passed.to(tl.int32)) - 1, 0) * span
     start, length = extent(cu_seqlens, sequence, sequences, rows)
     return tl.program_id(0) % HEADS, sequence, start, length, tl.maximum(tile - start // BLOCK - sequence, 0) * BLOCK
-
-
-@triton.jit
-def statistics_offset(head: Scalar, sequence: Scalar, start: Scalar, sequences: Scalar, rows: Scalar) -> Scalar:
-    tiles = rows // STATISTICS_BLOCK + sequences + 1
-    return (head.to(tl.int64) * tiles + start // STATISTICS_BLOCK + sequence) * STATISTICS_BLOCK
-
-
-@triton.jit
-def has_statistics(positions: Block, length: Scalar) -> Block:
-    return positions < tl.cdiv(length, STATISTICS_BLOCK) * STATISTICS_BLOCK
 
 
 @triton.jit

@@ -12,17 +12,20 @@ In an aligned tile of 32, 64 or 128 positions it therefore splits into a vector 
 tile, and one scalar. A loop over tiles keeps the vector in registers and hashes only the scalar.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 from mlmfast.kernels.language import Block, Pointer, Scalar
 
+Key: TypeAlias = tl.tuple  # of two words
 QUERIES, KEYS = tl.constexpr(0), tl.constexpr(1)
 
 
 def dropout_numbers(rate: float) -> tuple[int, float]:
-    """The signed threshold that a word must reach, and the factor for the values that survive."""
-    return min(round(rate * 2**32), 2**32 - 1) - 2**31, 1 / (1 - rate) if rate < 1 else 0.0
+    """The signed, even threshold that a word must reach, and the factor for the values that survive."""
+    return 2 * min(round(rate * 2**31), 2**31 - 1) - 2**31, 1 / (1 - rate) if rate < 1 else 0.0
 
 
 @triton.jit
@@ -34,21 +37,21 @@ def _mix(word: Block) -> Block:
 
 
 @triton.jit
-def make_key(seed_pointer: Pointer, site: Scalar, stream: Scalar) -> tuple[Scalar, Scalar]:
+def make_key(seed_pointer: Pointer, site: Scalar, stream: Scalar) -> Key:
     seed = tl.load(seed_pointer)
     high = (seed >> 32).to(tl.uint32)
     low = seed.to(tl.uint32) ^ _mix(high + tl.cast(site, tl.uint32))
     high = high ^ _mix(low + tl.cast(stream, tl.uint32))
-    return low ^ _mix(high + 1), high
+    return low ^ _mix(high + 1), high | 1
 
 
 @triton.jit
-def _word(key: tuple[Scalar, Scalar], counter: Block) -> Block:
-    return _mix(_mix(tl.cast(counter, tl.uint32) + key[0]) ^ key[1])
+def _word(key: Key, counter: Block) -> Block:
+    return _mix(key[0] + key[1] * tl.cast(counter, tl.uint32))
 
 
 @triton.jit
-def survives(words: Block, threshold: Scalar) -> Block:
+def _survives(words: Block, threshold: Scalar) -> Block:
     return words.to(tl.int32, bitcast=True) >= threshold
 
 
@@ -57,17 +60,17 @@ def hidden_keep(seed_pointer: Pointer, site: Scalar, threshold: Scalar, rows: Bl
     """[rows, columns]. These kernels wait for memory, so each element can have a hash of its own."""
     key = make_key(seed_pointer, site, 0)
     start, stride = _word(key, 2 * rows), _word(key, 2 * rows + 1) | 1
-    return survives(_mix(start[:, None] + stride[:, None] * columns.to(tl.uint32)[None, :]), threshold)
+    return _survives(_mix(start[:, None] + stride[:, None] * columns.to(tl.uint32)[None, :]), threshold)
 
 
 @triton.jit
-def _middle_factors(key: tuple[Scalar, Scalar], AXIS: tl.constexpr, words: Block, positions: Block) -> Block:
+def _middle_factors(key: Key, AXIS: tl.constexpr, words: Block, positions: Block) -> Block:
     words = tl.where((positions & 32) != 0, words * (_word(key, 2 + AXIS) | 1), words)
     return tl.where((positions & 64) != 0, words * (_word(key, 4 + AXIS) | 1), words)
 
 
 @triton.jit
-def offset_words(key: tuple[Scalar, Scalar], AXIS: tl.constexpr, BLOCK: tl.constexpr) -> Block:
+def offset_words(key: Key, AXIS: tl.constexpr, BLOCK: tl.constexpr) -> Block:
     """The part of a tile's words that is the same for every tile."""
     tl.static_assert(BLOCK >= 32 and BLOCK <= 128)
     offsets = tl.arange(0, BLOCK)
@@ -75,7 +78,17 @@ def offset_words(key: tuple[Scalar, Scalar], AXIS: tl.constexpr, BLOCK: tl.const
 
 
 @triton.jit
-def start_word(key: tuple[Scalar, Scalar], AXIS: tl.constexpr, start: Scalar) -> Scalar:
+def start_word(key: Key, AXIS: tl.constexpr, start: Scalar) -> Scalar:
     """The part of a tile's words that depends on where the tile starts."""
     start = tl.cast(start, tl.int32)
     return _middle_factors(key, AXIS, _word(key, 8 * (start >> 7) + 6 + AXIS) | 1, start)
+
+
+@triton.jit
+def drop(values: Block, row_words: Block, column_words: Block, tile_word: Scalar, threshold: Scalar) -> Block:
+    """Zeroes the dropped elements of a tile, in three instructions each: multiply, compare, select."""
+    # A zero that the compiler cannot see through. Without it, LLVM keeps all of row * column in registers across
+    # the loop, and moves the select behind the conversion to 16 bits, where it takes twice the instructions.
+    zero = (threshold & 1).to(tl.uint32)
+    words = (row_words * tile_word + zero)[:, None] * column_words[None, :]
+    return tl.where(_survives(words, threshold), values, zero.to(tl.float32))

@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -38,6 +39,8 @@ def _dot(builder: InterpreterBuilder, left: TensorHandle, right: TensorHandle, *
 
 @contextmanager
 def faithful_interpreter() -> Iterator[None]:
+    if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        raise RuntimeError(f"Triton 3.6's interpreter needs numpy<2.4, and this is numpy {np.__version__}")
     # A card does not warn about overflow in lanes that are masked later, so neither does NumPy here.
     with _lock, patch.multiple(InterpreterBuilder, cast_impl=_cast, create_dot=_dot), np.errstate(all="ignore"):
         yield

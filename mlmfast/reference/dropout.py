@@ -44,11 +44,11 @@ def _key(seed: int, site: int, stream: Tensor) -> Key:
     high = torch.tensor(seed >> 32 & WORD)
     low = (seed & WORD) ^ _mix(high + site)
     high = high ^ _mix(low + stream)
-    return low ^ _mix(high + 1), high
+    return low ^ _mix(high + 1), high | 1
 
 
 def _word(key: Key, counter: Tensor) -> Tensor:
-    return _mix(_mix(counter + key[0]) ^ key[1])
+    return _mix(key[0] + key[1] * counter)
 
 
 def _position_words(key: Key, axis: int, positions: Tensor) -> Tensor:
@@ -62,4 +62,4 @@ def _position_words(key: Key, axis: int, positions: Tensor) -> Tensor:
 
 
 def _survives(words: Tensor, rate: float) -> Tensor:
-    return (words & WORD) ^ 2**31 >= min(round(rate * 2**32), WORD)
+    return (words & WORD) ^ 2**31 >= 2 * min(round(rate * 2**31), 2**31 - 1)

@@ -1,0 +1,3 @@
+from mlmfast.cli import main
+
+main()

@@ -1,0 +1,47 @@
+"""`mlmfast check`."""
+
+import json
+import math
+import os
+
+import typer
+
+from mlmfast.cli.options import DeviceOption, JsonOption, Precision, UsageError, messages, resolve_device, results
+
+
+def check(device: DeviceOption = "auto", as_json: JsonOption = False) -> None:
+    """Prove each kernel against the reference on this machine. Without a GPU, Triton's interpreter runs them."""
+    import torch
+
+    target = resolve_device(device)
+    interpreted = target.type != "cuda" or torch.cuda.get_device_capability(target)[0] < 8
+    if interpreted:
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
+    from mlmfast.tasks.check import environment, verdicts
+
+    try:
+        facts = environment(target)
+    except (ImportError, ValueError) as error:
+        raise UsageError(str(error)) from error
+    facts["Triton kernels"] = (
+        "not checked" if facts["triton"] == "absent" else "interpreted" if interpreted else "compiled"
+    )
+    console = messages if as_json else results
+    for name, fact in facts.items():
+        console.print(f"{name:15} {fact}")
+    console.print(f"\n{'kernel':24} {'precision':10} {'result':7} share of the tolerance used")
+    found = []
+    for verdict in verdicts(target, {str(own): own.dtype(target) for own in Precision if own is not Precision.AUTO}):
+        found.append(verdict)
+        result = "ok" if verdict.passed else "FAILED"
+        line = f"{verdict.kernel:24} {verdict.precision:10} {result:7} {verdict.share:.2f}  {verdict.detail}"
+        console.print(line.rstrip(), style=None if verdict.passed else "red")
+    passed = sum(verdict.passed for verdict in found)
+    console.print(f"\n{passed} of {len(found)} checks passed")
+    if as_json:
+        checks = [
+            own._asdict() | {"passed": own.passed, "share": own.share if math.isfinite(own.share) else None}
+            for own in found
+        ]
+        results.print(json.dumps({"environment": facts, "checks": checks}))
+    raise typer.Exit(int(passed < len(found)))

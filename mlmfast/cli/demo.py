@@ -1,0 +1,97 @@
+"""`mlmfast demo`."""
+
+import json
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from mlmfast.cli.options import (
+    DeviceOption,
+    JsonOption,
+    MaxLengthOption,
+    Precision,
+    PrecisionOption,
+    UsageError,
+    messages,
+    resolve_device,
+    results,
+)
+
+
+def demo(
+    steps: Annotated[int, typer.Option(min=1, help="Optimiser steps.")] = 100,
+    batch_size: Annotated[int, typer.Option(min=1, help="Paragraphs in a step.")] = 32,
+    device: DeviceOption = "auto",
+    precision: PrecisionOption = Precision.AUTO,
+    max_length: MaxLengthOption = 128,
+    as_json: JsonOption = False,
+) -> None:
+    """Adapt a small pretrained BERT to Python's help topics, and compare the speed with stock transformers."""
+    target = resolve_device(device)
+    import transformers
+
+    from mlmfast.ops.backend import select_backend
+    from mlmfast.tasks import demo as task
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    dtype, name = precision.dtype(target), task.MODEL
+    try:
+        backend = select_backend(target, dtype).NAME
+    except (ValueError, RuntimeError) as error:
+        raise UsageError(str(error)) from error
+    try:
+        loaded = task.pretrained()
+    except OSError as error:
+        messages.print(f"Could not download {name}: {str(error).splitlines()[0]}")
+        messages.print("Training a small model from scratch instead.")
+        loaded, name = task.untrained(), "a small BERT from scratch"
+    try:
+        job = task.Demo(*loaded, device=target, dtype=dtype, steps=steps, batch_size=batch_size, max_length=max_length)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+
+    messages.print(f"Training {name} on {len(job.texts):,} paragraphs, with {len(job.held_out)} held out.")
+    loss_before, words_before = job.held_out_loss(), job.fill()
+    _show_progress(job.train(), steps)
+    loss_after, words_after = job.held_out_loss(), job.fill()
+    messages.print("Timing stock transformers on the same batches.")
+    ours, stock = job.tokens_per_second()
+    report = {
+        "model": name,
+        "backend": backend,
+        "device": str(target),
+        "dtype": str(dtype).removeprefix("torch."),
+        "tokens_per_second": {"mlmfast": ours, "transformers": stock},
+        "held_out_loss": {"before": loss_before, "after": loss_after},
+        "fills": [
+            {"text": text, "before": before, "after": after}
+            for text, before, after in zip(task.PROMPTS, words_before, words_after, strict=True)
+        ],
+    }
+    results.print(json.dumps(report) if as_json else _as_text(report))
+
+
+def _show_progress(losses: Iterable[float], steps: int) -> None:
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=messages, disable=not messages.is_terminal) as progress:
+        bar = progress.add_task("loss", total=steps)
+        for step, loss in enumerate(losses, 1):
+            progress.update(bar, completed=step, description=f"loss {loss:.3f}")
+            if not messages.is_terminal and step % max(1, steps // 10) == 0:
+                messages.print(f"step {step}/{steps}  loss {loss:.3f}")
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    ours, stock = report["tokens_per_second"].values()
+    before, after = report["held_out_loss"].values()
+    return "\n".join(
+        [
+            f"backend        {report['backend']} ({report['device']}, {report['dtype']})",
+            f"tokens/s       {ours:,.0f} with mlmfast, {stock:,.0f} with stock transformers ({ours / stock:.1f}x)",
+            f"held-out loss  {before:.3f} -> {after:.3f}",
+            *(f"  {fill['text']:32} {fill['before']} -> {fill['after']}" for fill in report["fills"]),
+        ]
+    )

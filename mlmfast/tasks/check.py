@@ -1,0 +1,106 @@
+"""What `mlmfast check` proves on the machine at hand."""
+
+import math
+import platform
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import metadata
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+
+import mlmfast
+from mlmfast.kernels import native
+from mlmfast.kernels.packing import Limits, pack
+from mlmfast.ops.backend import backend_name
+from mlmfast.reference import packing, sampling
+from mlmfast.sampling.replacements import alias_table
+from mlmfast.sampling.sampler import MaskSampler
+
+_VOCAB_SIZE, _MASK_ID, _LENGTHS = 100, 1, (700, 0, 1, 300, 37)
+
+
+class Verdict(NamedTuple):
+    kernel: str
+    precision: str
+    share: float  # of the tolerance; integer kernels give 0 or inf
+    detail: str
+
+    @property
+    def passed(self) -> bool:
+        return self.share <= 1
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    versions = {
+        name: metadata.version(name) if find_spec(name) else "absent" for name in ("torch", "triton", "transformers")
+    }
+    return {
+        "mlmfast": mlmfast.__version__,
+        "python": platform.python_version(),
+        **versions,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "backend": backend_name(device, torch.float32),
+        "native module": "host and CUDA" if native.module().with_cuda else "host only (built without nvcc)",
+    }
+
+
+def verdicts(device: torch.device, precisions: dict[str, torch.dtype]) -> Iterator[Verdict]:
+    """The Triton kernels are left out where Triton is not installed, since nothing can call them there."""
+    yield _judge("sampling", "integer", partial(_prove_sampling, device))
+    yield _judge("packing", "integer", partial(_prove_packing, device))
+    if not find_spec("triton"):
+        return
+    from mlmfast.tasks.proofs import Prover
+
+    for precision, dtype in precisions.items():
+        prover = Prover(device, dtype)
+        proofs = {
+            "attention": partial(prover.attention, [70, 0, 1, 150], tail=3),
+            "attention, dropout": partial(prover.attention, [9, 30], [140, 33], used=[131, 33], rate=0.1),
+            "attention, window": partial(prover.attention, [100, 7], head_dim=26, window=9),
+            "cross-entropy": partial(prover.cross_entropy, 13, 40, 9001),
+            "embeddings": partial(prover.embeddings, 150, 96, rate=0.1),
+            "residual and LayerNorm": partial(prover.residual_norm, 37, 768, rate=0.1),
+            "bias and GELU": partial(prover.bias_gelu, 37, 1000),
+            "gather": partial(prover.gather_rows, 37, 312),
+        }
+        for kernel, proof in proofs.items():
+            yield _judge(kernel, precision, proof)
+
+
+def _judge(kernel: str, precision: str, proof: Callable[[], dict[str, float]]) -> Verdict:
+    try:
+        worst, share = max(proof().items(), key=lambda item: item[1])
+    except Exception as error:  # A kernel that cannot run here has failed, and the others still get their turn.
+        return Verdict(kernel, precision, math.inf, f"{type(error).__name__}: {error}")
+    return Verdict(kernel, precision, share, worst if share else "")
+
+
+def _ragged_ids() -> torch.Tensor:
+    ids = torch.randint(2, _VOCAB_SIZE, (len(_LENGTHS), max(_LENGTHS)), generator=torch.Generator().manual_seed(0))
+    return ids * (torch.arange(max(_LENGTHS)) < torch.tensor(_LENGTHS)[:, None])
+
+
+def _identical(ours: Any, expected: Any) -> float:
+    return 0.0 if ours == expected else math.inf
+
+
+def _prove_sampling(device: torch.device) -> dict[str, float]:
+    ids, counts = _ragged_ids(), torch.arange(_VOCAB_SIZE)
+    masked = MaskSampler(_VOCAB_SIZE, _MASK_ID, [0], token_counts=counts, seed=5)(ids.to(device), step=7)
+    define = partial(sampling.mask_sequence, seed=5, step=7, mask_token_id=_MASK_ID, special_token_ids=(0, _MASK_ID))
+    table = alias_table(counts <= _MASK_ID, counts).tolist()
+    expected = [define(tokens, example=row, replacements=table) for row, tokens in enumerate(ids.tolist())]
+    return {"masks": _identical(list(zip(masked.input_ids.tolist(), masked.labels.tolist(), strict=True)), expected)}
+
+
+def _prove_packing(device: torch.device) -> dict[str, float]:
+    ids = _ragged_ids().to(device)
+    mask, labels = (ids != 0) & (ids % 11 != 0), torch.where(ids % 7 == 1, ids, -100)
+    limits = Limits(vocab_size=_VOCAB_SIZE, class_count=_VOCAB_SIZE)
+    arrays: dict[str, Any] = {"input_ids": ids, "attention_mask": mask, "labels": labels}
+    packed, _ = pack(ids.shape, ids.device, limits, max_length=ids.shape[1], pad_token_id=0, read=True, **arrays)
+    expected = packing.pack(ids, mask, labels, 0)
+    return {name: _identical(getattr(packed, name).tolist(), values.tolist()) for name, values in expected.items()}

@@ -1,0 +1,176 @@
+"""Each kernel against the reference, forward and backward. `mlmfast check` and the kernel tests both run these.
+
+A proof returns, for each result, the share of its tolerance that the kernel used. It passes at 1 or less.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlmfast.kernels import layer_norm
+from mlmfast.kernels.rows import column_sum
+from mlmfast.ops import triton_backend
+from mlmfast.ops.arguments import Dropout, Norm, RowMap, Sequences
+from mlmfast.ops.loss import selected_cross_entropy
+from mlmfast.reference import rowwise
+from mlmfast.reference.attention import attention
+from mlmfast.reference.dropout import hidden_keep_mask
+from mlmfast.reference.loss import masked_linear_cross_entropy
+from mlmfast.reference.tolerance import share_of_tolerance
+
+Shares = dict[str, float]
+SEED, SITE, EPS = 0x1234_5678_9ABC_DEF1, 3, 1e-12
+
+
+class Prover:
+    """Draws inputs for one device and dtype from a generator of its own."""
+
+    def __init__(self, device: torch.device | str, dtype: torch.dtype, seed: int = 0) -> None:
+        self.device, self.dtype = torch.device(device), dtype
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return (torch.randn(shape, generator=self.generator) * scale).to(self.device, self.dtype)
+
+    def integers(self, values: Any) -> Tensor:
+        return torch.as_tensor(values).to(self.device, torch.int32)
+
+    def below(self, limit: int, count: int) -> Tensor:
+        return self.integers(torch.randint(limit, (count,), generator=self.generator))
+
+    def dropout(self, rate: float) -> Dropout:
+        return Dropout(torch.tensor([SEED], device=self.device) if rate else None, SITE, rate)
+
+    def keep_mask(self, rate: float, rows: int, width: int) -> Tensor | None:
+        return hidden_keep_mask(SEED, SITE, rate, rows, width).to(self.device) if rate else None
+
+    def compare(self, ours: Callable[..., Tensor], reference: Callable[..., Tensor], **inputs: Tensor) -> Shares:
+        """Runs ours, the reference, and the reference in float64, each with the same upstream gradient."""
+        results, upstream = [], None
+        for function, dtype in ((ours, None), (reference, None), (reference, torch.float64)):
+            leaves = [tensor.detach().to(dtype=dtype).requires_grad_() for tensor in inputs.values()]
+            output = function(*leaves)
+            upstream = self.normal(*output.shape) if upstream is None else upstream
+            results.append([output, *torch.autograd.grad(output, leaves, upstream.to(output.dtype))])
+        names = ["output", *(f"gradient of {name}" for name in inputs)]
+        return {
+            name: share_of_tolerance(*versions, gradient=name != "output")
+            for name, *versions in zip(names, *results, strict=True)
+        }
+
+    def attention(
+        self,
+        queries: Sequence[int],
+        keys: Sequence[int] | None = None,
+        *,
+        heads: int = 2,
+        head_dim: int = 64,
+        used: Sequence[int] | None = None,
+        window: int | None = None,
+        rate: float = 0.0,
+        tail: int = 0,
+    ) -> Shares:
+        """Sequences of these lengths, then `tail` rows of NaN. Keys and values are strided views of one buffer."""
+        keys = queries if keys is None else keys
+        cu_q, cu_k = [0, *accumulate(queries)], [0, *accumulate(keys)]
+        q, kv = self.normal(cu_q[-1] + tail, heads, head_dim), self.normal(cu_k[-1] + tail, 2, heads, head_dim)
+        q[cu_q[-1] :], kv[cu_k[-1] :] = torch.nan, torch.nan
+        seqused_k = None if used is None else self.integers(used)
+        sequences = Sequences(self.integers(cu_q), self.integers(cu_k), seqused_k, max(queries), max(keys), window)
+        options: dict[str, Any] = {"window": window, "seqused_k": used, "dropout_p": rate, "seed": SEED, "site": SITE}
+        return self.compare(
+            lambda q, k, v: triton_backend.attention(q, k, v, sequences, head_dim**-0.5, self.dropout(rate)),
+            lambda q, k, v: attention(q, k, v, cu_q, cu_k, **options),
+            q=q,
+            k=kv[:, 0],
+            v=kv[:, 1],
+        )
+
+    def cross_entropy(
+        self, rows: int, width: int, classes: int, *, smoothing: float = 0.0, per_row: bool = False
+    ) -> Shares:
+        labels = self.below(classes, rows)
+        labels[2::3] = -1
+        options: dict[str, Any] = {"reduction": "none" if per_row else "sum", "label_smoothing": smoothing}
+        return self.compare(
+            lambda x, weight, bias: selected_cross_entropy(triton_backend, x, weight, bias, labels, smoothing, per_row),
+            lambda x, weight, bias: masked_linear_cross_entropy(x, weight, labels, bias, ignore_index=-1, **options),
+            hidden=self.normal(rows, width),
+            weight=self.normal(classes, width, scale=2 * width**-0.5),
+            bias=self.normal(classes),
+        )
+
+    def embeddings(self, rows: int, width: int, *, words: int = 50, rate: float = 0.0) -> Shares:
+        """One word owns half of the rows, as the mask token owns many, and word 0 is the padding id."""
+        word_ids = self.below(words, rows)
+        word_ids[::2] = words - 1
+        ids: list[Tensor | None] = [word_ids, self.below(2, rows), self.below(20, rows)]
+        paddings, keep, dropout = [0, None, None], self.keep_mask(rate, rows, width), self.dropout(rate)
+        return self.compare(
+            lambda *x: triton_backend.embeddings(
+                list(x[:3]), ids, paddings, Norm(x[3], x[4], EPS), dropout, self.dtype
+            ),
+            lambda *x: rowwise.embeddings(list(x[:3]), ids, paddings, x[3], x[4], EPS, keep, rate),
+            words=self.normal(words, width),
+            types=self.normal(2, width),
+            positions=self.normal(20, width),
+            gain=self.normal(width),
+            shift=self.normal(width),
+        )
+
+    def residual_norm(self, rows: int, width: int, *, rate: float = 0.0) -> Shares:
+        keep, dropout = self.keep_mask(rate, rows, width), self.dropout(rate)
+
+        class Kernels(torch.autograd.Function):
+            """As the fused layer calls them, with the bias."""
+
+            @staticmethod
+            def forward(
+                ctx: Any, values: Tensor, bias: Tensor, residual: Tensor, gain: Tensor, shift: Tensor
+            ) -> Tensor:
+                output, *saved = layer_norm.residual_norm(values, bias, residual, gain, shift, EPS, *dropout, True)
+                ctx.save_for_backward(*saved, gain)
+                return output
+
+            @staticmethod
+            def backward(ctx: Any, upstream: Tensor) -> Any:
+                sums, *gradients = layer_norm.norm_backward(upstream, *ctx.saved_tensors, *dropout, False)
+                return gradients[-1], sums[2], gradients[0], sums[0], sums[1]
+
+        return self.compare(
+            Kernels.apply,
+            lambda x, bias, residual, gain, shift: rowwise.residual_norm(
+                x, bias, residual, gain, shift, EPS, keep, rate
+            ),
+            values=self.normal(rows, width),
+            bias=self.normal(width),
+            residual=self.normal(rows, width) + 3,
+            gain=self.normal(width),
+            shift=self.normal(width),
+        )
+
+    def bias_gelu(self, rows: int, width: int, *, tanh: bool = False) -> Shares:
+        return self.compare(
+            lambda values, bias: triton_backend.bias_gelu(values, bias, tanh),
+            lambda values, bias: rowwise.bias_gelu(values, bias, tanh),
+            values=self.normal(rows, width, scale=2),
+            bias=self.normal(width),
+        )
+
+    def gather_rows(self, rows: int, width: int) -> Shares:
+        """Half of the rows in a random order, and one spare."""
+        chosen = torch.randperm(rows, generator=self.generator)[: rows // 2]
+        inverse = torch.full((rows,), -1).index_copy(0, chosen, torch.arange(len(chosen)))
+        row_map = RowMap(self.integers([*chosen.tolist(), -1]), self.integers(inverse))
+        return self.compare(
+            lambda values: triton_backend.gather(values, row_map, self.dtype),
+            lambda values: rowwise.gather_rows(values, row_map.sources),
+            values=self.normal(rows, width),
+        )
+
+    def column_sum(self, rows: int, width: int) -> Shares:
+        values = self.normal(rows, width)
+        return {"output": share_of_tolerance(column_sum(values), values.float().sum(0), values.double().sum(0))}
