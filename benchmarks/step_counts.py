@@ -19,7 +19,7 @@ import mlmfast
 from mlmfast.kernels import launch, native
 
 _NATIVE_LAUNCHES = {"sample": 2, "pack": 4, "check_layout": 1}
-_FREE_OPS = ("empty", "empty_like", "new_empty", "empty_strided", "detach", "_unsafe_view")
+_FREE_OPS = ("empty", "empty_like", "new_empty", "empty_strided", "detach", "_unsafe_view", "promote_types")
 
 
 class Launch(NamedTuple):

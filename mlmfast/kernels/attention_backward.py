@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mlmfast.kernels import attention_tiles as tiles
-from mlmfast.kernels.dropout import KEYS, QUERIES, dropout_numbers, make_key, offset_words, start_word, drop
+from mlmfast.kernels.dropout import KEYS, QUERIES, drop, dropout_numbers, make_key, offset_words, start_word
 from mlmfast.kernels.language import LOG2_E, Pointer, Scalar
 from mlmfast.kernels.launch import launch
 from mlmfast.kernels.opaque import opaque

@@ -187,6 +187,8 @@ def norm_backward(
     """The fp32 [3, width] gradients of gain, shift and bias; the residual's gradient; and the values' if it differs."""
     rows, width = normalized.shape
     constants = whole_row_constants("norm_backward", normalized)
+    if width > 2048:  # Rows this wide, held several stages deep, would not fit in shared memory.
+        constants["STAGES"] = 1
     programs = min(constants.pop("programs"), ceil_div(rows, constants["ROWS"]))
     partial_sums = normalized.new_empty((programs, 3, width), dtype=torch.float32)
     grad_total = torch.empty_like(normalized)

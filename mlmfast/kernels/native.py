@@ -1,5 +1,6 @@
 """The native module's loader, and the only place where a tensor becomes an address."""
 
+import functools
 import warnings
 from collections.abc import Mapping
 from enum import IntEnum
@@ -31,6 +32,12 @@ class Fault(IntEnum):
     LABEL_COUNT = 6
 
 
+@functools.cache
+def is_ampere_or_newer(device: torch.device) -> bool:
+    """Whether a CUDA device can run our kernels, native and Triton alike."""
+    return not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def module() -> ModuleType:
     try:
         return import_module("mlmfast.kernels._native")
@@ -51,7 +58,7 @@ def run(job: str, inputs: Mapping[str, Tensor | None], outputs: Mapping[str, Ten
     if device.type == "cpu":
         threads = min(torch.get_num_threads(), numbers["tokens"] // _TOKENS_PER_THREAD)
         place = {"device": -1, "threads": threads}
-    elif device.type == "cuda" and native.with_cuda:
+    elif _runs_on_card(device):
         place = {"device": device.index, "stream": torch.cuda.current_stream(device).cuda_stream}
     else:
         _run_on_host_copies(job, inputs, outputs, numbers)
@@ -61,10 +68,14 @@ def run(job: str, inputs: Mapping[str, Tensor | None], outputs: Mapping[str, Ten
     getattr(native, job)({name: _address(name, array, device) for name, array in arrays.items()} | numbers | place)
 
 
+def _runs_on_card(device: torch.device) -> bool:
+    return device.type == "cuda" and module().with_cuda and is_ampere_or_newer(device)
+
+
 def _run_on_host_copies(
     job: str, inputs: Mapping[str, Tensor | None], outputs: Mapping[str, Tensor], numbers: dict[str, int]
 ) -> None:
-    if outputs["summary"].is_cuda:
+    if outputs["summary"].is_cuda and not module().with_cuda:
         warnings.warn(
             "mlmfast was built without nvcc, so sampling and packing run on the host and wait for the GPU. "
             "The results are the same. Reinstall with nvcc on PATH to avoid the wait.",
@@ -86,7 +97,7 @@ def _address(name: str, array: Tensor | None, device: torch.device) -> tuple[int
 
 def asserts_on(device: torch.device) -> bool:
     """Whether a job on this device can report a fault itself, so that nobody has to wait for its summary."""
-    return device.type == "meta" or (device.type == "cuda" and module().with_cuda)
+    return device.type == "meta" or _runs_on_card(device)
 
 
 def raise_fault(record: int, suspects: Mapping[Fault, tuple[str, Any, int]]) -> None:

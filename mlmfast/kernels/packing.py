@@ -76,7 +76,7 @@ def pack(
     """
     entries = torch.Size(shape).numel()
     sequences = -(-entries // max_length) if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    capacity = 0 if labels is None else entries if max_labels is None else min(max_labels, entries)
+    capacity = 0 if labels is None else entries if max_labels is None else min(max(max_labels, 1), entries)
     arrays = [cu_seqlens, input_ids, attention_mask, type_ids, position_ids, labels]
     if any(array is not None and array.shape != shape for array in arrays[1:]):
         raise ValueError(f"every tensor of a batch must have the shape {list(shape)}")

@@ -64,7 +64,8 @@ def prepare(
     labels: Tensor | None = None,
     class_count: int = 0,
     max_labels: int | None = None,
-) -> Batch:
+) -> Batch | str:
+    """The batch, or the reason why it must go to stock's code."""
     config, parts = base.config, base._family.embedding_parts(base.embeddings)
     device, dtype = parts.norm.weight.device, parts.norm.weight.dtype
     limits = Limits(
@@ -75,8 +76,7 @@ def prepare(
     )
     shape = _checked_shape(input_ids, inputs_embeds, config.hidden_size, device)
     if attention_mask is not None:
-        check_tensor("attention_mask", attention_mask, shape=shape, device=device)
-        attention_mask = as_mask(attention_mask)
+        attention_mask = _checked_mask(attention_mask, shape, device)
     token_type_ids = _broadcast("token_type_ids", token_type_ids, shape, device)
     position_ids = _broadcast("position_ids", position_ids, shape, device)
     if labels is not None:
@@ -86,7 +86,10 @@ def prepare(
     if max_labels is not None:
         check_integer("max_labels", max_labels)
 
-    cu_seqlens, max_length = _boundaries(shape, device, attention_mask, position_ids, options)
+    boundaries = _boundaries(shape, device, attention_mask, position_ids, options)
+    if boundaries is None:
+        return "position_ids jump and there is no attention_mask, which versions of transformers read differently"
+    cu_seqlens, max_length = boundaries
     if position_ids is None:
         if cu_seqlens is None and max_length > limits.position_count:
             raise ValueError(f"the input has {max_length} tokens, but the model's limit is {limits.position_count}")
@@ -147,6 +150,13 @@ def _checked_shape(
     return given.shape[0], given.shape[1]
 
 
+def _checked_mask(mask: Tensor, shape: tuple[int, int], device: torch.device) -> Tensor:
+    """As in stock, it may come from the host, and one row may serve the whole batch."""
+    mask = mask.to(device) if mask.is_cpu else mask
+    check_tensor("attention_mask", mask, shape=mask.shape if mask.shape == (1, shape[1]) else shape, device=device)
+    return as_mask(mask).expand(shape)
+
+
 def _broadcast(name: str, ids: Tensor | None, shape: tuple[int, int], device: torch.device) -> Tensor | None:
     if ids is None:
         return None
@@ -162,8 +172,8 @@ def _boundaries(
     attention_mask: Tensor | None,
     position_ids: Tensor | None,
     options: dict[str, Any],
-) -> tuple[Tensor | None, int]:
-    """The boundaries of input that arrives packed, or None, and a bound on the sequences' lengths."""
+) -> tuple[Tensor | None, int] | None:
+    """The boundaries, if the input arrives packed, and a bound on the lengths. None if that cannot be told."""
     cu_seqlens = options.get("cu_seq_lens_q")
     if cu_seqlens is not None:
         check_cu_seqlens("cu_seq_lens_q", cu_seqlens, device)
@@ -173,11 +183,14 @@ def _boundaries(
         max_length = int(max_length) if isinstance(max_length, Tensor) else max_length
         check_integer("max_length_q", max_length, least=1)
         return cu_seqlens, max_length
-    if attention_mask is None and position_ids is not None and shape[0] == 1:
-        # Only positions as a flattening collator makes them: each run counts up from 0. All zeros are not that.
-        positions = position_ids[0].cpu()
-        starts = (positions == 0).nonzero()[:, 0]
-        counts_up = positions[0] == 0 and ((positions.diff() == 1) | (positions[1:] == 0)).all()
-        if 1 < len(starts) < shape[1] and counts_up:
-            return torch.cat([starts, starts.new_tensor([shape[1]])]).to(device), int(positions.max()) + 1
-    return None, shape[1]
+    if attention_mask is not None or position_ids is None:
+        return None, shape[1]
+    positions = position_ids.cpu()
+    jumps = positions.diff() != 1
+    if not jumps.any():
+        return None, shape[1]
+    if positions[:, 1:][jumps].any() or not positions.any():  # A flattening collator only ever restarts at 0.
+        return None
+    starts = torch.nn.functional.pad(jumps, (1, 0), value=True).flatten().nonzero()[:, 0]
+    cu_seqlens = torch.nn.functional.pad(starts, (0, 1), value=positions.numel())
+    return cu_seqlens.to(device), int(cu_seqlens.diff().max())

@@ -30,4 +30,4 @@ def _lookup(module: Any, ids: Tensor) -> tuple[Tensor, Tensor | None, int | None
     """A table with its ids and padding id. A module that does more than look rows up is called for its rows."""
     if is_plain(module, nn.Embedding) and module.max_norm is None and not (module.sparse or module.scale_grad_by_freq):
         return module.weight, ids, module.padding_idx
-    return module(ids.long()), None, None
+    return module(ids.long()).expand(ids.shape[0], -1), None, None  # Stock would broadcast a single row.

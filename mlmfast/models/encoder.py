@@ -1,6 +1,7 @@
 """The forward pass of the bare encoder: pack once, run the layers, unpack."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPoolingAndCrossAttentions
@@ -24,50 +25,70 @@ def forward(
 ) -> Any:
     """Takes and returns what transformers' forward does. Hidden states at padding are zeros."""
     if "packed_batch" in kwargs:  # One of our heads has packed the call, and takes packed rows back.
-        return _encode(self, return_dict=True, **kwargs)
+        return _encode(self, **kwargs)
     inputs = (input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
     extras = (encoder_hidden_states, encoder_attention_mask, *cache_arguments)
-    reason = call_obstacle(self, attention_mask, extras, kwargs) or encoder_obstacle(self)
-    if reason is None:
-        batch = prepare(self, *inputs, kwargs)
-        if self.pooler is not None and batch.summary is not None and batch.summary.padded_starts:
-            reason = "its pooler reads the first position, which is padding here"
-    if reason is not None:
-        warn_of_stock_path(self, reason)
+    batch = (
+        call_obstacle(self, attention_mask, extras, kwargs) or encoder_obstacle(self) or prepare(self, *inputs, kwargs)
+    )
+    if not isinstance(batch, str) and self.pooler is not None and batch.summary and batch.summary.padded_starts:
+        batch = "its pooler reads the first position, which is padding here"
+    if isinstance(batch, str):
+        warn_of_stock_path(self, batch)
         return self._stock_class.forward(self, *inputs, *extras, **kwargs)
 
-    encoded = _encode(self, packed_batch=batch, output_hidden_states=wanted_states(self, kwargs), return_dict=True)
-    last = batch.unpack(encoded.last_hidden_state)
-    states = unpack_states(batch, encoded)
-    if states is not None and encoded.hidden_states[-1] is encoded.last_hidden_state:
-        states = (*states[:-1], last)
+    encoded = _encode(self, batch, wanted_states(self, kwargs))
+    last = batch.unpack(encoded.rows) if encoded.unpacked is None else encoded.unpacked
     output = BaseModelOutputWithPoolingAndCrossAttentions(
         last_hidden_state=last,
         pooler_output=None if self.pooler is None else self.pooler(_sequences_for_pooling(batch, last)),
-        hidden_states=states,
+        hidden_states=encoded.hidden_states,
     )
     return output.to_tuple() if kwargs.get("return_dict", self.config.return_dict) is False else output
 
 
 def wanted_states(model: Any, options: dict[str, Any]) -> Any:
-    return options.get("output_hidden_states", model.config.output_hidden_states)
+    """False, or whatever selects hidden states in this version of transformers."""
+    wanted = options.get("output_hidden_states", model.config.output_hidden_states)
+    return False if wanted is None else wanted
 
 
-def unpack_states(batch: Batch, encoded: Any) -> tuple[Tensor | None, ...] | None:
-    """What transformers captured, which has None for each layer that was not asked for."""
-    if encoded.hidden_states is None:
-        return None
-    return tuple(None if state is None else batch.unpack(state) for state in encoded.hidden_states)
+class Encoded(NamedTuple):
+    rows: Tensor
+    unpacked: Tensor | None  # the same in stock's shape, if hidden states were asked for
+    hidden_states: tuple[Tensor | None, ...] | None
+
+
+def _encode(self: Any, packed_batch: Batch, states: Any, labelled_only: bool = False) -> Encoded:
+    unpacked: list[tuple[Tensor, Tensor]] = []
+
+    def after_each(rows: Tensor) -> Tensor:
+        if states is False:
+            return rows
+        state = packed_batch.unpack(rows)
+        # As in stock, the loss must depend on the returned state: attribution methods read its gradient.
+        onward = packed_batch.pack(state).to(rows.dtype) if rows.requires_grad else rows
+        unpacked.extend([(rows, state), (onward, state)])
+        return onward
+
+    def unpacked_form(rows: Tensor | None) -> Tensor | None:
+        return next((state for own, state in unpacked if own is rows), None)
+
+    output = _run_modules(self, packed_batch, labelled_only, after_each, output_hidden_states=states, return_dict=True)
+    hidden_states = None if output.hidden_states is None else tuple(map(unpacked_form, output.hidden_states))
+    return Encoded(output.last_hidden_state, unpacked_form(output.last_hidden_state), hidden_states)
 
 
 @capture_outputs
-def _encode(self: Any, packed_batch: Batch, labelled_only: bool = False, **capture_options: Any) -> BaseModelOutput:
+def _run_modules(
+    self: Any, batch: Batch, labelled_only: bool, after_each: Callable[[Tensor], Tensor], **capture_options: Any
+) -> BaseModelOutput:
     """Enters each module through its own call, where FSDP, checkpointing and output capture wait for it."""
-    hidden = self.embeddings(packed_batch=packed_batch)
+    hidden = after_each(self.embeddings(packed_batch=batch))
     layers = self._family.layers(self)
     for depth, layer in enumerate(layers):
         last = depth == len(layers) - 1
-        hidden = layer(hidden, packed_batch=packed_batch, depth=depth, labelled_only=labelled_only and last)
+        hidden = after_each(layer(hidden, packed_batch=batch, depth=depth, labelled_only=labelled_only and last))
     return BaseModelOutput(last_hidden_state=hidden)
 
 

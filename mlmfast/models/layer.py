@@ -10,6 +10,7 @@ from mlmfast.models.batch import Batch
 from mlmfast.models.family import LayerParts
 from mlmfast.models.stock_path import is_plain
 from mlmfast.ops.arguments import LayerPlan, LayerWeights, Norm
+from mlmfast.ops.backend import compute_dtype
 
 # The activations that the GELU kernel computes, and whether each is the tanh form.
 _GELUS = {activations.GELUActivation: False, activations.NewGELUActivation: True, activations.GELUTanh: True}
@@ -71,6 +72,7 @@ def _through_submodules(backend: ModuleType, hidden: Tensor, plan: LayerPlan, pa
     """Calls each linear module, so it may be an adapter or quantised. The backend does the work between them."""
     own = hidden if plan.kept_rows is None else backend.gather(hidden, plan.kept_rows, hidden.dtype)
     q, k, v = (x.unflatten(1, (-1, plan.head_dim)) for x in (parts.query(own), parts.key(hidden), parts.value(hidden)))
+    q, k, v = (x.to(compute_dtype(q.device, q.dtype)) for x in (q, k, v))  # An adapter may return another dtype.
     context = backend.attention(q, k, v, plan.sequences, plan.scale, plan.attention_dropout).flatten(1)
     middle = backend.residual_norm(parts.out(context), own, norm_of(parts.first_norm), plan.first_dropout)
     activated = activate(backend, parts.activation, parts.up(middle))

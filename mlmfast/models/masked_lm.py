@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import MaskedLMOutput
 
 from mlmfast.models.batch import Batch, prepare, row_count
-from mlmfast.models.encoder import unpack_states, wanted_states
+from mlmfast.models.encoder import wanted_states
 from mlmfast.models.family import HeadParts
 from mlmfast.models.layer import activate, norm_of
 from mlmfast.models.stock_path import (
@@ -56,7 +56,14 @@ def forward(
     item_count = kwargs.pop("num_items_in_batch", None)
 
     own_reason = head_obstacle(self)
-    if own_reason or call_obstacle(base, attention_mask, extras, kwargs) or encoder_obstacle(base):
+    batch: Batch | str | None = (
+        own_reason or call_obstacle(base, attention_mask, extras, kwargs) or encoder_obstacle(base)
+    )
+    if batch is None:
+        head = self._family.head_parts(self)
+        classes = row_count(head.decoder, self.config.vocab_size)
+        batch = prepare(base, *inputs, kwargs, labels=labels, class_count=classes, max_labels=max_labels)
+    if isinstance(batch, str):
         if own_reason:  # The encoder gives its own reasons.
             warn_of_stock_path(self, own_reason)
         output = self._stock_class.forward(self, *inputs, *extras, labels, return_dict=True, **kwargs)
@@ -64,19 +71,16 @@ def forward(
             output.loss = _divide(cross_entropy(output.logits, labels, reduction="sum"), item_count)
         return output if return_dict else output.to_tuple()
 
-    head = self._family.head_parts(self)
-    classes = row_count(head.decoder, self.config.vocab_size)
-    batch = prepare(base, *inputs, kwargs, labels=labels, class_count=classes, max_labels=max_labels)
     if batch.summary is not None and batch.summary.labels_on_padding:
         warn_once(self, "labels at padding are ignored; transformers would count them. Set them to -100.")
     if return_logits is None:
         return_logits = not (self.training and return_dict)
     return_logits = return_logits or labels is None
     states = wanted_states(self, kwargs)
-    labelled_only = not return_logits and (states is None or states is False) and len(base._family.layers(base)) > 0
+    labelled_only = not return_logits and states is False and len(base._family.layers(base)) > 0
 
-    encoded = base(packed_batch=batch, labelled_only=labelled_only, output_hidden_states=states)
-    features = _transform(batch, head, encoded.last_hidden_state)
+    encoded = base(packed_batch=batch, states=states, labelled_only=labelled_only)
+    features = _transform(batch, head, encoded.rows)
     loss = None
     if labels is not None:
         rows = features if labelled_only else batch.backend.gather(features, batch.selection, features.dtype)
@@ -87,7 +91,7 @@ def forward(
     logits = head.decoder(batch.unpack(features, features.dtype)) if return_logits else None
 
     kind = MaskedLMOutput if return_logits or torch.compiler.is_compiling() else OutputWithoutLogits
-    output = kind(loss=loss, logits=logits, hidden_states=unpack_states(batch, encoded))
+    output = kind(loss=loss, logits=logits, hidden_states=encoded.hidden_states)
     return output if return_dict else output.to_tuple()
 
 

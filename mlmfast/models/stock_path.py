@@ -14,6 +14,7 @@ from mlmfast.ops.packed_attention import MAX_HEAD_DIM
 
 # Hooks that only observe, and lose nothing if their module is skipped.
 _PASSIVE_HOOK_HOMES = ("transformers.utils.output_capturing", "torch.utils.module_tracker")
+_EXACT_ATTENTION = (None, "eager", "sdpa", "flex_attention", *(f"flash_attention_{version}" for version in (2, 3, 4)))
 _warned: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
@@ -69,6 +70,8 @@ def _replaced(root: Any, bypassed: Bypassed) -> str | None:
         # FSDP leaves sharded parameters in a norm until its layer is entered, so their type says nothing here.
         if type(module) is not stock or "forward" in module.__dict__ or _hooks(module):
             return f"its module {path} is replaced, wrapped or hooked"
+        if module.__dict__.get("is_causal"):
+            return f"its module {path} is causal"
         if stock is nn.LayerNorm and module.bias is None:
             return f"its module {path} has no bias"
     return None
@@ -97,6 +100,8 @@ def call_obstacle(base: Any, attention_mask: Any, extras: Iterable[Any], options
         return "it is used as a decoder, or with a cache"
     if options.get("is_causal") or getattr(base.config, "is_causal", False):
         return "is_causal is set"
+    if base.config._attn_implementation not in _EXACT_ATTENTION:
+        return f"its attention is {base.config._attn_implementation!r}, which may compute something else"
     if options.get("output_attentions", base.config.output_attentions):
         return "output_attentions needs the attention matrices"
     if attention_mask is not None and not (isinstance(attention_mask, Tensor) and attention_mask.ndim == 2):

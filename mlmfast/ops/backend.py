@@ -6,6 +6,7 @@ from types import ModuleType
 
 import torch
 
+from mlmfast.kernels.native import is_ampere_or_newer
 from mlmfast.ops import torch_backend
 
 _HAS_TRITON = find_spec("triton") is not None
@@ -20,9 +21,8 @@ def backend_name(device: torch.device, dtype: torch.dtype) -> str:
         raise TypeError("MLMFAST_BACKEND is 'triton', which takes float32, float16 and bfloat16, but not float64")
     if forced:
         return forced
-    if not _HAS_TRITON or dtype == torch.float64 or device.type not in ("cuda", "meta") or torch.version.hip:
-        return "torch"
-    return "triton" if device.type == "meta" or torch.cuda.get_device_capability(device)[0] >= 8 else "torch"
+    on_card = device.type == "meta" or (device.type == "cuda" and is_ampere_or_newer(device))
+    return "triton" if on_card and _HAS_TRITON and dtype != torch.float64 else "torch"
 
 
 def load_backend(name: str, device: torch.device) -> ModuleType:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mlmfast.kernels.attention_backward import attention_backward
 from mlmfast.kernels.attention_forward import attention_forward
@@ -17,6 +16,7 @@ from mlmfast.kernels.layer_norm import norm_backward, residual_norm
 from mlmfast.kernels.products import add_product_, cast_and_join, product
 from mlmfast.kernels.rows import column_sum, gather_rows
 from mlmfast.ops.arguments import LayerPlan, LayerWeights
+from mlmfast.ops.first_order import first_order
 
 
 class _ComputeWeights(NamedTuple):
@@ -94,7 +94,7 @@ class _FusedLayer(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> Any:
         hidden, own, middle, expanded, activated, up_bias, qkv, out, up, down, *rest = ctx.saved_tensors
         attention, first_norm, second_norm = rest[:5], rest[5:8], rest[8:]

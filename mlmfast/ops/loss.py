@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mlmfast.checks import FLOAT_DTYPES, INDEX_DTYPES, check_integer, check_rate, check_tensor
 from mlmfast.kernels.opaque import opaque
@@ -13,6 +12,7 @@ from mlmfast.kernels.packing import Limits, pack
 from mlmfast.kernels.products import add_product_, product
 from mlmfast.ops.arguments import RowMap
 from mlmfast.ops.backend import compute_dtype, load_backend, select_backend
+from mlmfast.ops.first_order import first_order
 
 # Every chunk reads all the weights, so chunks should be large. This is 8,793 rows of BERT's logits in bf16.
 CHUNK_BYTES = 512 * 2**20
@@ -117,7 +117,7 @@ class _CrossEntropy(torch.autograd.Function):
         return losses if per_row else losses.sum()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> Any:
         wanted = list(ctx.needs_input_grad[:3])
         if ctx.early:  # Not in place: a second backward pass must find what was saved.

@@ -54,11 +54,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: floa
         )
         if keys < rows:
             own_k, own_v = own_k[:, :, :keys], own_v[:, :, :keys]
-        if queries and keys:
-            mask = None if sequences.window is None else within_window(queries, keys, sequences.window, q.device)
+        mask = None if sequences.window is None else within_window(queries, keys, sequences.window, q.device)
+        if queries and keys > 1:
             output = F.scaled_dot_product_attention(own_q, own_k, own_v, mask, dropout.rate, scale=scale)
-        else:  # Empty products give zeros that autograd still connects to the inputs.
-            output = own_q @ own_k.mT @ own_v
+        else:  # Written out, this takes empty tensors, and a single key's softmax has a gradient of exactly 0.
+            weights = F.dropout((own_q @ own_k.mT).softmax(-1), dropout.rate).to(v.dtype)
+            output = (weights if mask is None else weights * mask) @ own_v
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat([*outputs, torch.zeros_like(tail)])
 

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import once_differentiable
 
 from mlmfast.kernels import embeddings as embedding_kernels
 from mlmfast.kernels import gelu, layer_norm
@@ -14,6 +13,7 @@ from mlmfast.kernels.attention_forward import attention_forward
 from mlmfast.kernels.cross_entropy import cross_entropy_rows
 from mlmfast.kernels.rows import column_sum, gather_rows
 from mlmfast.ops.arguments import Dropout, Norm, RowMap, Sequences
+from mlmfast.ops.first_order import first_order
 from mlmfast.ops.fused_layer import fused_layer
 
 __all__ = ["column_sum", "cross_entropy_rows", "fused_layer"]
@@ -29,7 +29,7 @@ class _Gather(Function):
         return gather_rows(values, rows.sources, dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> Any:
         return gather_rows(upstream, ctx.inverse, ctx.dtype), None, None
 
@@ -57,7 +57,7 @@ class _Embeddings(Function):
         return output
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> Any:
         sums, grad_rows = layer_norm.norm_backward(upstream, *ctx.saved_tensors, *ctx.dropout, True)
         needed = ctx.needs_input_grad
@@ -69,7 +69,7 @@ class _Embeddings(Function):
             )
             joined = embedding_kernels.table_gradients(grad_rows, ids, sizes, padding_ids)
             for table, gradient in zip(looked_up, joined.split_with_sizes(sizes), strict=True):
-                gradients[table] = gradient
+                gradients[table] = gradient.clone() if table else gradient  # A small view would keep all alive.
         return *gradients, sums[0], sums[1], None, None, None, None, None, None
 
 
@@ -91,7 +91,7 @@ class _ResidualNorm(Function):
         return output
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> Any:
         sums, *gradients = layer_norm.norm_backward(upstream, *ctx.saved_tensors, *ctx.dropout, False)
         return gradients[-1], gradients[0] if ctx.needs_input_grad[1] else None, sums[0], sums[1], None, None, None
@@ -105,7 +105,7 @@ class _BiasGelu(Function):
         return gelu.bias_gelu(values, bias, tanh)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> Any:
         grad_values, grad_bias = gelu.bias_gelu_backward(upstream, *ctx.saved_tensors, ctx.tanh)
         return grad_values, grad_bias if ctx.needs_input_grad[1] else None, None
@@ -122,7 +122,7 @@ class _Attention(Function):
         return output
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> Any:
         grad_q, grad_kv = attention_backward(upstream, *ctx.saved_tensors, *ctx.arguments, False)
         return grad_q[:, 0], grad_kv[:, 0], grad_kv[:, 1], None, None, None

@@ -84,7 +84,8 @@ class MaskSampler:
         """Masks [batch, length] ids, or [tokens] or [1, tokens] ids that `cu_seqlens` splits. Never waits for a card.
 
         `step` is an integer, or a tensor on the batch's device so that a CUDA graph can advance it. `example_ids`
-        default to the sequences' numbers; give them when ranks or micro-batches share a step. The `token` strategy
+        default to the sequences' numbers; give them when ranks or micro-batches share a step, as a tensor on
+        that device if the call must not wait for a copy. The `token` strategy
         does not read `word_ids`.
         """
         sequences = _count_sequences(input_ids, cu_seqlens)

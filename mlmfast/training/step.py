@@ -23,6 +23,8 @@ class TrainingStep:
         max_length: int,
         autocast_dtype: torch.dtype | None = None,
     ) -> None:
+        if autocast_dtype == torch.float16:
+            raise ValueError("autocast_dtype is float16, which needs a gradient scaler; use bfloat16")
         self.model, self.sampler, self.optimizer = model, sampler, optimizer
         self.max_length, self.autocast_dtype = max_length, autocast_dtype
         self.number = torch.zeros((), dtype=torch.int64, device=model.device)
@@ -47,7 +49,8 @@ class TrainingStep:
 
 
 class GraphedStep:
-    """A TrainingStep whose batches all have one shape. Its optimiser must be `capturable`.
+    """A TrainingStep whose batches all have one shape. Its optimiser must be `capturable`, and a learning rate
+    that changes must be a tensor on the card.
 
     Every call is exactly one step. The first runs eagerly, which compiles the kernels and makes the optimiser's
     state. The second is captured, and it and all later ones are replayed.
@@ -58,22 +61,34 @@ class GraphedStep:
         self._stream = torch.cuda.Stream(step.number.device)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._inputs: tuple[Tensor, Tensor] | None = None
+        step.optimizer.register_load_state_dict_post_hook(self._forget_graph)  # Loading replaces the state's tensors.
 
     def __call__(self, input_ids: Tensor, cu_seqlens: Tensor) -> Tensor:
         if self._inputs is None:
             self._inputs = input_ids.clone(), cu_seqlens.clone()
             return self._warm_up(*self._inputs)
         for name, given, fixed in zip(("input_ids", "cu_seqlens"), (input_ids, cu_seqlens), self._inputs, strict=True):
-            check_tensor(name, given, [fixed.dtype], fixed.shape)
-            fixed.copy_(given, non_blocking=True)
+            check_tensor(name, given, [fixed.dtype], fixed.shape, fixed.device)
+            fixed.copy_(given)
         if self._graph is None:
             graph = torch.cuda.CUDAGraph()
             self._step.optimizer.zero_grad(set_to_none=True)  # Gradients must come from the graph's own memory.
-            with torch.cuda.graph(graph, stream=self._stream):
+            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
                 self._loss = self._step(*self._inputs)
-            self._graph = graph
+            self._graph, self._captured_settings = graph, self._fixed_settings()
+        if self._fixed_settings() != self._captured_settings:
+            raise ValueError(
+                "an optimiser setting changed after capture; make it a tensor on the card, as in lr=tensor"
+            )
         self._graph.replay()
         return self._loss.clone()
+
+    def _fixed_settings(self) -> list[dict[str, Any]]:
+        groups = self._step.optimizer.param_groups
+        return [{name: value for name, value in group.items() if isinstance(value, int | float)} for group in groups]
+
+    def _forget_graph(self, optimizer: torch.optim.Optimizer) -> None:
+        self._graph = None
 
     def _warm_up(self, input_ids: Tensor, cu_seqlens: Tensor) -> Tensor:
         """On the stream that will capture: cuBLAS keeps a workspace for each stream."""

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+REPORT ?= reports/gpu
+FLOOR_VENV = .venv-floor
+# Triton 3.6's interpreter does not run on a newer NumPy.
+FLOOR = torch==2.11.0 transformers==5.17.0 'numpy<2.4'
+SOURCES = pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
+PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo test test-floor lint bench bench-short gpu-report
+
+demo: $(VENV)/installed
+	$(VENV)/bin/mlmfast demo
+
+test: $(VENV)/installed
+	$(VENV)/bin/python $(PYTEST) $(ARGS)
+
+test-floor: $(FLOOR_VENV)/installed
+	$(FLOOR_VENV)/bin/python $(PYTEST) $(ARGS)
+
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+bench: $(VENV)/installed
+	$(VENV)/bin/python -m pytest benchmarks --benchmark-quiet $(ARGS)
+
+# The CPU comparison that CI prints. It never fails on a time.
+bench-short: $(VENV)/installed
+	$(VENV)/bin/python -m pytest -q benchmarks/test_step.py::test_forward_and_backward --benchmark-quiet \
+		--device=cpu --rounds=3 --report=reports/short
+	$(VENV)/bin/python -m benchmarks.report reports/short.json --beside benchmarks/results/cpu.json
+
+# Installs nothing: it uses the Python and the packages that the machine has.
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu_report --output $(REPORT) $(STAGES)
+
+$(VENV)/installed: $(SOURCES)
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --editable '.[test,lint]'
+	touch $@
+
+$(FLOOR_VENV)/installed: $(SOURCES)
+	test -d $(FLOOR_VENV) || $(PYTHON) -m venv $(FLOOR_VENV)
+	$(FLOOR_VENV)/bin/python -m pip install --quiet --editable '.[test]' $(FLOOR)
+	touch $@

@@ -1,0 +1,62 @@
+"""The benchmarks' options and their report."""
+
+import gc
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from benchmarks import report
+from benchmarks.comparison import Setup
+
+_cases: list[dict[str, Any]] = []
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("mlmfast benchmarks")
+    group.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    group.addoption("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a card, else float32")
+    group.addoption("--model", default="base", help="tiny, base, large, or the name or folder of a BERT's config")
+    group.addoption("--batch", type=int, help="default: 32 on a card, else 8")
+    group.addoption("--length", type=int, help="default: 512 on a card, else 128")
+    group.addoption("--rounds", type=int, default=7)
+    group.addoption("--peers", default="", help="run only the step's peers that match this regular expression")
+    group.addoption("--report", type=Path, default=Path("reports/benchmarks"), help="path of the .json, .md and .png")
+    group.addoption("--fail-under", type=float, help="fail if a step is less than this many times as fast as stock's")
+
+
+@pytest.fixture
+def setup(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[Setup]:
+    option, device = request.config.option, torch.device(request.config.option.device)
+    dtype, batch, length = ("bfloat16", 32, 512) if device.type == "cuda" else ("float32", 8, 128)
+    sizes = (option.batch or batch, option.length or length, option.rounds)
+    torch.manual_seed(0)
+    yield Setup(device, getattr(torch, option.dtype or dtype), option.model, *sizes, option.peers)
+    if benchmark.extra_info:
+        _cases.append(benchmark.extra_info)
+        report.write(option.report, report.machine(device), _cases)  # After each case, in case time runs out.
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    if _cases:
+        report.plot(session.config.option.report.with_suffix(".png"), _cases)
+    if _too_slow(session.config):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def _too_slow(config: pytest.Config) -> list[str]:
+    limit = config.option.fail_under
+    ratios = {case["title"]: case["contenders"].get(report.STOCK, {}).get("ratio") for case in _cases}
+    return [title for title, ratio in ratios.items() if limit and ratio and ratio["median"] < limit]
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if _cases:
+        terminalreporter.write_line(report.markdown(_cases))
+    for title in _too_slow(config):
+        terminalreporter.write_line(f"FAILED --fail-under {config.option.fail_under}: {title}", red=True)

@@ -1,0 +1,119 @@
+"""The ways to take one training step that the benchmarks compare.
+
+All start from the same weights, draw their masks with mlmfast's sampler, keep dropout on, and use fused AdamW.
+"""
+
+import copy
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+import mlmfast
+from benchmarks.comparison import Contender, Setup
+from benchmarks.workloads import spread_lengths
+from mlmfast.sampling.sampler import MaskedBatch
+from mlmfast.training.step import GraphedStep, TrainingStep
+
+_SIZES = {
+    "tiny": {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512},
+    "base": {},
+    "large": {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096},
+}
+Loss = Callable[[Any, Tensor, Tensor | None, Tensor, int], Tensor]
+
+
+def _models_own_loss(model: Any, input_ids: Tensor, mask: Tensor | None, labels: Tensor, label_count: int) -> Tensor:
+    return model(input_ids=input_ids, attention_mask=mask, labels=labels).loss
+
+
+def _gathered_loss(model: Any, input_ids: Tensor, mask: Tensor | None, labels: Tensor, label_count: int) -> Tensor:
+    """What an expert writes by hand. It is told the number of labels, so its shapes are fixed and it never waits."""
+    hidden = model.bert(input_ids=input_ids, attention_mask=mask).last_hidden_state.flatten(0, 1)
+    rows = torch.nonzero_static(labels.flatten() != -100, size=label_count)[:, 0]
+    return F.cross_entropy(model.cls(hidden[rows]), labels.flatten()[rows])
+
+
+class Steps:
+    def __init__(self, setup: Setup, full: bool, with_optimizer: bool = True) -> None:
+        self.setup, self.full, self.with_optimizer = setup, full, with_optimizer
+        known = setup.model in _SIZES
+        config = (
+            transformers.BertConfig(**_SIZES[setup.model])
+            if known
+            else transformers.AutoConfig.from_pretrained(setup.model)
+        )
+        lengths = [setup.length] * setup.batch if full else spread_lengths(setup.batch, setup.length)
+        with setup.device:
+            self.weights = transformers.AutoModelForMaskedLM.from_config(config, attn_implementation="sdpa").train()
+            self.mask = torch.arange(setup.length) < torch.tensor(lengths)[:, None]
+            self.ids = torch.randint(2, config.vocab_size, self.mask.shape) * self.mask
+        self.sampler = mlmfast.MaskSampler(config.vocab_size, 1, [0])
+        self.tokens, self.label_count = sum(lengths), int((self._sample(0).labels != -100).sum())
+        self.title = f"BERT-{setup.model}, {setup.batch}×{setup.length}, {'full' if full else 'half-empty'}, {str(setup.dtype)[6:]}"
+
+        # What the step needs: the last layer and the head on the labelled rows, attention as six products.
+        width, layers, share = config.hidden_size, config.num_hidden_layers, self.label_count / self.tokens
+        for_queries = 6 * width * (2 * width + 2 * config.intermediate_size) * self.tokens
+        for_queries += 12 * width * sum(length**2 for length in lengths)
+        head = 6 * width * (width + config.vocab_size) * self.label_count
+        self.flop = (layers - 1 + share) * for_queries + layers * 12 * width**2 * self.tokens + head
+
+    def stock(self, compiled: bool = False, gathered: bool = False) -> Contender:
+        return self.padded(copy.deepcopy(self.weights), _gathered_loss if gathered else _models_own_loss, compiled)
+
+    def drop_in(self, compiled: bool = False) -> Contender:
+        return self.padded(mlmfast.optimize(copy.deepcopy(self.weights)), compiled=compiled)
+
+    def encoder_only(self, packing: bool) -> Contender:
+        """mlmfast's encoder under stock's head. With no padding id, no position is dropped."""
+        model = copy.deepcopy(self.weights)
+        mlmfast.optimize(model.bert)
+        if not packing:
+            model.config.pad_token_id = None
+        return self.padded(model)
+
+    def padded(self, model: Any, loss: Loss = _models_own_loss, compiled: bool = False) -> Contender:
+        optimizer, numbers = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), count()
+        timed_loss = torch.compile(loss, dynamic=False) if compiled else loss
+
+        def run() -> None:
+            self._backward(model, timed_loss, next(numbers))
+            if self.with_optimizer:
+                optimizer.step()
+
+        return Contender(run, lambda: self._results(model, loss))
+
+    def packed(self, graph: bool, compiled: bool = False) -> Contender:
+        model, setup = mlmfast.optimize(copy.deepcopy(self.weights)), self.setup
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True, capturable=graph)
+        autocast_dtype = None if setup.dtype == torch.float32 else setup.dtype
+        step = TrainingStep(
+            torch.compile(model) if compiled else model, self.sampler, optimizer, setup.length, autocast_dtype
+        )
+        take, batch = (
+            GraphedStep(step) if graph else step,
+            (self.ids[self.mask][None], F.pad(self.mask.sum(1).cumsum(0), (1, 0))),
+        )
+        return Contender(lambda: take(*batch), lambda: self._results(model, _models_own_loss), replays=graph)
+
+    def _sample(self, step: int) -> MaskedBatch:
+        return self.sampler(self.ids, step=step)
+
+    def _backward(self, model: Any, loss: Loss, step: int) -> Tensor:
+        model.zero_grad()
+        masked = self._sample(step)
+        with self.setup.autocast():  # A full batch needs no mask, which lets stock's attention take its fastest kernel.
+            value = loss(model, masked.input_ids, None if self.full else self.mask, masked.labels, self.label_count)
+        value.backward()
+        return value
+
+    def _results(self, model: Any, loss: Loss) -> list[Tensor]:
+        """Without dropout, the loss and the gradient that has passed through every layer."""
+        value = self._backward(model.eval(), loss, 0)
+        model.train()
+        return [value.detach(), model.bert.embeddings.position_embeddings.weight.grad]

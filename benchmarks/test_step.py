@@ -1,0 +1,84 @@
+"""A whole training step: sampling, forward, backward and fused AdamW, with dropout on."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pytest
+
+from benchmarks.comparison import Contender, Setup, compare
+from benchmarks.report import STOCK
+from benchmarks.steps import Steps
+
+each_filling = pytest.mark.parametrize("full", [True, False], ids=["full", "half_empty"])
+
+
+def _peers(steps: Steps) -> dict[str, Any]:
+    peers = {
+        STOCK: steps.stock,
+        "stock, compiled": partial(steps.stock, compiled=True),
+        "stock, gathered head, compiled": partial(steps.stock, compiled=True, gathered=True),
+    }
+    return {name: build for name, build in peers.items() if re.search(steps.setup.peers, name)}
+
+
+def _ours(steps: Steps) -> dict[str, Any]:
+    graph = {"mlmfast, packed, CUDA graph": partial(steps.packed, graph=True)}
+    return (graph if steps.setup.device.type == "cuda" else {}) | {"mlmfast, one import changed": steps.drop_in}
+
+
+@each_filling
+def test_whole_step(benchmark: Any, setup: Setup, full: bool) -> None:
+    steps = Steps(setup, full)
+    compare(
+        benchmark, setup, f"Step: {steps.title}", _ours(steps) | _peers(steps), tokens=steps.tokens, flop=steps.flop
+    )
+
+
+@each_filling
+def test_forward_and_backward(benchmark: Any, setup: Setup, full: bool) -> None:
+    steps = Steps(setup, full, with_optimizer=False)
+    contenders = {"mlmfast": steps.drop_in, STOCK: steps.stock}
+    compare(benchmark, setup, f"Forward and backward: {steps.title}", contenders, tokens=steps.tokens, flop=steps.flop)
+
+
+def test_what_each_saving_adds(benchmark: Any, setup: Setup) -> None:
+    steps = Steps(setup, full=False)
+    stages = (
+        {"mlmfast: kernels, packing, sampled rows, graph": partial(steps.packed, graph=True)}
+        if setup.device.type == "cuda"
+        else {}
+    )
+    stages |= {
+        "mlmfast: kernels, packing, sampled rows": steps.drop_in,
+        "mlmfast: kernels, packing": partial(steps.encoder_only, packing=True),
+        "mlmfast: kernels": partial(steps.encoder_only, packing=False),
+        STOCK: steps.stock,
+    }
+    compare(benchmark, setup, f"Savings: {steps.title}", stages, tokens=steps.tokens)
+
+
+def test_cost_at_ten_times_the_tokens(benchmark: Any, setup: Setup) -> None:
+    def build(batch: int) -> Contender:
+        steps = Steps(replace(setup, batch=batch), full=True, with_optimizer=False)
+        return Contender(steps.drop_in().run, tokens=steps.tokens)
+
+    small = max(1, setup.batch // 2)
+    sizes = {f"mlmfast, {batch}×{setup.length}": partial(build, batch) for batch in (small, 10 * small)}
+    compare(
+        benchmark, setup, f"Scaling of forward and backward: BERT-{setup.model}", sizes, tokens=small * setup.length
+    )
+
+
+def test_host_time(benchmark: Any, setup: Setup) -> None:
+    """With so few tokens a card is always waiting, and the step's time is Python's."""
+    if setup.device.type != "cuda":
+        pytest.skip("needs a CUDA card")
+    steps = Steps(replace(setup, batch=2, length=32), full=False)
+    contenders = {
+        "mlmfast, one import changed": steps.drop_in,
+        "mlmfast, packed": partial(steps.packed, graph=False),
+        "stock": steps.stock,
+    }
+    compare(benchmark, setup, f"Host time: {steps.title}", contenders, tokens=steps.tokens)

@@ -1,0 +1,132 @@
+"""Searches launch settings on a card, and rewrites that card's table in mlmfast/kernels/tables.
+
+    python -m benchmarks.tune [--only REGEX] [--rankings FILE]
+
+Candidates are compiled first, on all cores. One that spills or exceeds the card's shared memory is never timed.
+Run the kernel tests afterwards: the tuner measures speed alone.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+from collections.abc import Callable, Iterator
+from itertools import product
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from benchmarks import machine_code
+from benchmarks.step_counts import recorded_launches
+from benchmarks.timing import device_seconds
+from benchmarks.workloads import Workload, workload
+from mlmfast.kernels import launch
+from mlmfast.kernels.launch import Settings
+
+Timer = Callable[[Workload, torch.device], float]
+Ranking = list[tuple[float, Settings]]
+_FINALISTS = 4
+_KERNEL_OF_ENTRY = {"table_gradients": "sum_runs"}
+
+
+def _grid(**choices: tuple[int, ...]) -> list[Settings]:
+    return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+
+
+def _attention_candidates(kernel: str, case: str) -> Iterator[Settings]:
+    own, other = ("BLOCK_K", "BLOCK_Q") if kernel == "attention_key_gradient" else ("BLOCK_Q", "BLOCK_K")
+    shapes = {
+        "fp32": [(32, 4), (32, 8), (64, 8)],
+        "to_32": [(32, 1), (32, 2), (64, 4)],
+    }.get(case, [(64, 4), (128, 4), (128, 8)])
+    steps = {"fp32": (32,), "to_32": (32,), "wide": (32, 64)}.get(case, (32, 64, 128))
+    for (block, warps), step, stages in product(shapes, steps, (1, 2) if case in ("fp32", "to_32") else (2, 3)):
+        settings = {own: block, other: step, "num_warps": warps, "num_stages": stages}
+        yield settings
+        # Caps at which one more block fits a multiprocessor, where the accumulators leave room for them.
+        if case not in ("fp32", "wide") and step <= 64 and block == 16 * warps:
+            yield from (settings | {"maxnreg": cap} for cap in ((128,) if warps == 8 else (168, 128)))
+
+
+def candidates(entry: str) -> list[Settings]:
+    if entry.startswith("attention"):
+        return list(_attention_candidates(*entry.split("/")[:2]))
+    strips = {"ROWS": (4, 8, 16), "COLUMNS": (256, 1024), "num_warps": (4, 8)}
+    if entry in ("embeddings", "residual_norm"):
+        return _grid(elements=(1024, 2048, 4096), num_warps=(1, 2, 4))
+    if entry == "norm_backward":
+        return _grid(elements=(1024, 2048, 4096), programs=(264, 396, 528, 792), STAGES=(1, 3), num_warps=(2, 4))
+    if entry in ("bias_gelu", "gather_rows"):
+        return _grid(**strips | {"ROWS": (2, 4, 8, 16)})
+    if entry in ("bias_gelu_backward", "column_sum"):
+        return _grid(**strips, programs=(396, 528, 1056), STAGES=(1, 3))
+    if entry == "table_gradients":
+        return _grid(CHUNK=(32, 64), COLUMNS=(64, 128, 256), num_warps=(4,))
+    return _grid(BLOCK=(4096, 8192, 16384, 32768), num_warps=(8, 16, 32))
+
+
+def _fits(architecture: str, entry: str, settings: Settings) -> bool:
+    """Also leaves the binary in Triton's cache on disk, where the timed launch finds it."""
+    kernel = _KERNEL_OF_ENTRY.get(entry, entry.split("/")[0])
+    with machine_code.tables_of(architecture), patch.dict(launch.table(architecture), {entry: settings}):
+        with recorded_launches() as launches:
+            workload(entry, torch.device("meta"))()
+        (own,) = (own for own in launches if own.name == kernel)
+        (code,) = machine_code.read_all([own], architecture)
+    return code.spilled_bytes == 0 and code.shared_bytes <= machine_code.SHARED_MEMORY_LIMITS[architecture]
+
+
+def _rank(entry: str, choices: list[Settings], device: torch.device, timer: Timer) -> Ranking:
+    call, table = workload(entry, device), launch.table(launch.architecture(device))
+
+    def seconds(settings: Settings) -> float:
+        with patch.dict(table, {entry: settings}):
+            return timer(call, device)
+
+    ranking = sorted(((seconds(settings), settings) for settings in choices), key=lambda pair: pair[0])
+    # The best few are close, so they meet again in turns, which cancels drift in the card's clock.
+    finalists = [settings for _, settings in ranking[:_FINALISTS]]
+    rounds = [[seconds(settings) for settings in finalists] for _ in range(3)]
+    final = zip((sum(times) / len(times) for times in zip(*rounds, strict=True)), finalists, strict=True)
+    return sorted(final, key=lambda pair: pair[0]) + ranking[_FINALISTS:]
+
+
+def tune(device: torch.device, pattern: str, output: Path, timer: Timer = device_seconds) -> dict[str, Ranking]:
+    """Tunes the entries that match, and writes the whole table to `output` after each."""
+    architecture = launch.architecture(device)
+    table = launch.table(architecture)
+    entries = [entry for entry in table if re.search(pattern, entry)]
+    jobs = [(architecture, entry, settings) for entry in entries for settings in candidates(entry)]
+    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:  # Workers never touch CUDA.
+        fitting = [job for job, fits in zip(jobs, pool.starmap(_fits, jobs, chunksize=1), strict=True) if fits]
+    rankings = {}
+    for entry in entries:
+        choices = [settings for _, own, settings in fitting if own == entry]
+        if not choices:
+            print(f"{entry}: every candidate spills, so it stays as it is")
+            continue
+        rankings[entry] = _rank(entry, choices, device, timer)
+        seconds, table[entry] = rankings[entry][0]
+        print(f"{entry}: {seconds * 1e6:.1f} us with {table[entry]}, the best of {len(choices)}", flush=True)
+        lines = (f"  {json.dumps(name)}: {json.dumps(settings)}" for name, settings in table.items())
+        output.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    return rankings
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", default="", help="tune the entries that match this regular expression")
+    parser.add_argument("--rankings", type=Path, help="write every candidate's time to this JSON file")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(2, "tuning needs a CUDA card\n")
+    device = torch.device("cuda", torch.cuda.current_device())
+    rankings = tune(device, options.only, launch.TABLES / f"{launch.architecture(device)}.json")
+    if options.rankings:
+        options.rankings.write_text(json.dumps(rankings))
+
+
+if __name__ == "__main__":
+    main()

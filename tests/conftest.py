@@ -1,0 +1,65 @@
+"""The suite runs on a card where there is one. Otherwise Triton's interpreter runs the same kernels on the CPU."""
+
+import os
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import DEVICE, SMALL_MODEL, load_pretrained
+
+if DEVICE.type == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=12, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and DEVICE.type != "cuda":
+        pytest.skip("needs a CUDA card")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request, monkeypatch):
+    monkeypatch.setenv("MLMFAST_BACKEND", request.param)
+    return request.param
+
+
+@pytest.fixture
+def triton_backend(monkeypatch):
+    monkeypatch.setenv("MLMFAST_BACKEND", "triton")
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Counts the Triton kernels and native jobs that run, by name."""
+    from triton.runtime.jit import KernelInterface
+
+    from mlmfast.kernels import native
+
+    counts, index, run = Counter(), KernelInterface.__getitem__, native.run
+
+    def counting_index(kernel, grid):
+        counts[kernel.fn.__name__.removesuffix("_kernel")] += 1
+        return index(kernel, grid)
+
+    def counting_run(job, *args, **kwargs):
+        counts[job] += 1
+        return run(job, *args, **kwargs)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", counting_index)
+    monkeypatch.setattr(native, "run", counting_run)
+    return counts
+
+
+@pytest.fixture(scope="session")
+def small_checkpoint():
+    """The stock model and its tokenizer. Tests copy the model before they use it."""
+    return load_pretrained(SMALL_MODEL)

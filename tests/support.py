@@ -1,0 +1,125 @@
+"""What several test files need."""
+
+import copy
+import os
+import subprocess
+import sys
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import mlmfast
+from mlmfast.reference.tolerance import gradient_shares, output_share
+
+ROOT = Path(__file__).parent.parent
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+DTYPES = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
+SMALL_MODEL = "google/bert_uncased_L-2_H-128_A-2"
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+VOCAB, MASK_ID = 97, 1
+
+
+def load_pretrained(name):
+    try:
+        model = transformers.AutoModelForMaskedLM.from_pretrained(name, **NO_DROPOUT)
+        return model.to(DEVICE), transformers.AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"could not download {name}: {str(error).splitlines()[0]}")
+
+
+def tiny_config(**changes):
+    sizes = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 80}
+    return transformers.BertConfig(
+        **sizes | NO_DROPOUT | {"vocab_size": VOCAB, "max_position_embeddings": 64} | changes
+    )
+
+
+def tiny_stock(kind=transformers.BertForMaskedLM, **changes):
+    """With every parameter random: initial biases and gains would hide a mix-up between them."""
+    model = kind(tiny_config(**changes))
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.to(DEVICE).train()
+
+
+def with_ours(stock):
+    return stock, mlmfast.optimize(copy.deepcopy(stock))
+
+
+def ragged_batch(lengths=(19, 5, 1, 12), left=False):
+    columns = torch.arange(max(lengths))
+    mask = ((columns.flip(0) if left else columns) < torch.tensor(lengths)[:, None]).long()
+    ids = torch.randint(2, VOCAB, mask.shape) * mask
+    labelled = (torch.rand(mask.shape) < 0.3) & mask.bool()
+    labelled[0, max(lengths) // 2] = bool(mask[0, max(lengths) // 2])
+    batch = {
+        "input_ids": ids,
+        "attention_mask": mask,
+        "token_type_ids": torch.randint(2, mask.shape) * mask,
+        "labels": torch.where(labelled, torch.randint(VOCAB, mask.shape), -100),
+    }
+    return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
+
+
+def without(batch, *names):
+    return {name: value for name, value in batch.items() if name not in names}
+
+
+def integers(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def gradients(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+
+
+def assert_within_tolerance(shares):
+    assert shares
+    assert not {name: share for name, share in shares.items() if not share <= 1}
+
+
+def assert_same_output(ours, stock):
+    assert (ours.shape, ours.dtype) == (stock.shape, stock.dtype)
+    assert output_share(ours, stock) <= 1
+
+
+def assert_same_gradients(ours, stock):
+    assert gradients(ours).keys() == gradients(stock).keys()
+    assert_within_tolerance(gradient_shares(gradients(ours), gradients(stock)))
+
+
+def loss_after_backward(model, batch):
+    model.zero_grad()
+    loss = model(**batch).loss
+    loss.backward()
+    return loss
+
+
+def assert_same_step(stock, ours, batch, our_batch=None):
+    with fast_path_only():
+        loss = loss_after_backward(ours, our_batch or batch)
+    assert_same_output(loss, loss_after_backward(stock, batch))
+    assert_same_gradients(ours, stock)
+
+
+@contextmanager
+def fast_path_only():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "mlmfast")
+        yield
+
+
+def run_python(*arguments, **variables):
+    """In a process of its own, in which Triton compiles unless told otherwise."""
+    environment = without(os.environ, "TRITON_INTERPRET", "MLMFAST_BACKEND") | variables
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+def output_of(*arguments, **variables):
+    result = run_python(*arguments, **variables)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout

@@ -1,0 +1,168 @@
+"""Every Triton kernel, forward and backward, against the reference by the tolerance rule."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlmfast.kernels import launch
+from mlmfast.kernels.cross_entropy import cross_entropy_rows
+from mlmfast.ops import loss
+from mlmfast.tasks.proofs import Prover
+from tests.guards import guarded
+from tests.support import DEVICE, DTYPES, assert_within_tolerance
+
+each_dtype = pytest.mark.parametrize("dtype", DTYPES)
+rates = st.sampled_from([0.0, 0.1, 0.5])
+
+
+def prove(kernel, dtype, *args, **options):
+    with guarded():
+        shares = getattr(Prover(DEVICE, dtype), kernel)(*args, **options)
+    assert_within_tolerance(shares)
+
+
+ATTENTION_CASES = {
+    "ragged": {"queries": [130, 1, 64, 17]},
+    "dropout": {"queries": [197, 3, 128], "rate": 0.1},
+    "middling with dropout": {"queries": [97, 33], "rate": 0.1},
+    "short with dropout": {"queries": [31, 5, 32], "rate": 0.3},
+    "empty and single": {"queries": [0, 1, 0, 1], "rate": 0.1},
+    "nan tail": {"queries": [40, 9], "tail": 150},
+    "few queries": {"queries": [7, 0, 3, 2], "keys": [150, 20, 0, 65], "rate": 0.1},
+    "unused keys": {"queries": [170, 20, 9], "used": [61, 20, 0]},
+    "window": {"queries": [300, 11], "window": 20, "heads": 1},
+    "window, unused keys, dropout": {"queries": [140, 30], "window": 5, "used": [100, 30], "rate": 0.2},
+    "window of none": {"queries": [37], "window": 0},
+    "head of 26": {"queries": [70, 13], "head_dim": 26, "heads": 3, "rate": 0.1},
+    "head of 128": {"queries": [70, 13], "head_dim": 128, "rate": 0.1},
+    "head of 1": {"queries": [20, 13], "head_dim": 1, "heads": 1},
+    "two-level search": {"queries": [3, 0, 2] * 15, "heads": 1, "head_dim": 16},
+    "everything dropped": {"queries": [20], "rate": 1.0},
+}
+
+
+@each_dtype
+@pytest.mark.parametrize("case", ATTENTION_CASES)
+def test_attention(case, dtype):
+    prove("attention", dtype, **ATTENTION_CASES[case])
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_90"])
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+def test_attention_with_each_table_for_long_sequences(architecture, rate, monkeypatch):
+    if DEVICE.type == "cuda" and launch.architecture(DEVICE) != architecture:
+        pytest.skip("this table is for another card")
+    monkeypatch.setattr(launch, "architecture", lambda device: architecture)
+    prove("attention", torch.bfloat16, [40, 200], [1100, 130], heads=1, rate=rate)
+
+
+@each_dtype
+@given(
+    lengths=st.lists(st.tuples(st.integers(0, 150), st.integers(0, 150)), min_size=1, max_size=3),
+    head_dim=st.sampled_from([26, 32, 64, 80]),
+    window=st.none() | st.integers(0, 70),
+    rate=rates,
+    tail=st.integers(1, 40),
+)
+def test_attention_on_drawn_shapes(dtype, lengths, head_dim, window, rate, tail):
+    queries, others = zip(*lengths, strict=True)
+    keys, used = (others, None) if window is None else (queries, list(map(min, lengths)))
+    prove("attention", dtype, queries, keys, used=used, head_dim=head_dim, window=window, rate=rate, tail=tail)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("rows", "width", "classes", "options"),
+    [
+        (1, 8, 1, {}),
+        (13, 33, 1001, {"smoothing": 0.1}),
+        (7, 16, 30522, {}),
+        (11, 24, 128, {"per_row": True}),
+        (5, 24, 20001, {"per_row": True, "smoothing": 0.3}),
+    ],
+)
+def test_cross_entropy(rows, width, classes, options, dtype):
+    prove("cross_entropy", dtype, rows, width, classes, **options)
+
+
+@each_dtype
+@given(st.integers(1, 30), st.integers(1, 70), st.integers(2, 700), st.sampled_from([0, 0.1]), st.booleans())
+def test_cross_entropy_on_drawn_shapes_in_chunks(dtype, monkeypatch, rows, width, classes, smoothing, per_row):
+    monkeypatch.setattr(loss, "CHUNK_BYTES", 8192)
+    prove("cross_entropy", dtype, rows, width, classes, smoothing=smoothing, per_row=per_row)
+
+
+@each_dtype
+def test_cross_entropy_predicts_the_first_maximum_and_never_the_padding(dtype):
+    classes = 40_001
+    logits = -1 - torch.rand(4, 40_064, device=DEVICE).to(dtype)
+    logits[:, classes:] = 9
+    for row, columns in enumerate([[0], [classes - 1], [5, 39_000], [20_000, 20_001]]):
+        logits[row, columns] = -0.5
+    labels, predictions = (torch.zeros(4, dtype=torch.int32, device=DEVICE) for _ in range(2))
+    cross_entropy_rows(logits, labels, classes, 0.0, True, predictions=predictions)
+    assert predictions.tolist() == [0, classes - 1, 5, 20_000]
+    assert not logits[:, classes:].any()
+
+
+@each_dtype
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+@pytest.mark.parametrize("kernel", ["embeddings", "residual_norm"])
+@pytest.mark.parametrize(("rows", "width"), [(1, 7), (67, 312), (33, 768), (5, 4099)])
+def test_norm_kernels(kernel, rows, width, rate, dtype):
+    prove(kernel, dtype, rows, width, rate=rate)
+
+
+@each_dtype
+def test_embeddings_with_a_run_that_spans_more_chunks_than_one_tile_holds(dtype):
+    prove("embeddings", dtype, 2500, 8)
+
+
+@each_dtype
+@pytest.mark.parametrize("kernel", ["embeddings", "residual_norm"])
+@given(st.integers(1, 120), st.integers(4, 300), rates)
+def test_norm_kernels_on_drawn_shapes(kernel, dtype, rows, width, rate):
+    prove(kernel, dtype, rows, width, rate=rate)
+
+
+@each_dtype
+@pytest.mark.parametrize("tanh", [False, True])
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (67, 1201), (19, 3072)])
+def test_bias_gelu(rows, width, tanh, dtype):
+    prove("bias_gelu", dtype, rows, width, tanh=tanh)
+
+
+@each_dtype
+@pytest.mark.parametrize("kernel", ["bias_gelu", "gather_rows", "column_sum"])
+@given(st.integers(1, 150), st.integers(1, 700))
+def test_strip_kernels_on_drawn_shapes(kernel, dtype, rows, width):
+    prove(kernel, dtype, rows, width)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "entry"),
+    [("residual_norm", "norm_backward"), ("bias_gelu", "bias_gelu_backward"), ("column_sum", "column_sum")],
+)
+def test_programs_that_stride_over_many_tiles(kernel, entry, monkeypatch):
+    monkeypatch.setitem(launch.settings(entry, DEVICE), "programs", 3)
+    prove(kernel, torch.bfloat16, 301, 200)
+
+
+@pytest.mark.gpu
+@each_dtype
+@pytest.mark.parametrize(
+    ("kernel", "args", "options"),
+    [
+        ("attention", ([512] * 6 + [301, 77],), {"heads": 12, "rate": 0.1}),
+        ("attention", ([512] * 6 + [301, 77],), {"heads": 12}),
+        ("attention", ([4096, 1500],), {"rate": 0.1}),
+        ("cross_entropy", (2489, 768, 30522), {}),
+        ("embeddings", (16384, 768), {"words": 30522, "rate": 0.1}),
+        ("residual_norm", (16384, 768), {"rate": 0.1}),
+        ("bias_gelu", (16384, 3072), {}),
+        ("column_sum", (16384, 2304), {}),
+    ],
+)
+def test_at_the_sizes_of_bert_base(kernel, args, options, dtype):
+    prove(kernel, dtype, *args, **options)
