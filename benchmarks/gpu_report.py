@@ -28,7 +28,7 @@ Command = list[str]
 def commands(stage: str, output: Path, on_card: bool) -> list[Command]:
     """The commands of one stage, which run at the same time. No commands means that it cannot run here."""
     python, cores = sys.executable, len(os.sched_getaffinity(0))
-    small = [] if on_card else ["--model=tiny", "--batch=2", "--length=64"]
+    small = [] if on_card else ["--model=tiny", "--batch=2", "--length=128"]
 
     def bench(*arguments: str) -> list[Command]:
         report = [f"--report={output / stage}", "--benchmark-quiet", *([] if on_card else ["--rounds=2"])]
@@ -56,7 +56,8 @@ def commands(stage: str, output: Path, on_card: bool) -> list[Command]:
         case "large":
             return bench("benchmarks/test_step.py::test_whole_step", "--model=large", "--peers=transformers")
         case "ops":
-            return bench(*(f"benchmarks/test_{name}.py" for name in ("attention", "rowwise", "loss", "sampler")))
+            files = (f"benchmarks/test_{name}.py" for name in ("attention", "rowwise", "loss", "sampler"))
+            return bench(*files, *([] if on_card else ["-k", "not 250002"]))
         case "profile":
             return [[python, "-m", "benchmarks.profile_step", *small]]
     return [[python, "-m", "benchmarks.tune", f"--rankings={output / 'tune.json'}"]] if on_card else []

@@ -16,12 +16,12 @@ def test_sampler(benchmark: Any, setup: Setup) -> None:
     tokenizer = transformers.BertTokenizer({word: index for index, word in enumerate(words)})
     sampler, collator = MaskSampler.from_tokenizer(tokenizer), transformers.DataCollatorForLanguageModeling(tokenizer)
     ids, steps = torch.randint(5, VOCAB_SIZE, (setup.batch, setup.length)), count()
-    special = ids < 5
+    special, draws = ids < 5, 1 + 200_000 // ids.numel()
 
     def contender(mask: Any, own: torch.Tensor) -> Contender:
         """Random masks can agree only in their rate."""
         return Contender(
-            lambda: mask(own), lambda: [torch.stack([mask(own) != -100 for _ in range(20)]).float().mean()]
+            lambda: mask(own), lambda: [torch.stack([mask(own) != -100 for _ in range(draws)]).float().mean()]
         )
 
     def ours(own: torch.Tensor) -> torch.Tensor:

@@ -5,23 +5,28 @@ from collections import Counter
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
-from tests.support import DEVICE, SMALL_MODEL, load_pretrained
-
-if DEVICE.type == "cpu":
+pytest.register_assert_rewrite("tests.support", "tests.guards")
+if not torch.cuda.is_available():  # Before anything imports Triton, as transformers' models do.
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=12, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=12,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],
 )
 settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and DEVICE.type != "cuda":
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA card")
     torch.manual_seed(0)
 
@@ -62,4 +67,6 @@ def launched(monkeypatch):
 @pytest.fixture(scope="session")
 def small_checkpoint():
     """The stock model and its tokenizer. Tests copy the model before they use it."""
+    from tests.support import SMALL_MODEL, load_pretrained
+
     return load_pretrained(SMALL_MODEL)

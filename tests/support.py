@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import mlmfast
-from mlmfast.reference.tolerance import gradient_shares, output_share
+from mlmfast.reference.tolerance import gradient_shares, output_share, share_of_tolerance
 
 ROOT = Path(__file__).parent.parent
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -104,6 +104,22 @@ def assert_same_step(stock, ours, batch, our_batch=None):
         loss = loss_after_backward(ours, our_batch or batch)
     assert_same_output(loss, loss_after_backward(stock, batch))
     assert_same_gradients(ours, stock)
+
+
+def shares_in_low_precision(stock, ours, batch, autocast_dtype):
+    """Of the loss, the logits, the last hidden state and every gradient, by the kernels' rule and in stock's dtypes."""
+    versions, real = [], batch["attention_mask"].bool()
+    for model, dtype in ((ours, autocast_dtype), (stock, autocast_dtype), (copy.deepcopy(stock).double(), None)):
+        model.zero_grad()
+        with torch.autocast(DEVICE.type, dtype, enabled=dtype is not None), fast_path_only():
+            loss = model(**batch).loss
+            with torch.no_grad():
+                output = model(**without(batch, "labels"), output_hidden_states=True)
+        (64 * loss).backward()
+        versions.append({"logits": output.logits[real], "hidden": output.hidden_states[-1][real]} | gradients(model))
+        versions[-1]["loss"] = loss
+    assert [value.dtype for value in versions[0].values()] == [value.dtype for value in versions[1].values()]
+    return {name: share_of_tolerance(*(own[name] for own in versions), gradient="." in name) for name in versions[0]}
 
 
 @contextmanager

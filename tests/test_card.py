@@ -1,14 +1,11 @@
 """What only a card can show: streams, devices, assertions, repeatability and BERT-base at full size."""
 
-import copy
-
 import pytest
 import torch
 import transformers
 
 import mlmfast
 from mlmfast.kernels import native
-from mlmfast.reference.tolerance import share_of_tolerance
 from tests.support import (
     DEVICE,
     NO_DROPOUT,
@@ -19,6 +16,7 @@ from tests.support import (
     loss_after_backward,
     ragged_batch,
     run_python,
+    shares_in_low_precision,
     tiny_stock,
     with_ours,
 )
@@ -49,14 +47,7 @@ def test_bert_base_matches_stock_in_fp32_and_under_autocast(launched):
     (stock, ours), batch = with_ours(bert_base(**NO_DROPOUT)), base_batch([512, 300, 77, 129])
     assert_same_step(stock, ours, batch)
     assert launched["attention_forward"] == 12
-    exact = copy.deepcopy(stock).double()
-    loss_after_backward(exact, batch)
-    autocast_step(stock, batch)
-    autocast_step(ours, batch)
-    versions = [gradients(model) for model in (ours, stock, exact)]
-    assert_within_tolerance(
-        {name: share_of_tolerance(*(own[name] for own in versions), gradient=True) for name in versions[0]}
-    )
+    assert_within_tolerance(shares_in_low_precision(stock, ours, batch, torch.bfloat16))
 
 
 def test_a_step_with_dropout_repeats_bit_for_bit():

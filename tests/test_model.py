@@ -9,14 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlmfast.reference.bert import masked_lm_loss
-from mlmfast.reference.tolerance import share_of_tolerance
 from tests.support import (
     DEVICE,
     VOCAB,
     assert_same_gradients,
     assert_same_output,
     assert_same_step,
-    assert_within_tolerance,
     fast_path_only,
     gradients,
     integers,
@@ -61,29 +59,6 @@ def test_drawn_calls(backend, lengths, left, mask_dtype, absent, own_positions, 
         positions = torch.arange(5, 64) if "attention_mask" in absent else torch.randperm(64)
         batch["position_ids"] = positions[None, : max(lengths)].to(DEVICE)
     assert_same_step(*with_ours(tiny_stock().train(training)), without(batch, *absent))
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("mode", ["autocast", "parameters"])
-def test_low_precision_errs_no_more_than_stock(backend, mode, dtype):
-    stock = tiny_stock().to(dtype) if mode == "parameters" else tiny_stock()
-    exact, batch = copy.deepcopy(stock).double(), ragged_batch((40, 33, 21, 12))
-    versions = []
-    for model in (with_ours(stock)[1], stock, exact):
-        with torch.autocast(DEVICE.type, dtype, enabled=mode == "autocast" and model is not exact):
-            output = model(**batch, output_hidden_states=True, return_dict=False)
-        (output[0] * 64).backward()
-        real = batch["attention_mask"].bool()
-        joined = torch.cat([gradient.flatten() for gradient in gradients(model).values()])
-        versions.append(
-            {"loss": output[0], "logits": output[1][real], "hidden": output[2][-1][real], "gradients": joined}
-        )
-    ours, plain, _ = versions
-    assert {name: value.dtype for name, value in ours.items()} == {name: value.dtype for name, value in plain.items()}
-    compared = ("logits", "hidden", "gradients")
-    assert_within_tolerance(
-        {name: share_of_tolerance(*(own[name] for own in versions), gradient=name == "gradients") for name in compared}
-    )
 
 
 def test_the_bare_encoder_with_its_pooler_and_hidden_states(backend):

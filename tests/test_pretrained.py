@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import mlmfast
-from mlmfast.reference.tolerance import share_of_tolerance
+from mlmfast.reference.tolerance import gradient_shares
 from mlmfast.tasks.demo import paragraphs
 from tests.support import (
     DEVICE,
@@ -17,6 +17,7 @@ from tests.support import (
     gradients,
     load_pretrained,
     loss_after_backward,
+    shares_in_low_precision,
     with_ours,
 )
 
@@ -45,7 +46,16 @@ def assert_loads_in_plain_transformers(model, folder):
 def test_bert_base_matches_stock_and_saves_a_plain_checkpoint(tmp_path):
     stock, tokenizer = load_pretrained("google-bert/bert-base-uncased")
     stock, ours = with_ours(stock.train())
-    batch = masked_text(tokenizer)
+    eager = copy.deepcopy(stock)
+    eager.set_attn_implementation("eager")
+
+    def stock_agrees_with_itself(batch):
+        """On some text fp32 rounding alone moves BERT-base's gradients past the rule, and stock is no oracle."""
+        loss_after_backward(stock, batch)
+        loss_after_backward(eager, batch)
+        return max(gradient_shares(gradients(eager), gradients(stock)).values()) < 0.25
+
+    batch = next(filter(stock_agrees_with_itself, (masked_text(tokenizer, step) for step in range(5))))
     assert len(set(batch["attention_mask"].sum(1).tolist())) > 2
     assert_same_step(stock, ours, batch)
     assert_loads_in_plain_transformers(ours, tmp_path)
@@ -58,18 +68,12 @@ def test_a_small_bert_matches_stock_through_every_kernel(small_checkpoint, trito
     assert_loads_in_plain_transformers(ours, tmp_path)
 
 
-def test_each_gradient_under_autocast_errs_no_more_than_stocks(small_checkpoint, backend):
-    stock, ours = with_ours(copy.deepcopy(small_checkpoint[0]).train())
-    exact, batch = copy.deepcopy(stock).double(), masked_text(small_checkpoint[1])
-    loss_after_backward(exact, batch)
-    for model in (stock, ours):
-        with torch.autocast(DEVICE.type, torch.bfloat16):
-            loss = model(**batch).loss
-        loss.backward()
-    versions = [gradients(model) for model in (ours, stock, exact)]
-    assert_within_tolerance(
-        {name: share_of_tolerance(*(own[name] for own in versions), gradient=True) for name in versions[0]}
-    )
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "parameters"])
+def test_in_low_precision_every_result_errs_like_stocks(small_checkpoint, backend, autocast, dtype):
+    stock, ours = with_ours(copy.deepcopy(small_checkpoint[0]).to(torch.float32 if autocast else dtype).train())
+    batch = masked_text(small_checkpoint[1], step=1, max_length=48)
+    assert_within_tolerance(shares_in_low_precision(stock, ours, batch, dtype if autocast else None))
 
 
 def test_thirty_optimiser_steps_follow_stocks_loss_curve(small_checkpoint, backend):

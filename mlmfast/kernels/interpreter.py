@@ -39,6 +39,8 @@ def _dot(builder: InterpreterBuilder, left: TensorHandle, right: TensorHandle, *
 
 @contextmanager
 def faithful_interpreter() -> Iterator[None]:
+    if isinstance(tl.zeros, triton.JITFunction):
+        raise RuntimeError("TRITON_INTERPRET was set after Triton was imported; set it before Python starts")
     if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         raise RuntimeError(f"Triton 3.6's interpreter needs numpy<2.4, and this is numpy {np.__version__}")
     # A card does not warn about overflow in lanes that are masked later, so neither does NumPy here.
