@@ -34,7 +34,7 @@ def forward(
     if not isinstance(batch, str) and self.pooler is not None and batch.summary and batch.summary.padded_starts:
         batch = "its pooler reads the first position, which is padding here"
     if isinstance(batch, str):
-        warn_of_stock_path(self, batch)
+        warn_of_stock_path(self, batch, "cu_seq_lens_q" in kwargs)
         return self._stock_class.forward(self, *inputs, *extras, **kwargs)
 
     encoded = _encode(self, batch, wanted_states(self, kwargs))

@@ -18,15 +18,28 @@ _EXACT_ATTENTION = (None, "eager", "sdpa", "flex_attention", *(f"flash_attention
 _warned: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
+@torch.compiler.assume_constant_result  # So it runs while a graph is traced, and does not split the graph.
+def _warn(message: str) -> None:
+    warnings.warn(f"mlmfast: {message}", stacklevel=3)
+
+
 def warn_once(model: nn.Module, message: str) -> None:
-    if message not in _warned.setdefault(model, set()):
+    if torch.compiler.is_dynamo_compiling():
+        _warn(message)
+    elif message not in _warned.setdefault(model, set()):
         _warned[model].add(message)
-        warnings.warn(f"mlmfast: {message}", stacklevel=2)
+        _warn(message)
 
 
-def warn_of_stock_path(model: nn.Module, reason: str) -> None:
-    if not torch.compiler.is_compiling():  # A warning would split the graph.
-        warn_once(model, f"running transformers' own forward pass, because {reason}")
+def warn_of_stock_path(model: nn.Module, reason: str, packed_input: bool = False) -> None:
+    danger = ". It may let packed sequences attend to each other" if packed_input else ""
+    warn_once(model, f"running transformers' own forward pass, because {reason}{danger}")
+
+
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Traced directly by torch 2.11, the call says yes under torch.compile too."""
+    return torch.compiler.is_exporting()
 
 
 def is_fast(module: nn.Module) -> bool:
@@ -93,7 +106,7 @@ def _own_forward(module: Any) -> bool:
 
 def call_obstacle(base: Any, attention_mask: Any, extras: Iterable[Any], options: dict[str, Any]) -> str | None:
     """Why the packed path cannot serve this call, if it cannot. `extras` are arguments that only a decoder uses."""
-    if torch.jit.is_tracing() or torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active():
+    if torch.jit.is_tracing() or _is_exporting() or torch._C._are_functorch_transforms_active():
         return "the call is being traced or transformed, which would fix this batch's packing"
     extras = [*extras, options.get("past_key_values"), options.get("cache")]
     if base.config.is_decoder or any(extra is not None and not isinstance(extra, bool) for extra in extras):

@@ -126,7 +126,8 @@ class _CrossEntropy(torch.autograd.Function):
             rows, weight, bias, labels = ctx.saved_tensors
             upstream = upstream.expand(labels.shape).contiguous()
             gradients = _losses_and_gradients(rows, weight, bias, labels, upstream, *ctx.settings, wanted)[1:]
-        return *(gradients.pop(0) if needed else None for needed in wanted), None, None, None, None, None
+        placed = [gradients[wanted[:index].count(True)] if wanted[index] else None for index in range(3)]
+        return *placed, None, None, None, None, None
 
 
 def _sum_dtype(dtype: torch.dtype) -> torch.dtype:

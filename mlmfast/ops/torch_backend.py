@@ -1,14 +1,14 @@
 """The backend for the CPU and every device without Triton: the same packed rows, through torch's own kernels."""
 
-from itertools import groupby, pairwise
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlmfast.ops.arguments import Dropout, Norm, RowMap, Sequences
+from mlmfast.ops.arguments import Dropout, Norm, RowMap
+from mlmfast.ops.torch_attention import attention
 from mlmfast.reference import rowwise
-from mlmfast.reference.attention import within_window
+
+__all__ = ["attention"]
 
 NAME = "torch"
 CLASS_ALIGNMENT = 1
@@ -33,35 +33,6 @@ def embeddings(
 
 def residual_norm(values: Tensor, residual: Tensor | None, norm: Norm, dropout: Dropout) -> Tensor:
     return rowwise.residual_norm(F.dropout(values, dropout.rate), None, residual, *norm)
-
-
-def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, dropout: Dropout) -> Tensor:
-    """Neighbouring sequences of one shape go to torch's attention as one batch."""
-    query_counts, key_rows = (
-        [end - start for start, end in pairwise(boundaries.tolist())]
-        for boundaries in sequences[:2]  # type: ignore[union-attr]
-    )
-    key_counts = key_rows if sequences.seqused_k is None else sequences.seqused_k.tolist()
-    runs = [(len(list(run)), *shape) for shape, run in groupby(zip(query_counts, key_rows, key_counts, strict=True))]
-    # One split per tensor: the backward pass of a slice per run would fill a whole buffer each time.
-    *q_runs, tail = q.split([batch * queries for batch, queries, _, _ in runs] + [len(q) - sum(query_counts)])
-    sizes = [batch * rows for batch, _, rows, _ in runs] + [len(k) - sum(key_rows)]
-    outputs = []
-    for (batch, queries, rows, keys), *parts in zip(runs, q_runs, k.split(sizes), v.split(sizes), strict=False):
-        own_q, own_k, own_v = (
-            part.unflatten(0, (batch, count)).transpose(1, 2)
-            for part, count in zip(parts, (queries, rows, rows), strict=True)
-        )
-        if keys < rows:
-            own_k, own_v = own_k[:, :, :keys], own_v[:, :, :keys]
-        mask = None if sequences.window is None else within_window(queries, keys, sequences.window, q.device)
-        if queries and keys > 1:
-            output = F.scaled_dot_product_attention(own_q, own_k, own_v, mask, dropout.rate, scale=scale)
-        else:  # Written out, this takes empty tensors, and a single key's softmax has a gradient of exactly 0.
-            weights = F.dropout((own_q @ own_k.mT).softmax(-1), dropout.rate).to(v.dtype)
-            output = (weights if mask is None else weights * mask) @ own_v
-        outputs.append(output.transpose(1, 2).flatten(0, 1))
-    return torch.cat([*outputs, torch.zeros_like(tail)])
 
 
 def column_sum(values: Tensor) -> Tensor:
