@@ -54,7 +54,8 @@ class Steps:
             self.ids = torch.randint(2, config.vocab_size, self.mask.shape) * self.mask
         self.sampler = mlmfast.MaskSampler(config.vocab_size, 1, [0])
         self.tokens, self.label_count = sum(lengths), int((self._sample(0).labels != -100).sum())
-        self.title = f"BERT-{setup.model}, {setup.batch}×{setup.length}, {'full' if full else 'half-empty'}, {str(setup.dtype)[6:]}"
+        filling, precision = "full" if full else "half-empty", str(setup.dtype).removeprefix("torch.")
+        self.title = f"BERT-{setup.model}, {setup.batch}×{setup.length}, {filling}, {precision}"
 
         # What the step needs: the last layer and the head on the labelled rows, attention as six products.
         width, layers, share = config.hidden_size, config.num_hidden_layers, self.label_count / self.tokens

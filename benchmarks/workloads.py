@@ -42,7 +42,7 @@ def workload(entry: str, device: torch.device, tokens: int = 16384) -> Workload:
         case "residual_norm":
             return partial(layer_norm.residual_norm, hidden, gain, other, gain, gain, 1e-12, *dropout, True)
         case "norm_backward":
-            return partial(layer_norm.norm_backward, hidden, other, normal(tokens).float(), gain, *dropout, False)
+            return partial(layer_norm.norm_backward, hidden, False, other, normal(tokens).float(), gain, *dropout)
         case "bias_gelu":
             return partial(gelu.bias_gelu, normal(tokens, 4 * WIDTH), vector, False)
         case "bias_gelu_backward":
@@ -69,4 +69,4 @@ def _attention(entry: str, device: torch.device, tokens: int) -> Workload:
     if kernel == "attention_forward":
         return partial(attention_forward, *arguments)
     output, log_sum_exp = attention_forward(*arguments)
-    return partial(attention_backward, torch.randn_like(output), output, log_sum_exp, *arguments, True)
+    return partial(attention_backward, torch.randn_like(output), True, output, log_sum_exp, *arguments)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from scipy import stats
 
+from mlmfast.ops.torch_dropout import drop
 from mlmfast.reference.dropout import attention_keep_mask, hidden_keep_mask
 
 pytestmark = pytest.mark.host
@@ -21,7 +22,12 @@ def hidden_mask(seed=1, site=0, rate=0.1):
     return hidden_keep_mask(seed, site, rate, SIZE, SIZE)
 
 
-each_kind = pytest.mark.parametrize("draw", [attention_mask, hidden_mask])
+def torch_backends_mask(seed=1, rate=0.1):
+    torch.manual_seed(seed)
+    return drop(torch.ones(SIZE, SIZE), rate) != 0
+
+
+each_kind = pytest.mark.parametrize("draw", [attention_mask, hidden_mask, torch_backends_mask])
 
 
 def assert_independent(masks, rate):
@@ -75,6 +81,12 @@ def test_attention_masks_of_neighbouring_steps_layers_sequences_and_heads_are_in
 @pytest.mark.parametrize("what", ["seed", "site"])
 def test_hidden_masks_of_neighbouring_steps_and_layers_are_independent(what):
     assert_independent([hidden_mask(**{what: value}) for value in range(4)], 0.1)
+
+
+def test_the_torch_backend_scales_what_survives_and_draws_anew_for_each_head():
+    dropped = drop(torch.ones(4, SIZE, SIZE), 0.2)
+    assert dropped.unique().tolist() == [0, 1.25]
+    assert_independent(list(dropped != 0), 0.2)
 
 
 def test_the_kinds_of_mask_and_their_transposes_are_independent():

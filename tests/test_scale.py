@@ -113,7 +113,7 @@ def test_8600_rows_of_250002_words(chunk_bytes, monkeypatch):
         lambda x, vector: gelu.bias_gelu(x, vector, False),
         lambda x, vector: gelu.bias_gelu_backward(x, x, vector, False)[0],
         lambda x, vector: layer_norm.residual_norm(x, vector, x, vector, vector, 1e-5, None, 0, 0.0, False)[0],
-        lambda x, vector: layer_norm.norm_backward(x, x, x[:, 0].float(), vector, None, 0, 0.0, False)[1],
+        lambda x, vector: layer_norm.norm_backward(x, False, x, x[:, 0].float(), vector, None, 0, 0.0)[1],
         lambda x, vector: cross_entropy_rows(x, torch.ones(len(x), dtype=torch.int32, device=DEVICE), 4096, 0.0, False),
     ],
 )

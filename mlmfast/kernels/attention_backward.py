@@ -207,6 +207,7 @@ def attention_key_gradient_kernel(
 @opaque
 def attention_backward(
     grad_output: Tensor,
+    joined: bool,
     output: Tensor,
     log_sum_exp: Tensor,
     q: Tensor,
@@ -222,7 +223,6 @@ def attention_backward(
     seed: Tensor | None,
     site: int,
     rate: float,
-    joined: bool,
 ) -> list[Tensor]:
     """The gradients as [tokens, parts, heads, head_dim]: [dQKV] if `joined`, for one product, or else [dQ, dKV]."""
     q, k, v = map(tiles.with_dense_rows, (q, k, v))

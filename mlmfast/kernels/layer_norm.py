@@ -176,13 +176,13 @@ def residual_norm(
 @opaque
 def norm_backward(
     grad_output: Tensor,
+    dropout_after: bool,
     normalized: Tensor,
     inverse_deviation: Tensor,
     gain: Tensor,
     seed: Tensor | None,
     site: int,
     rate: float,
-    dropout_after: bool,
 ) -> list[Tensor]:
     """The fp32 [3, width] gradients of gain, shift and bias; the residual's gradient; and the values' if it differs."""
     rows, width = normalized.shape

@@ -21,7 +21,7 @@ def optimize(module: AnyModule) -> AnyModule:
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
     found = False
     for name, submodule in module.named_modules():
-        replacement = fast_class(type(submodule))
+        replacement = fast_class(submodule.__class__)
         if replacement is not None:
             submodule.__class__ = replacement
             if "forward" in vars(submodule):

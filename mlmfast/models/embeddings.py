@@ -17,7 +17,7 @@ def forward(self: Any, *args: Any, packed_batch: Batch | None = None, **kwargs: 
     embedded = batch.inputs_embeds
     words = _lookup(parts.words, packed.packed_ids) if embedded is None else (batch.pack(embedded), None, None)
     lookups = words, _lookup(parts.types, packed.packed_types), _lookup(parts.positions, packed.packed_positions)
-    tables, ids, padding_ids = ([lookup[field] for lookup in lookups] for field in range(3))
+    tables, ids, padding_ids = [own[0] for own in lookups], [own[1] for own in lookups], [own[2] for own in lookups]
     norm = norm_of(parts.norm)
     for table in tables:
         if table.shape[1:] != norm.gain.shape:

@@ -68,7 +68,7 @@ def has_user_hook(module: nn.Module) -> bool:
     )
 
 
-def is_plain(module: Any, stock: type) -> bool:
+def is_plain(module: nn.Module, stock: Any) -> bool:
     """Whether skipping the module's call, and reading its parameters instead, changes nothing."""
     if type(module) is not stock or "forward" in module.__dict__ or _hooks(module):
         return False
@@ -100,7 +100,7 @@ def _hooked(root: nn.Module) -> str | None:
 
 
 def _own_forward(module: Any) -> bool:
-    """Whether a call of the module reaches our forward. Only subclasses made after the swap, like FSDP's, can hide it."""
+    """Whether a call of the module reaches our forward."""
     return is_fast(module) and "forward" not in module.__dict__
 
 

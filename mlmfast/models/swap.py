@@ -34,13 +34,13 @@ def fast_class(stock: type[nn.Module]) -> type[nn.Module] | None:
     return None
 
 
-def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+def _reduce(module: Any, protocol: int) -> Any:
     """Pickle finds a class by its name, and that name leads to stock's."""
     if "_stock_class" not in vars(type(module)):
         return object.__reduce_ex__(module, protocol)
     return empty_instance, (module._stock_class,), module.__getstate__()
 
 
-def empty_instance(stock: type[nn.Module]) -> nn.Module:
+def empty_instance(stock: Any) -> nn.Module:
     """Pickled models name this function, so it must keep its name and its module."""
     return object.__new__(fast_class(stock) or stock)

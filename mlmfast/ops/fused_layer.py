@@ -97,7 +97,8 @@ class _FusedLayer(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, upstream: Tensor) -> Any:
         hidden, own, middle, expanded, activated, up_bias, qkv, out, up, down, *rest = ctx.saved_tensors
-        attention, first_norm, second_norm = rest[:5], rest[5:8], rest[8:]
+        context, log_sum_exp, q, k, v = rest[:5]
+        first_norm, second_norm = (rest[5], rest[6], rest[7]), (rest[8], rest[9], rest[10])
         plan: LayerPlan = ctx.plan
         trained = LayerWeights(*ctx.needs_input_grad[2:])
 
@@ -105,22 +106,26 @@ class _FusedLayer(torch.autograd.Function):
             return product(grad_output.T, values, None, ctx.weight_dtype) if needed else None
 
         # Without dropout, a norm's two input gradients are one tensor. It is added to only after its last use.
-        second_sums, *gradients = norm_backward(upstream, *second_norm, *plan.second_dropout, False)
+        second_sums, *gradients = norm_backward(upstream, False, *second_norm, *plan.second_dropout)
         grad_down = weight_gradient(trained.down, gradients[-1], activated)
         grad_expanded, grad_up_bias = bias_gelu_backward(product(gradients[-1], down), expanded, up_bias, plan.tanh)
         grad_up = weight_gradient(trained.up, grad_expanded, middle)
         grad_middle = add_product_(gradients[0], grad_expanded, up)
         del grad_expanded
 
-        first_sums, *gradients = norm_backward(grad_middle, *first_norm, *plan.first_dropout, False)
-        grad_out = weight_gradient(trained.out, gradients[-1], attention[0].flatten(1))
-        grad_context = product(gradients[-1], out).view(attention[0].shape)
+        first_sums, *gradients = norm_backward(grad_middle, False, *first_norm, *plan.first_dropout)
+        grad_out = weight_gradient(trained.out, gradients[-1], context.flatten(1))
+        grad_context = product(gradients[-1], out).view(context.shape)
         projections = attention_backward(
-            grad_context, *attention, *plan.sequences, plan.scale, *plan.attention_dropout, plan.kept_rows is None
+            grad_context,
+            plan.kept_rows is None,
+            *(context, log_sum_exp, q, k, v, *plan.sequences, plan.scale, *plan.attention_dropout),
         )
 
         # Either one product made Q, K and V, or one made the kept rows' Q and another made all rows' K and V.
-        grad_hidden, grad_weights, grad_biases, width = gradients[0], [], [], out.shape[1]
+        grad_hidden, width = gradients[0], out.shape[1]
+        grad_weights: list[Tensor | None] = []
+        grad_biases: list[Tensor | None] = []
         for projection, values in zip(projections, (own, hidden), strict=False):
             first, parts = len(grad_weights), projection.shape[1]
             projection = projection.flatten(1)

@@ -112,7 +112,7 @@ class _CrossEntropy(torch.autograd.Function):
         per_row: bool,
     ) -> Tensor:
         losses, *gradients = _losses_and_gradients(rows, weight, bias, labels, None, smoothing, backend, wanted)
-        ctx.early, ctx.settings = any(wanted), (smoothing, backend)
+        ctx.early, ctx.smoothing, ctx.backend = any(wanted), smoothing, backend
         ctx.save_for_backward(*(gradients if ctx.early else (rows, weight, bias, labels)))
         return losses if per_row else losses.sum()
 
@@ -125,7 +125,9 @@ class _CrossEntropy(torch.autograd.Function):
         else:
             rows, weight, bias, labels = ctx.saved_tensors
             upstream = upstream.expand(labels.shape).contiguous()
-            gradients = _losses_and_gradients(rows, weight, bias, labels, upstream, *ctx.settings, wanted)[1:]
+            gradients = _losses_and_gradients(rows, weight, bias, labels, upstream, ctx.smoothing, ctx.backend, wanted)[
+                1:
+            ]
         placed = [gradients[wanted[:index].count(True)] if wanted[index] else None for index in range(3)]
         return *placed, None, None, None, None, None
 

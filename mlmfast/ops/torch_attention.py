@@ -1,12 +1,13 @@
 """Attention over packed rows through torch's own kernels, which take only rectangular batches."""
 
-from itertools import groupby, pairwise
+from itertools import groupby
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mlmfast.ops.arguments import Dropout, Sequences
+from mlmfast.ops.torch_dropout import drop
 from mlmfast.reference.attention import within_window
 
 
@@ -18,10 +19,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: floa
 
 def _by_length(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, dropout: Dropout) -> Tensor:
     """Neighbouring sequences of one shape go to torch's attention as one batch."""
-    query_counts, key_rows = (
-        [end - start for start, end in pairwise(boundaries.tolist())]
-        for boundaries in sequences[:2]  # type: ignore[union-attr]
-    )
+    query_counts, key_rows = sequences.cu_seqlens_q.diff().tolist(), sequences.cu_seqlens_k.diff().tolist()
     key_counts = key_rows if sequences.seqused_k is None else sequences.seqused_k.tolist()
     runs = [(len(list(run)), *shape) for shape, run in groupby(zip(query_counts, key_rows, key_counts, strict=True))]
     # One split per tensor: the backward pass of a slice per run would fill a whole buffer each time.
@@ -36,13 +34,24 @@ def _by_length(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: flo
         if keys < rows:
             own_k, own_v = own_k[:, :, :keys], own_v[:, :, :keys]
         mask = None if sequences.window is None else within_window(queries, keys, sequences.window, q.device)
-        if queries and keys > 1:
-            output = F.scaled_dot_product_attention(own_q, own_k, own_v, mask, dropout.rate, scale=scale)
-        else:  # Written out, this takes empty tensors, and a single key's softmax has a gradient of exactly 0.
-            weights = F.dropout((own_q @ own_k.mT).softmax(-1), dropout.rate).to(v.dtype)
-            output = (weights if mask is None else weights * mask) @ own_v
+        if queries and keys > 1 and not dropout.rate:
+            output = F.scaled_dot_product_attention(own_q, own_k, own_v, mask, scale=scale)
+        else:
+            output = _written_out(own_q, own_k, own_v, mask, scale, dropout.rate)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat([*outputs, torch.zeros_like(tail)])
+
+
+def _written_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, rate: float) -> Tensor:
+    """For what torch's fused CPU kernel lacks: dropout, empty tensors, and a gradient of exactly 0 with one key."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    scores = (q.to(wide) * scale) @ k.to(wide).mT
+    weights = (
+        scores.softmax(-1)
+        if mask is None
+        else scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1) * mask
+    )
+    return drop(weights, rate).to(v.dtype) @ v
 
 
 def _padded(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, dropout: Dropout) -> Tensor:

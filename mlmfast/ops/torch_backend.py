@@ -1,11 +1,11 @@
 """The backend for the CPU and every device without Triton: the same packed rows, through torch's own kernels."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mlmfast.ops.arguments import Dropout, Norm, RowMap
 from mlmfast.ops.torch_attention import attention
+from mlmfast.ops.torch_dropout import drop
 from mlmfast.reference import rowwise
 
 __all__ = ["attention"]
@@ -28,11 +28,11 @@ def embeddings(
     dtype: torch.dtype,
 ) -> Tensor:
     """The result keeps the parameters' dtype and not `dtype`, as stock's residual stream does under autocast."""
-    return F.dropout(rowwise.embeddings(tables, ids, padding_ids, *norm), dropout.rate)
+    return drop(rowwise.embeddings(tables, ids, padding_ids, *norm), dropout.rate)
 
 
 def residual_norm(values: Tensor, residual: Tensor | None, norm: Norm, dropout: Dropout) -> Tensor:
-    return rowwise.residual_norm(F.dropout(values, dropout.rate), None, residual, *norm)
+    return rowwise.residual_norm(drop(values, dropout.rate), None, residual, *norm)
 
 
 def column_sum(values: Tensor) -> Tensor:

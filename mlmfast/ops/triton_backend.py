@@ -59,7 +59,7 @@ class _Embeddings(Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        sums, grad_rows = layer_norm.norm_backward(upstream, *ctx.saved_tensors, *ctx.dropout, True)
+        sums, grad_rows = layer_norm.norm_backward(upstream, True, *ctx.saved_tensors, *ctx.dropout)
         needed = ctx.needs_input_grad
         gradients = [grad_rows if needed[table] else None for table in range(3)]
         looked_up = [table for table in range(3) if needed[table] and ctx.ids[table] is not None]
@@ -93,7 +93,7 @@ class _ResidualNorm(Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        sums, *gradients = layer_norm.norm_backward(upstream, *ctx.saved_tensors, *ctx.dropout, False)
+        sums, *gradients = layer_norm.norm_backward(upstream, False, *ctx.saved_tensors, *ctx.dropout)
         return gradients[-1], gradients[0] if ctx.needs_input_grad[1] else None, sums[0], sums[1], None, None, None
 
 
@@ -107,7 +107,8 @@ class _BiasGelu(Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        grad_values, grad_bias = gelu.bias_gelu_backward(upstream, *ctx.saved_tensors, ctx.tanh)
+        values, bias = ctx.saved_tensors
+        grad_values, grad_bias = gelu.bias_gelu_backward(upstream, values, bias, ctx.tanh)
         return grad_values, grad_bias if ctx.needs_input_grad[1] else None, None
 
 
@@ -124,7 +125,7 @@ class _Attention(Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        grad_q, grad_kv = attention_backward(upstream, *ctx.saved_tensors, *ctx.arguments, False)
+        grad_q, grad_kv = attention_backward(upstream, False, *ctx.saved_tensors, *ctx.arguments)
         return grad_q[:, 0], grad_kv[:, 0], grad_kv[:, 1], None, None, None
 
 

@@ -20,7 +20,7 @@ from mlmfast.sampling.sampler import MaskSampler
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 PROMPTS = ("The code raises an [MASK].", "The function returns a [MASK].", "A class can define a [MASK].")
 _LEARNING_RATE = 1e-3
-_STOCK_STEPS = 5
+_STOCK_STEPS = 4
 
 
 def paragraphs() -> list[str]:

@@ -137,7 +137,8 @@ class Prover:
 
             @staticmethod
             def backward(ctx: Any, upstream: Tensor) -> Any:
-                sums, *gradients = layer_norm.norm_backward(upstream, *ctx.saved_tensors, *dropout, False)
+                normalized, inverse, gain = ctx.saved_tensors
+                sums, *gradients = layer_norm.norm_backward(upstream, False, normalized, inverse, gain, *dropout)
                 return gradients[-1], sums[2], gradients[0], sums[0], sums[1]
 
         return self.compare(

@@ -1,0 +1,71 @@
+"""The commands, run as a user runs them."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from mlmfast.cli import app
+from tests.support import DEVICE, SMALL_MODEL, output_of, run_python
+
+
+def test_check_proves_every_kernel_in_every_precision():
+    report = json.loads(output_of("-m", "mlmfast", "check", "--json"))
+    assert report["environment"]["Triton kernels"] == ("compiled" if DEVICE.type == "cuda" else "interpreted")
+    assert {check["precision"] for check in report["checks"]} == {"integer", "fp32", "bf16", "fp16"}
+    assert [check["passed"] for check in report["checks"]] == [True] * 26
+
+
+@pytest.mark.host
+def test_check_fails_when_a_kernel_is_wrong_or_raises(monkeypatch):
+    from mlmfast.kernels import gelu
+    from mlmfast.tasks.proofs import Prover
+
+    right = gelu.bias_gelu
+    monkeypatch.setattr(gelu, "bias_gelu", lambda *args: right(*args) * 1.03)
+    monkeypatch.setattr(Prover, "attention", lambda *args, **kwargs: 1 / 0)
+    result = CliRunner().invoke(app, ["check"])
+    failed = {line[:24].strip() for line in result.stdout.splitlines() if "FAILED" in line}
+    assert result.exit_code == 1
+    assert failed == {"bias and GELU", "attention", "attention, dropout", "attention, window"}
+    assert "ZeroDivisionError" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("backend", "options"),
+    [("torch", ["--steps=12", "--batch-size=8"]), ("triton", ["--steps=3", "--batch-size=4", "--max-length=24"])],
+)
+def test_a_short_demo_lowers_the_held_out_loss(small_checkpoint, backend, options):
+    variables = {"MLMFAST_BACKEND": backend} | ({"TRITON_INTERPRET": "1"} if DEVICE.type == "cpu" else {})
+    report = json.loads(output_of("-m", "mlmfast", "demo", "--json", *options, **variables))
+    assert (report["model"], report["backend"]) == (SMALL_MODEL, backend)
+    assert report["held_out_loss"]["after"] < report["held_out_loss"]["before"]
+    assert report["fills"][0]["before"] == "eyebrow"
+
+
+@pytest.mark.host
+def test_without_the_download_the_demo_says_so_and_trains_from_scratch(tmp_path):
+    result = run_python(
+        "-m", "mlmfast", "demo", "--steps=10", "--batch-size=8", HF_HOME=str(tmp_path), HF_HUB_OFFLINE="1"
+    )
+    assert result.returncode == 0, result.stderr
+    assert f"Could not download {SMALL_MODEL}" in result.stderr
+    assert "step 10/10" in result.stderr
+    before, _, after = next(line for line in result.stdout.splitlines() if line.startswith("held-out")).split()[-3:]
+    assert float(after) < float(before)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("arguments", "variables", "message"),
+    [
+        (["check", "--device=cuda:99"], {}, "--device cuda:99 cannot be used"),
+        (["demo", "--max-length=513"], {"HF_HUB_OFFLINE": "1"}, "--max-length is 513, outside 3 to 512"),
+        (["demo", "--device=cpu"], {"MLMFAST_BACKEND": "triton"}, "set TRITON_INTERPRET=1"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_no_traceback(arguments, variables, message):
+    result = run_python("-m", "mlmfast", *arguments, **variables)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,62 @@
+"""Compiles the kernels for real cards and reads the result. The interpreter lets through much that this catches."""
+
+import json
+
+import pytest
+
+from benchmarks.machine_code import SHARED_MEMORY_LIMITS
+from tests.support import output_of
+from tests.test_pretrained import EVERY_KERNEL
+
+pytestmark = pytest.mark.host
+
+
+def compiled(module, architecture):
+    return json.loads(output_of("-m", module, "--architecture", architecture, "--json"))
+
+
+@pytest.mark.parametrize("architecture", SHARED_MEMORY_LIMITS)
+def test_every_launch_of_a_bert_base_step(architecture):
+    kernels = compiled("benchmarks.machine_code", architecture)
+    assert {kernel["name"] for kernel in kernels} == EVERY_KERNEL - {"sample", "pack"}
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= SHARED_MEMORY_LIMITS[architecture], kernel
+        assert kernel["widest_load"] == 128, kernel
+        if kernel["name"] not in ("column_sum", "add_carries"):  # These two store only a row of sums.
+            assert kernel["widest_store"] == 128, kernel
+        if kernel["name"].startswith("attention"):
+            assert kernel["matrix_instruction"] == ("HGMMA" if architecture == "sm_90" else "HMMA"), kernel
+        if architecture == "sm_90":
+            assert kernel["spilled_bytes"] == 0, kernel
+
+
+def test_other_dtypes_options_and_odd_sizes_fit_the_smallest_card():
+    kernels = compiled("tests.unusual_launches", "sm_86")
+    assert len(kernels) > 30
+    assert all(kernel["shared_bytes"] <= SHARED_MEMORY_LIMITS["sm_86"] for kernel in kernels)
+
+
+def test_dropout_adds_at_most_three_quarters_to_attentions_forward_pass():
+    plain, dropout = json.loads(output_of("-c", "import tests.unusual_launches as u; u.print_cost_of_dropout()"))
+    for count in ("instructions", "loop_instructions"):
+        assert plain[count] < dropout[count] <= 1.75 * plain[count]
+
+
+def test_the_tuner_writes_the_candidate_that_a_substitute_timer_favours(tmp_path):
+    script = f"""
+import pathlib, torch
+from benchmarks.tune import tune
+from mlmfast.kernels import launch
+
+def timer(call, device):
+    call()
+    settings = launch.settings("table_gradients", device)
+    return abs(settings["CHUNK"] - 64) + abs(settings["COLUMNS"] - 64)
+
+tune(torch.device("meta"), "table_gradients", pathlib.Path({str(tmp_path / "table.json")!r}), timer)
+"""
+    assert "table_gradients: 0.0 us" in output_of("-c", script)
+    from mlmfast.kernels import launch
+
+    tuned = {"table_gradients": {"CHUNK": 64, "COLUMNS": 64, "num_warps": 4}}
+    assert json.loads((tmp_path / "table.json").read_text()) == launch.table("sm_90") | tuned
