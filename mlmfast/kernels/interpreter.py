@@ -5,7 +5,7 @@ and truncates where a card rounds to nearest.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 _lock = threading.Lock()  # The interpreter keeps its state in globals.
@@ -43,6 +44,22 @@ def faithful_interpreter() -> Iterator[None]:
         raise RuntimeError("TRITON_INTERPRET was set after Triton was imported; set it before Python starts")
     if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         raise RuntimeError(f"Triton 3.6's interpreter needs numpy<2.4, and this is numpy {np.__version__}")
-    # A card does not warn about overflow in lanes that are masked later, so neither does NumPy here.
-    with _lock, patch.multiple(InterpreterBuilder, cast_impl=_cast, create_dot=_dot), np.errstate(all="ignore"):
+    with (
+        _lock,
+        patch.multiple(InterpreterBuilder, cast_impl=_cast, create_dot=_dot),
+        patch.object(interpreter, "_patch_lang", _once_for_each_module(interpreter._patch_lang)),
+        np.errstate(all="ignore"),  # A card does not warn about overflow in lanes that are masked later.
+    ):
         yield
+
+
+def _once_for_each_module(patch_language: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The interpreter patches Triton's language anew at every call of a helper, which takes most of its time."""
+    scopes: dict[str, Any] = {}
+
+    def patch_once(function: Any) -> Any:
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_language(function)
+        return scopes[function.__module__]
+
+    return patch_once

@@ -19,7 +19,7 @@ from mlmfast.sampling.sampler import MaskSampler
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 PROMPTS = ("The code raises an [MASK].", "The function returns a [MASK].", "A class can define a [MASK].")
-_LEARNING_RATE = 1e-3
+_LEARNING_RATE_PER_PARAGRAPH = 2e-5  # A small batch takes small steps, so that a short run improves too.
 _STOCK_STEPS = 4
 
 
@@ -67,7 +67,7 @@ class Demo:
             max_length,
         )
         texts = paragraphs()
-        held_out = min(len(texts) // 10, 2 * steps * batch_size)  # A short run gets a short evaluation.
+        held_out = min(len(texts) // 10, steps * batch_size)  # A short run gets a short evaluation.
         self.held_out, self.texts = texts[:held_out], texts[held_out:]
         self._rates: list[float] = []
 
@@ -99,8 +99,9 @@ class Demo:
     def _steps(self, model: Any) -> Iterator[tuple[float, float]]:
         """An ordinary training loop, the same for both models. Yields the loss and the real tokens per second."""
         torch.manual_seed(0)
-        optimizer = torch.optim.AdamW(model.train().parameters(), _LEARNING_RATE, fused=True)
-        schedule = transformers.get_linear_schedule_with_warmup(optimizer, self.steps // 10, self.steps)
+        learning_rate = _LEARNING_RATE_PER_PARAGRAPH * min(self.batch_size, 32)
+        optimizer = torch.optim.AdamW(model.train().parameters(), learning_rate, fused=True)
+        schedule = transformers.get_linear_schedule_with_warmup(optimizer, max(self.steps // 10, 3), self.steps)
         scaler = torch.amp.GradScaler(self.device.type, init_scale=1024, enabled=self.dtype == torch.float16)
         for step in range(self.steps):
             first = step * self.batch_size
