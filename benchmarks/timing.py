@@ -28,6 +28,7 @@ def graphed(call: Callable[[], object], repeats: int) -> Callable[[], None]:
     """`repeats` calls as one CUDA graph, so that a short kernel's time is not Python's."""
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
     torch.cuda.synchronize()
+    torch.cuda.empty_cache()  # Only this frees the memory of earlier graphs, and it cannot run during a capture.
     with torch.cuda.stream(stream):
         call()
         graph.capture_begin()

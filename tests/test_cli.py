@@ -33,7 +33,7 @@ def test_check_fails_when_a_kernel_is_wrong_or_raises(monkeypatch):
 
 @pytest.mark.parametrize(
     ("backend", "options"),
-    [("torch", ["--steps=12", "--batch-size=8"]), ("triton", ["--steps=3", "--batch-size=4", "--max-length=24"])],
+    [("torch", ["--steps=12", "--batch-size=8"]), ("triton", ["--steps=4", "--batch-size=8", "--max-length=24"])],
 )
 def test_a_short_demo_lowers_the_held_out_loss(small_checkpoint, backend, options):
     variables = {"MLMFAST_BACKEND": backend} | ({"TRITON_INTERPRET": "1"} if DEVICE.type == "cpu" else {})

@@ -8,6 +8,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlmfast.kernels import products
 from mlmfast.reference.bert import masked_lm_loss
 from tests.support import (
     DEVICE,
@@ -59,6 +60,20 @@ def test_drawn_calls(backend, lengths, left, mask_dtype, absent, own_positions, 
         positions = torch.arange(5, 64) if "attention_mask" in absent else torch.randperm(64)
         batch["position_ids"] = positions[None, : max(lengths)].to(DEVICE)
     assert_same_step(*with_ours(tiny_stock().train(training)), without(batch, *absent))
+
+
+@pytest.mark.host
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("frozen", ["nothing", "dense.weight"])
+def test_products_through_onednn(monkeypatch, frozen):
+    for name, value in {"ONEDNN_IS_FASTER": True, "_ONEDNN_LEAST_SIZE": 1, "_ONEDNN_LEAST_WORK": 1}.items():
+        monkeypatch.setattr(products, name, value)
+    stock, batch = tiny_stock().cpu(), {name: value.cpu() for name, value in ragged_batch().items()}
+    for name, parameter in stock.named_parameters():
+        parameter.requires_grad_(frozen not in name)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        assert_same_step(*with_ours(stock), batch)
+    assert sum(event.name == "mkldnn::_linear_pointwise" for event in profiler.events()) >= 2 * 6 * 2
 
 
 def test_the_bare_encoder_with_its_pooler_and_hidden_states(backend):

@@ -1,9 +1,32 @@
 """Matrix products through torch, in exactly the dtypes given: autocast leaves `out=` calls alone."""
 
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
-from mlmfast.kernels.opaque import opaque
+from mlmfast.kernels.opaque import has_data, opaque
+
+_CPU_INFO = Path("/proc/cpuinfo")
+# torch sends fp32 products to MKL. On an AMD EPYC, oneDNN's kernels measured up to 1.5 times as fast as MKL's.
+ONEDNN_IS_FASTER = (
+    torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
+    and _CPU_INFO.exists()
+    and "AuthenticAMD" in _CPU_INFO.read_text()
+)
+_ONEDNN_LEAST_SIZE = 64
+_ONEDNN_LEAST_WORK = 2**26  # It builds a kernel for each new shape, which a smaller product would not repay.
+
+
+def suits_onednn(left: Tensor, right: Tensor) -> bool:
+    if not (left.is_cpu and ONEDNN_IS_FASTER and left.dtype == right.dtype == torch.float32):
+        return False
+    if torch.compiler.is_compiling() or not has_data(left) or not torch.backends.mkldnn.enabled:
+        return False
+    return (
+        min(left.shape[0], *right.shape) >= _ONEDNN_LEAST_SIZE and left.shape[0] * right.numel() >= _ONEDNN_LEAST_WORK
+    )
 
 
 @opaque
@@ -12,6 +35,10 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torc
     dtype = dtype or left.dtype
     if dtype not in (left.dtype, torch.float32):
         return product(left, right, None, torch.float32).to(dtype)
+    if suits_onednn(left, right):
+        with torch.autocast("cpu", enabled=False):
+            bias = None if bias is None else bias.contiguous()
+            return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
     output = left.new_empty((left.shape[0], right.shape[1]), dtype=dtype)
     if bias is not None:
         return torch.addmm(bias, left, right, out=output)

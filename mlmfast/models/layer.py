@@ -6,11 +6,13 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import activations
 
+from mlmfast.kernels.products import suits_onednn
 from mlmfast.models.batch import Batch
 from mlmfast.models.family import LayerParts
 from mlmfast.models.stock_path import is_plain
 from mlmfast.ops.arguments import LayerPlan, LayerWeights, Norm
-from mlmfast.ops.backend import compute_dtype
+from mlmfast.ops.backend import autocast_dtype, compute_dtype
+from mlmfast.ops.linear import Linear
 
 # The activations that the GELU kernel computes, and whether each is the tanh form.
 _GELUS = {activations.GELUActivation: False, activations.NewGELUActivation: True, activations.GELUTanh: True}
@@ -68,12 +70,23 @@ def _weights(parts: LayerParts) -> LayerWeights:
     )
 
 
+def _project(module: Any, values: Tensor) -> Tensor:
+    if is_plain(module, nn.Linear) and autocast_dtype(values.device) is None and suits_onednn(values, module.weight.T):
+        return Linear.apply(values, module.weight, module.bias)
+    return module(values)
+
+
 def _through_submodules(backend: ModuleType, hidden: Tensor, plan: LayerPlan, parts: LayerParts) -> Tensor:
     """Calls each linear module, so it may be an adapter or quantised. The backend does the work between them."""
     own = hidden if plan.kept_rows is None else backend.gather(hidden, plan.kept_rows, hidden.dtype)
-    q, k, v = (x.unflatten(1, (-1, plan.head_dim)) for x in (parts.query(own), parts.key(hidden), parts.value(hidden)))
+    q, k, v = (
+        x.unflatten(1, (-1, plan.head_dim))
+        for x in (_project(parts.query, own), _project(parts.key, hidden), _project(parts.value, hidden))
+    )
     q, k, v = (x.to(compute_dtype(q.device, q.dtype)) for x in (q, k, v))  # An adapter may return another dtype.
     context = backend.attention(q, k, v, plan.sequences, plan.scale, plan.attention_dropout).flatten(1)
-    middle = backend.residual_norm(parts.out(context), own, norm_of(parts.first_norm), plan.first_dropout)
-    activated = activate(backend, parts.activation, parts.up(middle))
-    return backend.residual_norm(parts.down(activated), middle, norm_of(parts.second_norm), plan.second_dropout)
+    middle = backend.residual_norm(_project(parts.out, context), own, norm_of(parts.first_norm), plan.first_dropout)
+    activated = activate(backend, parts.activation, _project(parts.up, middle))
+    return backend.residual_norm(
+        _project(parts.down, activated), middle, norm_of(parts.second_norm), plan.second_dropout
+    )
