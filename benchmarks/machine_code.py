@@ -56,10 +56,14 @@ def tables_of(architecture: str) -> AbstractContextManager[Any]:
     return patch.object(launch, "architecture", lambda device: architecture)
 
 
+def absent_card(capability: int) -> AbstractContextManager[Any]:
+    return patch.object(triton.runtime.driver, "_active", _AbsentCard(capability))
+
+
 def compile_launch(own: Launch, architecture: str) -> Any:
     """The specialisation that this launch would get on a card."""
     capability = int(architecture.removeprefix("sm_"))
-    with patch.object(triton.runtime.driver, "_active", _AbsentCard(capability)):
+    with absent_card(capability):
         compiled = own.kernel.run(*own.args, grid=(1,), warmup=True, **own.constants)
     if compiled.metadata.target.arch != capability:
         raise RuntimeError(f"{own.name} was compiled for sm_{compiled.metadata.target.arch}, not {architecture}")

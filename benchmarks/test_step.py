@@ -6,10 +6,13 @@ from functools import partial
 from typing import Any
 
 import pytest
+import torch
 
 from benchmarks.comparison import Contender, Setup, compare
+from benchmarks.machine_code import absent_card
 from benchmarks.report import STOCK
 from benchmarks.steps import Steps
+from mlmfast.kernels import launch
 
 each_filling = pytest.mark.parametrize("full", [True, False], ids=["full", "half_empty"])
 
@@ -76,9 +79,27 @@ def test_host_time(benchmark: Any, setup: Setup) -> None:
     if setup.device.type != "cuda":
         pytest.skip("needs a CUDA card")
     steps = Steps(replace(setup, batch=2, length=32), full=False)
-    contenders = {
-        "mlmfast, one import changed": steps.drop_in,
-        "mlmfast, packed": partial(steps.packed, graph=False),
-        "stock": steps.stock,
-    }
+    contenders = {"mlmfast": steps.drop_in, "mlmfast, packed": partial(steps.packed, graph=False), "stock": steps.stock}
     compare(benchmark, setup, f"Host time: {steps.title}", contenders, tokens=steps.tokens)
+
+
+def test_host_time_without_a_card(benchmark: Any, setup: Setup, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Twelve layers too narrow for arithmetic to count. Triton does all its work for each launch but the launch.
+
+    Stock runs without dropout, which takes several ops on the CPU where a card needs at most one.
+    """
+    if setup.device.type == "cuda":
+        pytest.skip("test_host_time measures this on the card itself")
+    steps = Steps(replace(setup, model="narrow", dtype=torch.bfloat16, batch=2, length=8), False, with_optimizer=False)
+    monkeypatch.setenv("MLMFAST_BACKEND", "triton")
+    monkeypatch.setattr(launch, "INTERPRETED", True)
+    monkeypatch.setattr(launch, "has_data", lambda tensor: False)
+    monkeypatch.setattr(
+        launch, "rehearse", lambda kernel, args, constants: kernel.run(*args, grid=(1,), warmup=True, **constants)
+    )
+    contenders = {
+        "mlmfast, Triton backend": lambda: Contender(steps.drop_in().run),
+        "stock": lambda: Contender(steps.padded(steps.weights.eval()).run),
+    }
+    with absent_card(90):
+        compare(benchmark, setup, "Host time of forward and backward, 12 layers", contenders, tokens=steps.tokens)

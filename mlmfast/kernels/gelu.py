@@ -88,24 +88,26 @@ def bias_gelu_backward_kernel(
 
 @opaque
 def bias_gelu(values: Tensor, bias: Tensor | None, tanh: bool) -> Tensor:
-    output = values.new_empty(values.shape)
+    values = values.contiguous()
+    output = torch.empty_like(values)
     programs, constants = strip_constants("bias_gelu", values)
     bias = None if bias is None else bias.contiguous()
-    launch(bias_gelu_kernel, programs, values.contiguous(), bias, output, values.shape[0], TANH=tanh, **constants)
+    launch(bias_gelu_kernel, programs, values, bias, output, values.shape[0], TANH=tanh, **constants)
     return output
 
 
 @opaque
 def bias_gelu_backward(grad_output: Tensor, values: Tensor, bias: Tensor | None, tanh: bool) -> tuple[Tensor, Tensor]:
     """The gradient of the values, and that of the bias in fp32."""
-    grad_values = values.new_empty(values.shape)
+    values = values.contiguous()
+    grad_values = torch.empty_like(values)
     programs, constants = strip_constants("bias_gelu_backward", values)
     groups = programs // column_strips(constants)
     partial_sums = values.new_empty((groups, values.shape[1]), dtype=torch.float32)
     launch(
         bias_gelu_backward_kernel,
         programs,
-        *(grad_output.contiguous(), values.contiguous(), None if bias is None else bias.contiguous()),
+        *(grad_output.contiguous(), values, None if bias is None else bias.contiguous()),
         *(grad_values, partial_sums, values.shape[0]),
         TANH=tanh,
         **constants,
