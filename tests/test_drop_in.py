@@ -34,6 +34,7 @@ def test_optimize_changes_only_the_instance_and_twice_is_harmless(launched):
     assert isinstance(model, transformers.BertForMaskedLM)
     stock_arguments = list(inspect.signature(transformers.BertForMaskedLM.forward).parameters)[1:-1]
     assert list(inspect.signature(model.forward).parameters)[: len(stock_arguments)] == stock_arguments
+    assert transformers.utils.find_labels(type(model)) == ["labels"]  # Or Trainer would evaluate no loss.
     tiny_stock()(**batch)
     assert not launched
     model(**batch)

@@ -37,7 +37,6 @@ def forward(
     encoder_attention_mask: Tensor | None = None,
     labels: Tensor | None = None,
     *,
-    max_labels: int | None = None,
     return_logits: bool | None = None,
     **kwargs: Any,
 ) -> Any:
@@ -53,6 +52,8 @@ def forward(
     extras = (encoder_hidden_states, encoder_attention_mask)
     return_dict = kwargs.pop("return_dict", None)
     return_dict = self.config.return_dict if return_dict is None else return_dict
+    # Not in the signature: Trainer takes every parameter there with "label" in its name for a column it must have.
+    max_labels = kwargs.pop("max_labels", None)
     item_count = kwargs.pop("num_items_in_batch", None)
 
     own_reason = head_obstacle(self)
