@@ -8,7 +8,7 @@ import json
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -39,8 +39,22 @@ class MachineCode:
 
 
 class _AbsentCard:
-    def __init__(self, capability: int) -> None:
-        self.capability = capability
+    """A Triton driver that compiles for a real card, and hands each launch to `receive` in place of that card."""
+
+    def __init__(self, capability: int, receive: Callable[..., None]) -> None:
+        self.capability, self.receive, self.utils = capability, receive, self
+
+    def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        return self.receive
+
+    def load_binary(self, name: str, binary: bytes, shared_bytes: int, device: int) -> tuple[Any, ...]:
+        return name, hash(binary), 0, 0, 1024  # module, function, registers, spills, most threads
+
+    def unload_module(self, module: Any) -> None:
+        pass
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        return {"max_shared_mem": SHARED_MEMORY_LIMITS[f"sm_{self.capability}"]}
 
     def get_current_target(self) -> GPUTarget:
         return GPUTarget("cuda", self.capability, 32)
@@ -56,8 +70,8 @@ def tables_of(architecture: str) -> AbstractContextManager[Any]:
     return patch.object(launch, "architecture", lambda device: architecture)
 
 
-def absent_card(capability: int) -> AbstractContextManager[Any]:
-    return patch.object(triton.runtime.driver, "_active", _AbsentCard(capability))
+def absent_card(capability: int, receive: Callable[..., None] = lambda *args: None) -> AbstractContextManager[Any]:
+    return patch.object(triton.runtime.driver, "_active", _AbsentCard(capability, receive))
 
 
 def compile_launch(own: Launch, architecture: str) -> Any:

@@ -12,7 +12,7 @@ from benchmarks.comparison import Contender, Setup, compare
 from benchmarks.machine_code import absent_card
 from benchmarks.report import STOCK
 from benchmarks.steps import Steps
-from mlmfast.kernels import launch
+from mlmfast.ops import backend, loss, triton_backend
 
 each_filling = pytest.mark.parametrize("full", [True, False], ids=["full", "half_empty"])
 
@@ -92,11 +92,8 @@ def test_host_time_without_a_card(benchmark: Any, setup: Setup, monkeypatch: pyt
         pytest.skip("test_host_time measures this on the card itself")
     steps = Steps(replace(setup, model="narrow", dtype=torch.bfloat16, batch=2, length=8), False, with_optimizer=False)
     monkeypatch.setenv("MLMFAST_BACKEND", "triton")
-    monkeypatch.setattr(launch, "INTERPRETED", True)
-    monkeypatch.setattr(launch, "has_data", lambda tensor: False)
-    monkeypatch.setattr(
-        launch, "rehearse", lambda kernel, args, constants: kernel.run(*args, grid=(1,), warmup=True, **constants)
-    )
+    monkeypatch.setattr(backend, "load_backend", lambda name, device: triton_backend)
+    monkeypatch.setattr(loss, "load_backend", backend.load_backend)
     contenders = {
         "mlmfast, Triton backend": lambda: Contender(steps.drop_in().run),
         "stock": lambda: Contender(steps.padded(steps.weights.eval()).run),

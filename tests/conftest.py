@@ -45,22 +45,20 @@ def triton_backend(monkeypatch):
 @pytest.fixture
 def launched(monkeypatch):
     """Counts the Triton kernels and native jobs that run, by name."""
-    from triton.runtime.jit import KernelInterface
+    from mlmfast.kernels import launch, native
 
-    from mlmfast.kernels import native
+    counts, run_kernel, run_job = Counter(), launch.run, native.run
 
-    counts, index, run = Counter(), KernelInterface.__getitem__, native.run
-
-    def counting_index(kernel, grid):
+    def counting_kernel(kernel, *args):
         counts[kernel.fn.__name__.removesuffix("_kernel")] += 1
-        return index(kernel, grid)
+        return run_kernel(kernel, *args)
 
-    def counting_run(job, *args, **kwargs):
+    def counting_job(job, *args, **kwargs):
         counts[job] += 1
-        return run(job, *args, **kwargs)
+        return run_job(job, *args, **kwargs)
 
-    monkeypatch.setattr(KernelInterface, "__getitem__", counting_index)
-    monkeypatch.setattr(native, "run", counting_run)
+    monkeypatch.setattr(launch, "run", counting_kernel)
+    monkeypatch.setattr(native, "run", counting_job)
     return counts
 
 

@@ -14,6 +14,7 @@ from mlmfast.kernels.opaque import has_data
 TABLES = Path(__file__).with_name("tables")
 INTERPRETED: bool = triton.knobs.runtime.interpret
 Settings = dict[str, int]
+_binaries: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}  # each with its constant arguments
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
@@ -52,16 +53,39 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     first: Tensor = args[0]
     if not has_data(first):
         rehearse(kernel, args, constants)
-    elif INTERPRETED:
+    elif first.is_cuda and not INTERPRETED and first.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(first.device):
+            run(kernel, programs, args, constants)
+    else:
+        run(kernel, programs, args, constants)
+
+
+def run(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+    """Triton takes several times as long to find a launch's binary as to launch it, so each is found only once."""
+    if INTERPRETED:
         from mlmfast.kernels.interpreter import faithful_interpreter
 
         with faithful_interpreter():
             kernel[(programs,)](*args, **constants)
-    elif first.device.index == torch.cuda.current_device():
-        kernel[(programs,)](*args, **constants)
+        return
+    # Whatever Triton may specialise on: a tensor's dtype and alignment; an integer's width, divisibility, and being 1.
+    traits = [
+        (arg >> 31, not arg & 15, arg == 1)
+        if type(arg) is int
+        else type(arg)
+        if arg is None or type(arg) is float
+        else (arg.dtype, not arg.data_ptr() & 15)
+        if isinstance(arg, Tensor)
+        else (type(arg), arg)
+        for arg in args
+    ]
+    key = (kernel.fn, args[0].get_device(), *constants.items(), *traits)
+    known = _binaries.get(key)
+    if known is None:
+        binary = kernel[(programs,)](*args, **constants)
+        _binaries[key] = binary, [constants[name] for name in kernel.arg_names[len(args) :]]
     else:
-        with torch.cuda.device(first.device):
-            kernel[(programs,)](*args, **constants)
+        known[0][(programs, 1, 1)](*args, *known[1])
 
 
 def rehearse(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
