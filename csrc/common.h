@@ -36,7 +36,7 @@ struct Integers {
 };
 
 // In the order of mlmfast/kernels/native.py. Of several faults, the lowest is the one reported.
-enum Fault { kBoundary, kLength, kTokenId, kTypeId, kPosition, kLabel, kLabelCount };
+enum Fault { kBoundary, kLength, kTokenId, kTypeId, kPosition, kTokenCount, kLabel, kLabelCount };
 
 HOST_DEVICE const char* describe(Fault fault) {
   switch (fault) {
@@ -45,6 +45,7 @@ HOST_DEVICE const char* describe(Fault fault) {
     case kTokenId: return "input_ids holds";
     case kTypeId: return "token_type_ids holds";
     case kPosition: return "position_ids holds";
+    case kTokenCount: return "a sequence's number of tokens is";
     case kLabel: return "labels holds";
     default: return "max_labels is too small: the number of labels is";
   }

@@ -76,10 +76,10 @@ void sample(const py::dict& fields) {
 
 void pack(const py::dict& fields) {
   auto job = read_job<Pack>(fields);
-  READ(input_ids), READ(attention_mask), READ(type_ids), READ(position_ids), READ(labels);
-  READ(pad_token_id), READ(ignore_index), READ(capacity);
+  READ(input_ids), READ(attention_mask), READ(type_ids), READ(position_ids), READ(labels), READ(also_selected);
+  READ(pad_token_id), READ(ignore_index), READ(first_position), READ(capacity);
   READ(vocab_size), READ(type_count), READ(position_count), READ(class_count);
-  READ(summary), READ(cu_seqlens), READ(cu_selected), READ(key_counts), READ(labels_on_padding);
+  READ(summary), READ(cu_seqlens), READ(cu_selected), READ(key_counts), READ(labels_on_padding), READ(displaced);
   READ(packed_ids), READ(packed_types), READ(packed_positions);
   READ(row_of_entry), READ(entry_of_row), READ(slot_of_row), READ(row_of_slot), READ(selected_labels);
   submit(job, fields);

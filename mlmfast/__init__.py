@@ -1,22 +1,46 @@
-"""A drop-in engine for BERT: the same results and checkpoints as transformers, sooner."""
+"""A drop-in engine for BERT-family encoders: the same results and checkpoints as transformers, sooner."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mlmfast import ops
-    from mlmfast.models.auto import AutoModel, AutoModelForMaskedLM, optimize
+    from mlmfast.models.auto import (
+        AutoModel,
+        AutoModelForMaskedLM,
+        AutoModelForMultipleChoice,
+        AutoModelForNextSentencePrediction,
+        AutoModelForPreTraining,
+        AutoModelForQuestionAnswering,
+        AutoModelForSequenceClassification,
+        AutoModelForTokenClassification,
+        optimize,
+    )
+    from mlmfast.sampling.collator import MaskingCollator
     from mlmfast.sampling.sampler import MaskSampler
 
 __version__ = "0.1.0"
-__all__ = ["AutoModel", "AutoModelForMaskedLM", "MaskSampler", "ops", "optimize"]
+__all__ = [
+    "AutoModel",
+    "AutoModelForMaskedLM",
+    "AutoModelForMultipleChoice",
+    "AutoModelForNextSentencePrediction",
+    "AutoModelForPreTraining",
+    "AutoModelForQuestionAnswering",
+    "AutoModelForSequenceClassification",
+    "AutoModelForTokenClassification",
+    "MaskSampler",
+    "MaskingCollator",
+    "ops",
+    "optimize",
+]
 
 # Names load on first use, so that the ops and the sampler work without importing transformers.
 _HOMES = {
-    "AutoModel": "models.auto",
-    "AutoModelForMaskedLM": "models.auto",
+    **{name: "models.auto" for name in __all__ if name.startswith("Auto")},
     "optimize": "models.auto",
     "MaskSampler": "sampling.sampler",
+    "MaskingCollator": "sampling.collator",
 }
 
 

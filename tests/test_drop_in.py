@@ -225,7 +225,7 @@ def test_other_calls_run_stocks_code_and_warn_once(changes, extra, reason):
 
 def test_pooling_a_padded_position_runs_stocks_code():
     (stock, ours), batch = with_ours(tiny_stock(transformers.BertModel)), without(ragged_batch(left=True), "labels")
-    with pytest.warns(UserWarning, match="pooler reads the first position"):
+    with pytest.warns(UserWarning, match="pools the first position"):
         assert torch.equal(ours(**batch).pooler_output, stock(**batch).pooler_output)
 
 

@@ -1,4 +1,4 @@
-"""Three embedding lookups, their sum, LayerNorm and dropout in one kernel; and the tables' gradients.
+"""Up to three embedding lookups, their sum, LayerNorm and dropout in one kernel; and the tables' gradients.
 
 The gradients use no atomics, so they repeat bit for bit. The ids are sorted, which makes each table row a run
 of equal keys. One id can own every token, so runs are summed in two stages: within chunks, then across them.
@@ -53,8 +53,11 @@ def embeddings_kernel(
     """
     columns = tl.arange(0, BLOCK)
     row, offsets, mask = row_tile(tl.program_id(0) * ROWS, rows, columns, WIDTH, ROWS)
-    total = _look_up(words, word_ids, row, rows, mask, WIDTH) + _look_up(types, type_ids, row, rows, mask, WIDTH)
-    total += _look_up(positions, position_ids, row, rows, mask, WIDTH)
+    total = _look_up(words, word_ids, row, rows, mask, WIDTH)
+    if types is not None:
+        total += _look_up(types, type_ids, row, rows, mask, WIDTH)
+    if positions is not None:
+        total += _look_up(positions, position_ids, row, rows, mask, WIDTH)
     result = normalize(total, gain, shift, eps, normalized, inverse_deviation, row, rows, offsets, mask, WIDTH)
     if seed is not None:
         result *= tl.where(hidden_keep(seed, site, threshold, row, columns), tl.cast(keep_scale, tl.float32), 0.0)
@@ -129,7 +132,7 @@ def embeddings(
     tables: list[Tensor],
     ids: list[Tensor | None],
     gain: Tensor,
-    shift: Tensor,
+    shift: Tensor | None,
     eps: float,
     seed: Tensor | None,
     site: int,
@@ -141,10 +144,14 @@ def embeddings(
     rows = (tables[0] if ids[0] is None else ids[0]).shape[0]
     results = forward_buffers(gain, (rows, gain.shape[0]), dtype, save)
     constants = whole_row_constants("embeddings", results[0])
+    absent = [None] * (3 - len(tables))  # The kernel treats its three tables alike.
     launch(
         embeddings_kernel,
         ceil_div(rows, constants["ROWS"]),
-        *(tensor if tensor is None else tensor.contiguous() for tensor in (*tables, *ids, gain, shift)),
+        *(
+            tensor if tensor is None else tensor.contiguous()
+            for tensor in (*tables, *absent, *ids, *absent, gain, shift)
+        ),
         *(results if save else (*results, None, None)),
         *(rows, eps, seed, site, *dropout_numbers(rate)),
         **constants,

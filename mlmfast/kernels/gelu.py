@@ -12,7 +12,7 @@ from mlmfast.kernels.rows import column_strips, own_strip, store_partial_sum, st
 
 
 @triton.jit
-def _gate(x: Block, TANH: tl.constexpr, SINGLE: tl.constexpr) -> tuple[Block, Block]:
+def gelu_gate(x: Block, TANH: tl.constexpr, SINGLE: tl.constexpr) -> tuple[Block, Block]:
     """GELU(x) / x and its derivative: the normal distribution and density, or their tanh approximation."""
     if TANH:  # (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x^3)
         gate = 1 / (1 + tl.exp2(x * (1 + 0.044715 * x * x) * (-1.5957691216057308 * LOG2_E)))
@@ -51,7 +51,7 @@ def bias_gelu_kernel(
     x = load_float(values + offsets, mask)
     if bias is not None:
         x += load_float(bias + columns, columns < WIDTH)[None, :]
-    gate, _ = _gate(x, TANH, output.dtype.element_ty == tl.float32)
+    gate, _ = gelu_gate(x, TANH, output.dtype.element_ty == tl.float32)
     tl.store(output + offsets, x * gate, mask=mask)
 
 
@@ -79,7 +79,7 @@ def bias_gelu_backward_kernel(
         x = load_float(values + offsets, mask)
         if bias is not None:
             x += biases
-        gate, slope = _gate(x, TANH, grad_values.dtype.element_ty == tl.float32)
+        gate, slope = gelu_gate(x, TANH, grad_values.dtype.element_ty == tl.float32)
         gradient = load_float(grad_output + offsets, mask) * (gate + x * slope)
         tl.store(grad_values + offsets, gradient, mask=mask)
         total += gradient

@@ -17,13 +17,16 @@ UNSPECIALIZED = ("rows", "site", "threshold")
 
 def whole_row_constants(entry: str, matrix: Tensor) -> dict[str, Any]:
     """Settings for a kernel whose programs hold whole rows. The table gives the elements that one should hold."""
-    constants = dict(settings(entry, matrix.device))
-    elements, block = constants.pop("elements"), power_of_two(matrix.shape[1])
-    constants["num_warps"] = min(constants["num_warps"] * max(1, block // elements), 16)
-    return constants | {"WIDTH": int(matrix.shape[1]), "BLOCK": block, "ROWS": max(1, elements // block)}
+    width = int(matrix.shape[1])
+    constants = dict(settings(entry, matrix.device), WIDTH=width, BLOCK=power_of_two(width))
+    elements = constants.pop("elements")
+    constants["ROWS"] = elements // constants["BLOCK"] or 1
+    if width > elements:
+        constants["num_warps"] = min(constants["num_warps"] * constants["BLOCK"] // elements, 16)
+    return constants
 
 
-def forward_buffers(like: Tensor, shape: tuple[int, int], dtype: torch.dtype, save: bool) -> list[Tensor]:
+def forward_buffers(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, save: bool) -> list[Tensor]:
     """The output and, if a backward pass will follow, the normalized rows and their inverse deviations."""
     output = like.new_empty(shape, dtype=dtype)
     return [output, torch.empty_like(output), like.new_empty(shape[0], dtype=torch.float32)] if save else [output]
@@ -52,7 +55,10 @@ def normalize(
         tl.store(saved_normalized + offsets, normalized, mask=mask)
         tl.store(saved_inverse_deviation + row, inverse_deviation, mask=row < rows)
     inside = columns < WIDTH
-    return normalized * load_float(gain + columns, inside)[None, :] + load_float(shift + columns, inside)[None, :]
+    result = normalized * load_float(gain + columns, inside)[None, :]
+    if shift is not None:
+        result += load_float(shift + columns, inside)[None, :]
+    return result
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -62,6 +68,7 @@ def residual_norm_kernel(
     residual: Pointer,
     gain: Pointer,
     shift: Pointer,
+    stream: Pointer,
     output: Pointer,
     normalized: Pointer,
     inverse_deviation: Pointer,
@@ -75,7 +82,10 @@ def residual_norm_kernel(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """output = LayerNorm(dropout(values + bias) + residual) on [rows, WIDTH]. A program holds ROWS rows in fp32."""
+    """output = LayerNorm(dropout(values + bias) + residual) on [rows, WIDTH]. A program holds ROWS rows in fp32.
+
+    A pre-norm model carries the sum on, and gets it in `stream`.
+    """
     columns = tl.arange(0, BLOCK)
     row, offsets, mask = row_tile(tl.program_id(0) * ROWS, rows, columns, WIDTH, ROWS)
     total = load_float(values + offsets, mask)
@@ -85,6 +95,8 @@ def residual_norm_kernel(
         total = tl.where(hidden_keep(seed, site, threshold, row, columns), total * tl.cast(keep_scale, tl.float32), 0.0)
     if residual is not None:
         total += load_float(residual + offsets, mask)
+    if stream is not None:
+        tl.store(stream + offsets, total, mask=mask)
     result = normalize(total, gain, shift, eps, normalized, inverse_deviation, row, rows, offsets, mask, WIDTH)
     tl.store(output + offsets, result, mask=mask)
 
@@ -95,6 +107,7 @@ def norm_backward_kernel(
     normalized: Pointer,
     inverse_deviation: Pointer,
     gain: Pointer,
+    grad_stream: Pointer,
     grad_total: Pointer,
     grad_values: Pointer,
     partial_sums: Pointer,
@@ -111,8 +124,8 @@ def norm_backward_kernel(
 ) -> None:
     """With x the normalized row and g = grad_output * gain: grad_total = (g - mean(g) - x mean(g x)) / deviation.
 
-    A program strides over tiles of ROWS rows. It keeps its own fp32 sums for the gradients of the gain, the
-    shift and the bias, and writes them to its row of the [programs, 3, WIDTH] partial sums.
+    Any `grad_stream` is added to that. A program strides over tiles of ROWS rows. It keeps its own fp32 sums for the
+    gradients of the gain, the shift and the bias, and writes them to its row of the [programs, 3, WIDTH] partial sums.
     """
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -134,9 +147,12 @@ def norm_backward_kernel(
         scaled = upstream * gains
         correction = (tl.sum(scaled, 1)[:, None] + x * tl.sum(scaled * x, 1)[:, None]) * (1 / WIDTH)
         gradient = (scaled - correction) * inverse[:, None]
+        if grad_stream is not None:
+            gradient += load_float(grad_stream + offsets, mask)
         tl.store(grad_total + offsets, gradient, mask=mask)
         if grad_values is not None:
-            gradient *= keep
+            if seed is not None:
+                gradient *= keep
             tl.store(grad_values + offsets, gradient, mask=mask)
         grad_bias += tl.sum(gradient, 0)
     partial_sums += tl.program_id(0) * 3 * WIDTH + columns
@@ -145,13 +161,63 @@ def norm_backward_kernel(
     tl.store(partial_sums + 2 * WIDTH, grad_bias, mask=inside)
 
 
+def _forward(
+    inputs: tuple[Tensor | None, ...],
+    stream: Tensor | None,
+    results: list[Tensor],
+    eps: float,
+    seed: Tensor | None,
+    site: int,
+    rate: float,
+) -> None:
+    rows, constants = results[0].shape[0], whole_row_constants("residual_norm", results[0])
+    launch(
+        residual_norm_kernel,
+        ceil_div(rows, constants["ROWS"]),
+        *[tensor if tensor is None else tensor.contiguous() for tensor in inputs],
+        stream,
+        *(results if len(results) == 3 else (*results, None, None)),
+        *(rows, eps, seed, site, *dropout_numbers(rate)),
+        **constants,
+    )
+
+
+def _backward(
+    entry: str,
+    grad_output: Tensor,
+    saved: tuple[Tensor, Tensor, Tensor],
+    gradients: tuple[Tensor | None, Tensor, Tensor | None],
+    dropout_after: bool,
+    seed: Tensor | None,
+    site: int,
+    rate: float,
+) -> Tensor:
+    """Fills the last two of the gradients of stream, total and values. Returns those of gain, shift and bias."""
+    normalized, inverse_deviation, gain = saved
+    rows, width = normalized.shape
+    constants = whole_row_constants(entry, normalized)
+    if width > 2048:  # Rows this wide, held several stages deep, would not fit in shared memory.
+        constants["STAGES"] = 1
+    programs = min(constants.pop("programs"), ceil_div(rows, constants["ROWS"]))
+    partial_sums = inverse_deviation.new_empty((programs, 3, width))
+    launch(
+        norm_backward_kernel,
+        programs,
+        *(grad_output.contiguous(), normalized, inverse_deviation, gain.contiguous(), *gradients),
+        *(partial_sums, rows, seed, site, *dropout_numbers(rate)),
+        DROPOUT_AFTER=dropout_after,
+        **constants,
+    )
+    return partial_sums.sum(0)
+
+
 @opaque
 def residual_norm(
     values: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
     gain: Tensor,
-    shift: Tensor,
+    shift: Tensor | None,
     eps: float,
     seed: Tensor | None,
     site: int,
@@ -159,17 +225,8 @@ def residual_norm(
     save: bool,
 ) -> list[Tensor]:
     """See `forward_buffers` for the results."""
-    rows, width = values.shape
-    results = forward_buffers(values, (rows, width), values.dtype, save)
-    constants = whole_row_constants("residual_norm", values)
-    launch(
-        residual_norm_kernel,
-        ceil_div(rows, constants["ROWS"]),
-        *(tensor if tensor is None else tensor.contiguous() for tensor in (values, bias, residual, gain, shift)),
-        *(results if save else (*results, None, None)),
-        *(rows, eps, seed, site, *dropout_numbers(rate)),
-        **constants,
-    )
+    results = forward_buffers(values, values.shape, values.dtype, save)
+    _forward((values, bias, residual, gain, shift), None, results, eps, seed, site, rate)
     return results
 
 
@@ -185,20 +242,50 @@ def norm_backward(
     rate: float,
 ) -> list[Tensor]:
     """The fp32 [3, width] gradients of gain, shift and bias; the residual's gradient; and the values' if it differs."""
-    rows, width = normalized.shape
-    constants = whole_row_constants("norm_backward", normalized)
-    if width > 2048:  # Rows this wide, held several stages deep, would not fit in shared memory.
-        constants["STAGES"] = 1
-    programs = min(constants.pop("programs"), ceil_div(rows, constants["ROWS"]))
-    partial_sums = normalized.new_empty((programs, 3, width), dtype=torch.float32)
     grad_total = torch.empty_like(normalized)
     grad_values = None if seed is None or dropout_after else torch.empty_like(normalized)
-    launch(
-        norm_backward_kernel,
-        programs,
-        *(grad_output.contiguous(), normalized, inverse_deviation, gain.contiguous()),
-        *(grad_total, grad_values, partial_sums, rows, seed, site, *dropout_numbers(rate)),
-        DROPOUT_AFTER=dropout_after,
-        **constants,
-    )
-    return [partial_sums.sum(0), grad_total] + ([] if grad_values is None else [grad_values])
+    saved, gradients = (normalized, inverse_deviation, gain), (None, grad_total, grad_values)
+    sums = _backward("norm_backward", grad_output, saved, gradients, dropout_after, seed, site, rate)
+    return [sums, grad_total] if grad_values is None else [sums, grad_total, grad_values]
+
+
+@opaque
+def pre_norm(
+    values: Tensor,
+    bias: Tensor | None,
+    stream: Tensor | None,
+    gain: Tensor,
+    shift: Tensor | None,
+    eps: float,
+    seed: Tensor | None,
+    site: int,
+    rate: float,
+    dtype: torch.dtype,
+    save: bool,
+) -> list[Tensor]:
+    """`forward_buffers`' results in `dtype`. Given a stream, also the fp32 stream with the values added."""
+    results = forward_buffers(values, values.shape, dtype, save)
+    summed = None if stream is None else values.new_empty(values.shape, dtype=torch.float32)
+    _forward((values, bias, stream, gain, shift), summed, results, eps, seed, site, rate)
+    return results if summed is None else [*results, summed]
+
+
+@opaque
+def pre_norm_backward(
+    grad_output: Tensor,
+    grad_stream: Tensor | None,
+    with_values: bool,
+    normalized: Tensor,
+    inverse_deviation: Tensor,
+    gain: Tensor,
+    seed: Tensor | None,
+    site: int,
+    rate: float,
+) -> list[Tensor]:
+    """The gradients of gain, shift and bias; the stream's, in fp32; and if asked, that of the values added to it."""
+    grad_total = torch.empty_like(normalized, dtype=torch.float32)
+    grad_values = torch.empty_like(normalized) if with_values else None
+    gradients = (None if grad_stream is None else grad_stream.contiguous(), grad_total, grad_values)
+    saved = (normalized, inverse_deviation, gain)
+    sums = _backward("pre_norm_backward", grad_output, saved, gradients, False, seed, site, rate)
+    return [sums, grad_total] if grad_values is None else [sums, grad_total, grad_values]

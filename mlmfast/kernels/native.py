@@ -28,8 +28,9 @@ class Fault(IntEnum):
     TOKEN_ID = 2
     TYPE_ID = 3
     POSITION = 4
-    LABEL = 5
-    LABEL_COUNT = 6
+    TOKEN_COUNT = 5
+    LABEL = 6
+    LABEL_COUNT = 7
 
 
 @functools.cache
@@ -111,6 +112,8 @@ def raise_fault(record: int, suspects: Mapping[Fault, tuple[str, Any, int]]) -> 
     name, values, most = suspects[fault]
     if fault is Fault.LABEL_COUNT:
         raise ValueError(f"{name} is {most}, but there are {values} labelled positions")
+    if fault is Fault.TOKEN_COUNT:
+        raise ValueError(f"sequence {index} has {values(index)} tokens, but {name} is {most}")
     if fault is Fault.LENGTH:
         length = int(values[index + 1] - values[index])
         raise ValueError(f"sequence {index} has {length} tokens, but {name} is {most}")

@@ -19,10 +19,12 @@ def has_data(tensor: Tensor) -> bool:
 def opaque(launcher: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Makes a launcher one node of a compiled graph. Eager calls skip the dispatcher, which costs host time.
 
-    The launcher must allocate its results and change no argument. It is its own shape function, because
-    nothing launches on tensors without data.
+    The launcher must allocate its results and change no argument, or else have a name that ends in an underscore,
+    change its first argument and return nothing. It is its own shape function, because nothing launches on tensors
+    without data.
     """
-    op = torch.library.custom_op(f"mlmfast::{launcher.__name__.lstrip('_')}", launcher, mutates_args=())
+    changed = launcher.__code__.co_varnames[:1] if launcher.__name__.endswith("_") else ()
+    op = torch.library.custom_op(f"mlmfast::{launcher.__name__.strip('_')}", launcher, mutates_args=changed)
     op.register_fake(launcher)
 
     @functools.wraps(launcher)

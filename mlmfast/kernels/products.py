@@ -39,6 +39,8 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torc
         with torch.autocast("cpu", enabled=False):
             bias = None if bias is None else bias.contiguous()
             return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+    if dtype == left.dtype and not torch._C._is_any_autocast_enabled():
+        return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
     output = left.new_empty((left.shape[0], right.shape[1]), dtype=dtype)
     if bias is not None:
         return torch.addmm(bias, left, right, out=output)
@@ -51,7 +53,11 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torc
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """total += left @ right, where `total` may be fp32 beside 16-bit factors."""
-    if total.dtype != left.dtype and left.is_cuda:
+    if total.dtype == left.dtype:
+        return total.addmm_(left, right)
+    if torch.compiler.is_dynamo_compiling():  # torch 2.11 cannot trace `addmm(out_dtype=)`.
+        return total.add_(product(left, right, None, total.dtype))
+    if left.is_cuda or left.is_meta:
         return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     return total.addmm_(left.to(total.dtype), right.to(total.dtype))
 

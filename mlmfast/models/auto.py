@@ -1,7 +1,7 @@
 """`optimize`, and the Auto classes that call it."""
 
 import warnings
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import transformers
 from torch import nn
@@ -39,28 +39,51 @@ def optimize(module: AnyModule) -> AnyModule:
 
 
 class _Auto:
-    _stock_name: ClassVar[str]
+    @classmethod
+    def _stock(cls) -> Any:
+        """The class of the same name in transformers, which a user's subclass of ours leads to as well."""
+        return getattr(transformers, next(own for own in cls.__mro__ if own.__module__ == __name__).__name__)
 
     @classmethod
     def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
         """transformers' `from_pretrained`, then `optimize`."""
-        loaded = getattr(transformers, cls._stock_name).from_pretrained(*args, **kwargs)
+        loaded = cls._stock().from_pretrained(*args, **kwargs)
         optimize(loaded[0] if isinstance(loaded, tuple) else loaded)  # `output_loading_info` makes it a tuple.
         return loaded
 
     @classmethod
     def from_config(cls, *args: Any, **kwargs: Any) -> Any:
         """transformers' `from_config`, then `optimize`."""
-        return optimize(getattr(transformers, cls._stock_name).from_config(*args, **kwargs))
+        return optimize(cls._stock().from_config(*args, **kwargs))
 
 
 class AutoModel(_Auto):
     """Loads the bare encoder."""
 
-    _stock_name = "AutoModel"
-
 
 class AutoModelForMaskedLM(_Auto):
     """Loads the encoder with its masked-language-model head."""
 
-    _stock_name = "AutoModelForMaskedLM"
+
+class AutoModelForPreTraining(_Auto):
+    """Loads BERT with its masked-language-model and next-sentence heads."""
+
+
+class AutoModelForNextSentencePrediction(_Auto):
+    """Loads BERT with its next-sentence head."""
+
+
+class AutoModelForSequenceClassification(_Auto):
+    """Loads the encoder with a head that classifies or scores a text or a pair."""
+
+
+class AutoModelForTokenClassification(_Auto):
+    """Loads the encoder with a head that tags each token."""
+
+
+class AutoModelForQuestionAnswering(_Auto):
+    """Loads the encoder with a head that finds an answer's start and end."""
+
+
+class AutoModelForMultipleChoice(_Auto):
+    """Loads the encoder with a head that picks one of several texts."""

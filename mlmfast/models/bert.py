@@ -1,27 +1,30 @@
-"""Where BERT keeps its modules."""
+"""Where BERT keeps its modules. RoBERTa's layers are the same under other names."""
 
+from types import ModuleType
 from typing import Any
 
 from torch import nn
+from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 from transformers.models.bert import modeling_bert as stock
 
-from mlmfast.models.family import EmbeddingParts, Family, HeadParts, LayerParts, active_rate
+from mlmfast.models.family import EmbeddingParts, Family, Head, HeadParts, PostNormParts, Task, active_rate
 
 
-def _embedding_parts(embeddings: Any) -> EmbeddingParts:
+def embedding_parts(embeddings: Any, first_position: int = 0) -> EmbeddingParts:
     return EmbeddingParts(
         words=embeddings.word_embeddings,
         types=embeddings.token_type_embeddings,
         positions=embeddings.position_embeddings,
         norm=embeddings.LayerNorm,
         dropout_rate=active_rate(embeddings.dropout),
+        first_position=first_position,
     )
 
 
-def _layer_parts(layer: Any) -> LayerParts:
+def _layer_parts(layer: Any) -> PostNormParts:
     attention, first, middle, second = layer.attention.self, layer.attention.output, layer.intermediate, layer.output
     attention_rate = attention.dropout.p if attention.training else 0.0  # Stock never calls this Dropout.
-    return LayerParts(
+    return PostNormParts(
         query=attention.query,
         key=attention.key,
         value=attention.value,
@@ -37,42 +40,62 @@ def _layer_parts(layer: Any) -> LayerParts:
     )
 
 
-def _head_parts(masked_lm: Any) -> HeadParts:
-    transform = masked_lm.cls.predictions.transform
-    return HeadParts(
-        transform.dense, transform.transform_act_fn, transform.LayerNorm, masked_lm.cls.predictions.decoder
+def _head_parts(model: Any) -> HeadParts:
+    transform = model.cls.predictions.transform
+    return HeadParts(transform.dense, transform.transform_act_fn, transform.LayerNorm, model.cls.predictions.decoder)
+
+
+def family_like_bert(module: ModuleType, prefix: str, **differences: Any) -> Family:
+    def named(suffix: str) -> type[nn.Module]:
+        return getattr(module, prefix + suffix)
+
+    return Family(
+        base_class=named("Model"),
+        embeddings_class=named("Embeddings"),
+        layer_class=named("Layer"),
+        output_class=BaseModelOutputWithPoolingAndCrossAttentions,
+        bypassed_in_base={
+            "embeddings.LayerNorm": nn.LayerNorm,
+            "embeddings.dropout": nn.Dropout,
+            "encoder": named("Encoder"),
+        },
+        bypassed_in_layer={
+            "attention": named("Attention"),
+            "attention.self": named("SelfAttention"),
+            "attention.output": named("SelfOutput"),
+            "attention.output.dropout": nn.Dropout,
+            "attention.output.LayerNorm": nn.LayerNorm,
+            "intermediate": named("Intermediate"),
+            "output": named("Output"),
+            "output.dropout": nn.Dropout,
+            "output.LayerNorm": nn.LayerNorm,
+        },
+        layers=lambda base: base.encoder.layer,
+        layer_parts=_layer_parts,
+        **differences,
     )
 
 
-FAMILY = Family(
-    base_class=stock.BertModel,
-    embeddings_class=stock.BertEmbeddings,
-    layer_class=stock.BertLayer,
-    masked_lm_class=stock.BertForMaskedLM,
-    bypassed_in_base={
-        "embeddings.LayerNorm": nn.LayerNorm,
-        "embeddings.dropout": nn.Dropout,
-        "encoder": stock.BertEncoder,
+_POOLER = {"bert.pooler": stock.BertPooler}
+_PREDICTIONS = {
+    "cls": (stock.BertOnlyMLMHead, stock.BertPreTrainingHeads),
+    "cls.predictions": stock.BertLMPredictionHead,
+    "cls.predictions.transform": stock.BertPredictionHeadTransform,
+    "cls.predictions.transform.LayerNorm": nn.LayerNorm,
+}
+
+FAMILY = family_like_bert(
+    stock,
+    "Bert",
+    heads={
+        stock.BertForMaskedLM: Head(Task.MASKED_LM, _PREDICTIONS),
+        stock.BertForPreTraining: Head(Task.PRE_TRAINING, _PREDICTIONS | _POOLER),
+        stock.BertForNextSentencePrediction: Head(Task.SEQUENCES, _POOLER),
+        stock.BertForSequenceClassification: Head(Task.SEQUENCES, _POOLER),
+        stock.BertForMultipleChoice: Head(Task.CHOICES, _POOLER),
+        stock.BertForTokenClassification: Head(Task.TOKENS),
+        stock.BertForQuestionAnswering: Head(Task.ANSWERS),
     },
-    bypassed_in_layer={
-        "attention": stock.BertAttention,
-        "attention.self": stock.BertSelfAttention,
-        "attention.output": stock.BertSelfOutput,
-        "attention.output.dropout": nn.Dropout,
-        "attention.output.LayerNorm": nn.LayerNorm,
-        "intermediate": stock.BertIntermediate,
-        "output": stock.BertOutput,
-        "output.dropout": nn.Dropout,
-        "output.LayerNorm": nn.LayerNorm,
-    },
-    bypassed_in_masked_lm={
-        "cls": stock.BertOnlyMLMHead,
-        "cls.predictions": stock.BertLMPredictionHead,
-        "cls.predictions.transform": stock.BertPredictionHeadTransform,
-        "cls.predictions.transform.LayerNorm": nn.LayerNorm,
-    },
-    layers=lambda base: base.encoder.layer,
-    embedding_parts=_embedding_parts,
-    layer_parts=_layer_parts,
+    embedding_parts=embedding_parts,
     head_parts=_head_parts,
 )

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mlmfast.models.batch import Batch
-from mlmfast.models.layer import norm_of
 from mlmfast.models.stock_path import is_plain
-from mlmfast.ops.backend import compute_dtype
+from mlmfast.models.submodules import norm_of
+from mlmfast.ops.backend import autocast_dtype, compute_dtype
 
 
 def forward(self: Any, *args: Any, packed_batch: Batch | None = None, **kwargs: Any) -> Tensor:
@@ -16,13 +17,16 @@ def forward(self: Any, *args: Any, packed_batch: Batch | None = None, **kwargs: 
     batch, packed, parts = packed_batch, packed_batch.packed, self._family.embedding_parts(self)
     embedded = batch.inputs_embeds
     words = _lookup(parts.words, packed.packed_ids) if embedded is None else (batch.pack(embedded), None, None)
-    lookups = words, _lookup(parts.types, packed.packed_types), _lookup(parts.positions, packed.packed_positions)
+    others = (parts.types, packed.packed_types), (parts.positions, packed.packed_positions)
+    lookups = [words, *(_lookup(module, ids) for module, ids in others if module is not None)]
     tables, ids, padding_ids = [own[0] for own in lookups], [own[1] for own in lookups], [own[2] for own in lookups]
     norm = norm_of(parts.norm)
     for table in tables:
         if table.shape[1:] != norm.gain.shape:
             raise ValueError(f"an embedding table has shape {list(table.shape)}, but the width is {len(norm.gain)}")
     dtype = compute_dtype(norm.gain.device, norm.gain.dtype)
+    if self._family.pre_norm and autocast_dtype(norm.gain.device) is not None:  # This starts the residual stream.
+        dtype = torch.promote_types(dtype, torch.float32)
     return batch.backend.embeddings(tables, ids, padding_ids, norm, batch.dropout(0, parts.dropout_rate), dtype)
 
 

@@ -1,21 +1,16 @@
-"""The forward pass of one encoder layer, on packed rows."""
+"""The forward pass of one encoder layer, on packed rows: post-norm as in BERT, or pre-norm as in ModernBERT."""
 
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import activations
 
-from mlmfast.kernels.products import suits_onednn
 from mlmfast.models.batch import Batch
-from mlmfast.models.family import LayerParts
+from mlmfast.models.family import PostNormParts, PreNormParts
 from mlmfast.models.stock_path import is_plain
-from mlmfast.ops.arguments import LayerPlan, LayerWeights, Norm
-from mlmfast.ops.backend import autocast_dtype, compute_dtype
-from mlmfast.ops.linear import Linear
-
-# The activations that the GELU kernel computes, and whether each is the tanh form.
-_GELUS = {activations.GELUActivation: False, activations.NewGELUActivation: True, activations.GELUTanh: True}
+from mlmfast.models.submodules import activate, gelu_form, norm_of, project
+from mlmfast.ops.arguments import Dropout, LayerPlan, LayerWeights, PreNormWeights, Rotation, RowMap
+from mlmfast.ops.backend import compute_dtype
 
 
 def forward(
@@ -24,69 +19,104 @@ def forward(
     *args: Any,
     packed_batch: Batch | None = None,
     depth: int = 0,
-    labelled_only: bool = False,
+    selected_only: bool = False,
+    rotations: dict[str, Rotation] | None = None,
     **kwargs: Any,
 ) -> Tensor:
-    """With `labelled_only`, the result has only the labelled rows, though every row still gives a key and a value."""
+    """With `selected_only`, the result has only the selected rows, though every row still gives a key and a value."""
     if packed_batch is None:
         return self._stock_class.forward(self, hidden_states, *args, **kwargs)
     batch, parts = packed_batch, self._family.layer_parts(self)
-    tanh = _gelu_form(parts.activation)
+    tanh, sequences = gelu_form(parts.activation), batch.selected_rows if selected_only else batch.every_row
+    if rotations is not None and batch.is_cut_by(parts.window):
+        sequences = batch.every_row._replace(window=parts.window)
     plan = LayerPlan(
-        batch.labelled_rows if labelled_only else batch.every_row,
-        batch.selection if labelled_only else None,
+        sequences,
+        batch.selection if selected_only else None,
         parts.head_dim,
         parts.scale,
         bool(tanh),
-        parts.first_norm.eps,
+        0.0 if parts.first_norm is None else parts.first_norm.eps,
         parts.second_norm.eps,
-        *(batch.dropout(1 + 3 * depth + site, rate) for site, rate in enumerate(parts.dropout_rates)),
+        *[batch.dropout(1 + 3 * depth + site, rate) for site, rate in enumerate(parts.dropout_rates)],
     )
-    linears = (parts.query, parts.key, parts.value, parts.out, parts.up, parts.down)
-    if batch.backend.NAME == "triton" and tanh is not None and all(is_plain(linear, nn.Linear) for linear in linears):
-        return batch.backend.fused_layer(hidden_states, plan, _weights(parts))
-    return _through_submodules(batch.backend, hidden_states, plan, parts)
+    fusable = batch.backend.NAME == "triton" and tanh is not None
+    if rotations is None:
+        weights = _post_norm_weights(parts) if fusable else None
+        if weights is None:
+            return _post_norm(batch.backend, hidden_states, plan, parts)
+        return batch.backend.fused_layer(hidden_states, plan, weights)
+    rotation, pre_norm_weights = rotations[parts.rotation], _pre_norm_weights(parts) if fusable else None
+    if pre_norm_weights is None:
+        return _pre_norm(batch.backend, hidden_states, plan, rotation, parts)
+    dtype = compute_dtype(hidden_states.device, pre_norm_weights.qkv.dtype)
+    return batch.backend.fused_pre_norm_layer(hidden_states, plan, rotation, dtype, pre_norm_weights)
 
 
-def norm_of(module: nn.LayerNorm) -> Norm:
-    return Norm(module.weight, module.bias, module.eps)
-
-
-def activate(backend: ModuleType, activation: Any, values: Tensor) -> Tensor:
-    tanh = _gelu_form(activation)
-    return activation(values) if tanh is None else backend.bias_gelu(values, None, tanh)
-
-
-def _gelu_form(activation: Any) -> bool | None:
-    return _GELUS[type(activation)] if type(activation) in _GELUS and is_plain(activation, type(activation)) else None
-
-
-def _weights(parts: LayerParts) -> LayerWeights:
-    return LayerWeights(
-        *(parts.query.weight, parts.key.weight, parts.value.weight, parts.query.bias, parts.key.bias, parts.value.bias),
-        *(parts.out.weight, parts.up.weight, parts.down.weight, parts.up.bias),
-        *(parts.first_norm.weight, parts.first_norm.bias, parts.out.bias),
-        *(parts.second_norm.weight, parts.second_norm.bias, parts.down.bias),
+def _post_norm_weights(parts: PostNormParts) -> LayerWeights | None:
+    """None unless the modules are plain and have all their biases, as the fused layer needs."""
+    query, key, value, out, up, down = linears = parts[:6]
+    if not all(is_plain(linear, nn.Linear) for linear in linears):
+        return None
+    weights = LayerWeights(
+        *(query.weight, key.weight, value.weight, query.bias, key.bias, value.bias),
+        *(out.weight, up.weight, down.weight, up.bias),
+        *(parts.first_norm.weight, parts.first_norm.bias, out.bias),
+        *(parts.second_norm.weight, parts.second_norm.bias, down.bias),
     )
+    return None if any(weight is None for weight in weights) else weights
 
 
-def _project(module: Any, values: Tensor) -> Tensor:
-    if is_plain(module, nn.Linear) and autocast_dtype(values.device) is None and suits_onednn(values, module.weight.T):
-        return Linear.apply(values, module.weight, module.bias)
-    return module(values)
+def _pre_norm_weights(parts: PreNormParts) -> PreNormWeights | None:
+    """None unless the modules are plain and have no biases, as in every published ModernBERT."""
+    qkv, out, up, down = linears = parts[:4]
+    if not all(is_plain(linear, nn.Linear) for linear in linears):
+        return None
+    if any(
+        module is not None and module.bias is not None for module in (*linears, parts.first_norm, parts.second_norm)
+    ):
+        return None
+    first_gain = None if parts.first_norm is None else parts.first_norm.weight
+    return PreNormWeights(qkv.weight, out.weight, up.weight, down.weight, first_gain, parts.second_norm.weight)
 
 
-def _through_submodules(backend: ModuleType, hidden: Tensor, plan: LayerPlan, parts: LayerParts) -> Tensor:
+def _kept(backend: ModuleType, values: Tensor, rows: RowMap | None) -> Tensor:
+    return values if rows is None else backend.gather(values, rows, values.dtype)
+
+
+def _post_norm(backend: ModuleType, hidden: Tensor, plan: LayerPlan, parts: PostNormParts) -> Tensor:
     """Calls each linear module, so it may be an adapter or quantised. The backend does the work between them."""
-    own = hidden if plan.kept_rows is None else backend.gather(hidden, plan.kept_rows, hidden.dtype)
+    own = _kept(backend, hidden, plan.kept_rows)
     q, k, v = (
         x.unflatten(1, (-1, plan.head_dim))
-        for x in (_project(parts.query, own), _project(parts.key, hidden), _project(parts.value, hidden))
+        for x in (project(parts.query, own), project(parts.key, hidden), project(parts.value, hidden))
     )
     q, k, v = (x.to(compute_dtype(q.device, q.dtype)) for x in (q, k, v))  # An adapter may return another dtype.
     context = backend.attention(q, k, v, plan.sequences, plan.scale, plan.attention_dropout).flatten(1)
-    middle = backend.residual_norm(_project(parts.out, context), own, norm_of(parts.first_norm), plan.first_dropout)
-    activated = activate(backend, parts.activation, _project(parts.up, middle))
+    middle = backend.residual_norm(project(parts.out, context), own, norm_of(parts.first_norm), plan.first_dropout)
+    activated = activate(backend, parts.activation, project(parts.up, middle))
     return backend.residual_norm(
-        _project(parts.down, activated), middle, norm_of(parts.second_norm), plan.second_dropout
+        project(parts.down, activated), middle, norm_of(parts.second_norm), plan.second_dropout
     )
+
+
+def _pre_norm(backend: ModuleType, stream: Tensor, plan: LayerPlan, rotation: Rotation, parts: PreNormParts) -> Tensor:
+    """Calls each linear module, as `_post_norm` does."""
+    first, (query_rows, context_rows) = stream, plan.selections
+    if parts.first_norm is not None:
+        first = backend.residual_norm(stream, None, norm_of(parts.first_norm), Dropout())
+    projected = project(parts.qkv, first.to(parts.second_norm.weight.dtype))
+    projected = projected.to(compute_dtype(projected.device, projected.dtype))
+    q, k, v = backend.rotate(projected.unflatten(1, (3, -1, plan.head_dim)), rotation)
+    q = _kept(backend, q.flatten(1), query_rows).unflatten(1, q.shape[1:])
+    context = backend.attention(q, k, v, plan.sequences, plan.scale, plan.attention_dropout).flatten(1)
+    attended = project(parts.out, _kept(backend, context, context_rows))
+    stream = _kept(backend, stream, plan.kept_rows)
+    second, stream = backend.pre_norm(attended, stream, norm_of(parts.second_norm), plan.first_dropout)
+    expanded = project(parts.up, second)
+    if gelu_form(parts.activation) is None:
+        inputs, gates = expanded.chunk(2, dim=1)
+        activated = nn.functional.dropout(parts.activation(inputs) * gates, plan.second_dropout.rate)
+    else:
+        activated = backend.gated_gelu(expanded, plan.tanh, plan.second_dropout)
+    return stream + project(parts.down, activated)

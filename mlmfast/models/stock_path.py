@@ -1,5 +1,6 @@
 """Deciding what the packed path may skip, and when a whole call must run transformers' own code instead."""
 
+import logging
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -9,13 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
-from mlmfast.models.family import Bypassed
+from mlmfast.models.family import Expected
 from mlmfast.ops.packed_attention import MAX_HEAD_DIM
 
 # Hooks that only observe, and lose nothing if their module is skipped.
 _PASSIVE_HOOK_HOMES = ("transformers.utils.output_capturing", "torch.utils.module_tracker")
 _EXACT_ATTENTION = (None, "eager", "sdpa", "flex_attention", *(f"flash_attention_{version}" for version in (2, 3, 4)))
 _warned: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+_log = logging.getLogger("mlmfast")
+# FSDP's first version and torch's activation checkpointing wrap a module, and pass their call on to it.
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+PADDING_IS_POOLED = "it pools the first position, which is padding here"
 
 
 @torch.compiler.assume_constant_result  # So it runs while a graph is traced, and does not split the graph.
@@ -31,7 +36,13 @@ def warn_once(model: nn.Module, message: str) -> None:
         _warn(message)
 
 
+def log_path(message: str, *values: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        _log.debug(message, *values)
+
+
 def warn_of_stock_path(model: nn.Module, reason: str, packed_input: bool = False) -> None:
+    log_path("stock path, because %s", reason)
     danger = ". It may let packed sequences attend to each other" if packed_input else ""
     warn_once(model, f"running transformers' own forward pass, because {reason}{danger}")
 
@@ -47,8 +58,10 @@ def is_fast(module: nn.Module) -> bool:
 
 
 def _hooks(module: nn.Module) -> list[Any]:
+    if not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks):
+        return []
     kinds = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return _active([hook for kind in kinds for hook in kind.values()]) if any(kinds) else []
+    return _active([hook for kind in kinds for hook in kind.values()])
 
 
 def _active(hooks: Iterable[Any]) -> list[Any]:
@@ -72,30 +85,41 @@ def is_plain(module: nn.Module, stock: Any) -> bool:
     """Whether skipping the module's call, and reading its parameters instead, changes nothing."""
     if type(module) is not stock or "forward" in module.__dict__ or _hooks(module):
         return False
-    return all(type(parameter) in (nn.Parameter, Tensor) for parameter in module._parameters.values())
+    return all(own is None or type(own) in (nn.Parameter, Tensor) for own in module._parameters.values())
 
 
-def _replaced(root: Any, bypassed: Bypassed) -> str | None:
-    for path, stock in bypassed.items():
+def unwrapped(module: Any) -> Any:
+    for name in _WRAPPED:
+        if name in module._modules:
+            return unwrapped(module._modules[name])
+    return module
+
+
+def replaced(root: Any, expected: Expected) -> str | None:
+    """Which of the expected submodules would do something that stock's does not, if any."""
+    for path, stock in expected.items():
         module = root
         for name in path.split("."):
             module = module._modules.get(name)
+        if type(module).__module__.startswith("peft.") and hasattr(module, "modules_to_save"):  # a trained copy
+            module = module.original_module if path == "classifier" else module
+        kind, attributes = type(module), getattr(module, "__dict__", {})
         # FSDP leaves sharded parameters in a norm until its layer is entered, so their type says nothing here.
-        if type(module) is not stock or "forward" in module.__dict__ or _hooks(module):
+        if kind not in (stock if type(stock) is tuple else (stock,)) or "forward" in attributes or _hooks(module):
             return f"its module {path} is replaced, wrapped or hooked"
-        if module.__dict__.get("is_causal"):
+        if attributes.get("is_causal"):
             return f"its module {path} is causal"
-        if stock is nn.LayerNorm and module.bias is None:
-            return f"its module {path} has no bias"
+        if kind is nn.LayerNorm and not module.elementwise_affine:
+            return f"its module {path} has no weight"
     return None
 
 
-def _hooked(root: nn.Module) -> str | None:
-    pending: list[Any] = [root]
-    for module in pending:
-        if has_user_hook(module):
-            return f"a hook on its {type(module).__name__} expects padded tensors"
-        pending += [child for child in module._modules.values() if child is not None]
+def _hooked(roots: list[Any]) -> str | None:
+    for module in roots:  # The list grows by each module's children.
+        if module is not None:
+            if _hooks(module) and has_user_hook(module):
+                return f"a hook on its {type(module).__name__} expects padded tensors"
+            roots.extend(module._modules.values())
     return None
 
 
@@ -104,52 +128,48 @@ def _own_forward(module: Any) -> bool:
     return is_fast(module) and "forward" not in module.__dict__
 
 
-def call_obstacle(base: Any, attention_mask: Any, extras: Iterable[Any], options: dict[str, Any]) -> str | None:
-    """Why the packed path cannot serve this call, if it cannot. `extras` are arguments that only a decoder uses."""
+def _call_obstacle(config: Any, call: dict[str, Any]) -> str | None:
     if torch.jit.is_tracing() or _is_exporting() or torch._C._are_functorch_transforms_active():
         return "the call is being traced or transformed, which would fix this batch's packing"
-    extras = [*extras, options.get("past_key_values"), options.get("cache")]
-    if base.config.is_decoder or any(extra is not None and not isinstance(extra, bool) for extra in extras):
+    extras = ("encoder_hidden_states", "encoder_attention_mask", "past_key_values", "cache")
+    if getattr(config, "is_decoder", False) or any(call.get(name) is not None for name in extras):
         return "it is used as a decoder, or with a cache"
-    if options.get("is_causal") or getattr(base.config, "is_causal", False):
+    if call.get("is_causal") or getattr(config, "is_causal", False):
         return "is_causal is set"
-    if base.config._attn_implementation not in _EXACT_ATTENTION:
-        return f"its attention is {base.config._attn_implementation!r}, which may compute something else"
-    if options.get("output_attentions", base.config.output_attentions):
+    if config._attn_implementation not in _EXACT_ATTENTION:
+        return f"its attention is {config._attn_implementation!r}, which may compute something else"
+    if call.get("output_attentions", config.output_attentions):
         return "output_attentions needs the attention matrices"
-    if attention_mask is not None and not (isinstance(attention_mask, Tensor) and attention_mask.ndim == 2):
+    mask = call.get("attention_mask")
+    if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
         return "attention_mask is not a [batch, length] tensor"
+    if config.hidden_size // config.num_attention_heads > MAX_HEAD_DIM:
+        return f"its heads are wider than {MAX_HEAD_DIM}"
+    if _active([*torch_modules._global_forward_hooks.values(), *torch_modules._global_forward_pre_hooks.values()]):
+        return "a global module hook expects padded tensors"
     return None
 
 
-def encoder_obstacle(base: Any) -> str | None:
-    """Why the packed path cannot serve this encoder as it is now, if it cannot."""
+def encoder_obstacle(base: Any, call: dict[str, Any]) -> str | None:
+    """Why the packed path cannot serve this call of the encoder as it is now, if it cannot."""
     family = base._family
-    if _active([*torch_modules._global_forward_hooks.values(), *torch_modules._global_forward_pre_hooks.values()]):
-        return "a global module hook expects padded tensors"
-    reason = _replaced(base, family.bypassed_in_base)
+    if not _own_forward(base.embeddings):
+        return "its embeddings are replaced or wrapped"
+    reason = _call_obstacle(base.config, call) or replaced(base, family.bypassed_in_base) or family.obstacle(base, call)
     if reason is not None:
         return reason
-    layers = family.layers(base)
-    if not all(_own_forward(module) for module in (base.embeddings, *layers)):
-        return "its embeddings or one of its layers is replaced or wrapped"
-    if base.config.hidden_size // base.config.num_attention_heads > MAX_HEAD_DIM:
-        return f"its heads are wider than {MAX_HEAD_DIM}"
-    for layer in layers:
-        reason = reason or _replaced(layer, family.bypassed_in_layer)
-    for name, child in base._modules.items():
-        if name != "pooler" and child is not None:  # The pooler is called with stock's shapes.
-            reason = reason or _hooked(child)
-    return reason
+    for layer in map(unwrapped, family.layers(base)):
+        reason = replaced(layer, family.bypassed_in_layer) if _own_forward(layer) else "a layer is replaced or wrapped"
+        if reason is not None:
+            return reason
+    return _hooked([child for name, child in base._modules.items() if name != "pooler"])  # That gets stock's shapes.
 
 
-def head_obstacle(model: Any) -> str | None:
-    """Why a masked-LM head cannot take packed rows from its encoder, if it cannot."""
+def head_obstacle(model: Any, call: dict[str, Any], takes_rows: bool = False) -> str | None:
+    """Why a head cannot hand its encoder a packed call, or with `takes_rows` take packed rows back, if it cannot."""
     base = model.base_model
     if not _own_forward(base) or has_user_hook(base):
         return "its encoder is replaced, wrapped or hooked"
-    reason = _replaced(model, model._family.bypassed_in_masked_lm)
-    for child in model._modules.values():
-        if child is not base and child is not None:
-            reason = reason or _hooked(child)
-    return reason
+    if not takes_rows:
+        return model._family.obstacle(model, call)
+    return replaced(model, model._head.expected) or _hooked([own for own in model._modules.values() if own is not base])

@@ -6,32 +6,72 @@ with a name of its own would leak that name into saved configs, and transformers
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from mlmfast.models import bert, embeddings, encoder, layer, masked_lm
+from mlmfast.models import (
+    bert,
+    distilbert,
+    embeddings,
+    encoder,
+    heads,
+    layer,
+    masked_lm,
+    modernbert,
+    roberta,
+    xlm_roberta,
+)
+from mlmfast.models.batch import Call
+from mlmfast.models.family import Family, Task
 
-FAMILIES = (bert.FAMILY,)
+FAMILIES = (bert.FAMILY, roberta.FAMILY, xlm_roberta.FAMILY, distilbert.FAMILY, modernbert.FAMILY)
+_FORWARDS = {
+    Task.MASKED_LM: masked_lm.forward,
+    Task.PRE_TRAINING: masked_lm.pre_training_forward,
+    Task.SEQUENCES: heads.pooled_forward,
+    Task.CHOICES: heads.pooled_forward,
+    Task.TOKENS: heads.token_forward,
+    Task.ANSWERS: heads.answer_forward,
+}
 
 
 @functools.cache
 def fast_class(stock: type[nn.Module]) -> type[nn.Module] | None:
     """The class to swap in for `stock`, or None if it is not one whose forward pass we know."""
     for family in FAMILIES:
-        # A subclass of a model keeps a forward of its own. One of a layer could change any part, and is left alone.
-        for known, forward, subclasses in (
-            (family.base_class, encoder.forward, True),
-            (family.masked_lm_class, masked_lm.forward, True),
-            (family.embeddings_class, embeddings.forward, False),
-            (family.layer_class, layer.forward, False),
-        ):
-            inherits = subclasses and issubclass(stock, known)
-            if stock is known or (inherits and inspect.unwrap(stock.forward) is inspect.unwrap(known.forward)):
-                names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-                ours = {"forward": forward, "__reduce_ex__": _reduce, "_stock_class": stock, "_family": family}
-                return type(stock.__name__, (stock,), names | ours)
+        members = _members(stock, family)
+        if members is not None:
+            names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
+            ours = {"__reduce_ex__": _reduce, "_stock_class": stock, "_family": family}
+            return type(stock.__name__, (stock,), names | ours | members)
     return None
+
+
+def _members(stock: type[nn.Module], family: Family) -> dict[str, Any] | None:
+    """A subclass of a model keeps a forward of its own. One of a layer could change any part, and is left alone."""
+    if stock in (family.embeddings_class, family.layer_class):
+        return {"forward": layer.forward if stock is family.layer_class else embeddings.forward}
+    for known, head in ((family.base_class, None), *family.heads.items()):
+        if issubclass(stock, known) and inspect.unwrap(stock.forward) is inspect.unwrap(known.forward):
+            ours = encoder.forward if head is None else _FORWARDS[head.task]
+            return {"forward": _with_signature(ours, inspect.signature(stock.forward)), "_head": head}
+    return None
+
+
+def _with_signature(ours: Callable[[Any, Call], Any], signature: inspect.Signature) -> Callable[..., Any]:
+    """Families order their arguments differently, and Trainer, PEFT and pipelines read which ones there are."""
+    names = [name for name, own in signature.parameters.items() if own.kind is own.POSITIONAL_OR_KEYWORD][1:]
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = dict(zip(names, args, strict=False)) | kwargs
+        if len(call) != len(args) + len(kwargs):
+            signature.bind(self, *args, **kwargs)  # It raises what Python would.
+        return ours(self, call)
+
+    forward.__signature__, forward.__doc__ = signature, ours.__doc__  # type: ignore[attr-defined]
+    return forward
 
 
 def _reduce(module: Any, protocol: int) -> Any:

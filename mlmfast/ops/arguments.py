@@ -34,8 +34,15 @@ class RowMap(NamedTuple):
 
 class Norm(NamedTuple):
     gain: Tensor
-    shift: Tensor
+    shift: Tensor | None
     eps: float
+
+
+class Rotation(NamedTuple):
+    """[rows, head_dim] each, with two equal halves."""
+
+    cos: Tensor
+    sin: Tensor
 
 
 class LayerWeights(NamedTuple):
@@ -59,6 +66,17 @@ class LayerWeights(NamedTuple):
     down_bias: Tensor
 
 
+class PreNormWeights(NamedTuple):
+    """The parameters of a pre-norm layer without biases."""
+
+    qkv: Tensor
+    out: Tensor
+    up: Tensor
+    down: Tensor
+    first_gain: Tensor | None
+    second_gain: Tensor
+
+
 class LayerPlan(NamedTuple):
     """Everything else that one call of a layer needs."""
 
@@ -72,6 +90,11 @@ class LayerPlan(NamedTuple):
     attention_dropout: Dropout
     first_dropout: Dropout
     second_dropout: Dropout
+
+    @property
+    def selections(self) -> tuple[RowMap | None, RowMap | None]:
+        """The rows kept before attention and after it. A window needs every query in its place."""
+        return (self.kept_rows, None) if self.sequences.window is None else (None, self.kept_rows)
 
 
 def draw_seed(device: torch.device) -> Tensor:

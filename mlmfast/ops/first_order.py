@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Backward = Callable[[Any, Tensor], Any]
+Backward = Callable[..., Any]
 
 
 def first_order(backward: Backward) -> Backward:
     """torch's `once_differentiable` lets some gradients of gradients through, silently incomplete."""
 
-    def checked(ctx: Any, upstream: Tensor) -> Any:
+    def checked(ctx: Any, *upstream: Tensor) -> Any:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise RuntimeError("mlmfast has no second-order gradients: use a stock model with create_graph=True")
-        return backward(ctx, upstream)
+        return backward(ctx, *upstream)
 
     return checked

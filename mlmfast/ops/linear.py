@@ -11,7 +11,7 @@ from mlmfast.ops.first_order import first_order
 
 class Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(values if weight.requires_grad else None, weight)
         return product(values, weight.T, bias)
 

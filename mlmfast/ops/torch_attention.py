@@ -10,6 +10,8 @@ from mlmfast.ops.arguments import Dropout, Sequences
 from mlmfast.ops.torch_dropout import drop
 from mlmfast.reference.attention import within_window
 
+_BAND_QUERIES = 64
+
 
 def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, dropout: Dropout) -> Tensor:
     """On the CPU, padding costs more than a call for each length. Elsewhere, reading the lengths does."""
@@ -33,17 +35,33 @@ def _by_length(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: flo
         )
         if keys < rows:
             own_k, own_v = own_k[:, :, :keys], own_v[:, :, :keys]
-        mask = None if sequences.window is None else within_window(queries, keys, sequences.window, q.device)
-        if queries and keys > 1 and not dropout.rate:
-            output = F.scaled_dot_product_attention(own_q, own_k, own_v, mask, scale=scale)
+        window = sequences.window
+        if window is not None and keys > 2 * (_BAND_QUERIES + 2 * window):
+            output = _banded(own_q, own_k, own_v, window, scale, dropout.rate)
         else:
-            output = _written_out(own_q, own_k, own_v, mask, scale, dropout.rate)
+            mask = None if window is None or window >= queries else within_window(queries, keys, window, q.device)
+            output = _rectangular(own_q, own_k, own_v, mask, scale, dropout.rate)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat([*outputs, torch.zeros_like(tail)])
 
 
-def _written_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, rate: float) -> Tensor:
-    """For what torch's fused CPU kernel lacks: dropout, empty tensors, and a gradient of exactly 0 with one key."""
+def _banded(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float, rate: float) -> Tensor:
+    """Each block of queries meets only the keys within its reach, so the cost is linear in the length."""
+    queries, keys, reach = q.shape[2], k.shape[2], _BAND_QUERIES + 2 * window
+    length = queries + -queries % _BAND_QUERIES
+    blocks = F.pad(q, (0, 0, 0, length - queries)).flatten(0, 1).unflatten(1, (-1, _BAND_QUERIES))
+    margins = (window, length + window - keys)
+    k, v = (F.pad(x, (0, 0, *margins)).flatten(0, 1).unfold(1, reach, _BAND_QUERIES).mT for x in (k, v))
+    is_key = F.pad(q.new_ones(keys, dtype=torch.bool), margins).unfold(0, reach, _BAND_QUERIES)
+    band = q.new_ones((_BAND_QUERIES, reach), dtype=torch.bool).triu().tril(2 * window)
+    output = _rectangular(blocks, k, v, band & is_key[None, :, None], scale, rate)
+    return output.flatten(1, 2)[:, :queries].unflatten(0, q.shape[:2])
+
+
+def _rectangular(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, rate: float) -> Tensor:
+    if q.shape[2] and k.shape[2] > 1 and not rate:
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    # torch's fused CPU kernel lacks dropout, empty tensors, and a gradient of exactly 0 with one key.
     wide = torch.promote_types(q.dtype, torch.float32)
     scores = (q.to(wide) * scale) @ k.to(wide).mT
     weights = (
@@ -60,8 +78,8 @@ def _padded(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float,
     queries, keys = max(1, min(sequences.max_seqlen_q, q.shape[0])), max(1, min(sequences.max_seqlen_k, k.shape[0]))
     key_counts = cu_k.diff() if sequences.seqused_k is None else sequences.seqused_k
     # With one key the scores do not matter. Zeros in place of those queries make their gradients exactly 0.
-    own_q, _ = _pad(q, cu_q, torch.where(key_counts > 1, cu_q.diff(), 0), queries)
-    (own_k, is_key), (own_v, _) = _pad(k, cu_k, key_counts, keys), _pad(v, cu_k, key_counts, keys)
+    _, own_q = _pad(cu_q, torch.where(key_counts > 1, cu_q.diff(), 0), queries, q)
+    is_key, own_k, own_v = _pad(cu_k, key_counts, keys, k, v)
     visible = is_key[:, None, None, :]
     if sequences.window is not None:
         visible = visible & within_window(queries, keys, sequences.window, q.device)
@@ -76,9 +94,10 @@ def _padded(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float,
     return torch.where(in_sequence[:, None, None], output.index_select(0, places), 0)
 
 
-def _pad(rows: Tensor, cu_seqlens: Tensor, counts: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """[sequences, heads, length, head_dim] with zeros after each count, and the mask of what is not those zeros."""
-    positions = torch.arange(length, device=rows.device)
+def _pad(cu_seqlens: Tensor, counts: Tensor, length: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """The mask of each sequence's first `counts` rows, then each tensor as [sequences, heads, length, head_dim]."""
+    positions = torch.arange(length, device=counts.device)
     real = positions < counts[:, None]
-    padded = rows.index_select(0, torch.where(real, cu_seqlens[:-1, None] + positions, 0).flatten())
-    return torch.where(real[:, :, None, None], padded.unflatten(0, real.shape), 0).transpose(1, 2), real
+    index = torch.where(real, cu_seqlens[:-1, None] + positions, 0).flatten()
+    padded = (rows.index_select(0, index).unflatten(0, real.shape) for rows in tensors)
+    return real, *(torch.where(real[:, :, None, None], own, 0).transpose(1, 2) for own in padded)

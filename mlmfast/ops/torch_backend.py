@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mlmfast.ops.arguments import Dropout, Norm, RowMap
+from mlmfast.ops.arguments import Dropout, Norm, Rotation, RowMap
 from mlmfast.ops.torch_attention import attention
 from mlmfast.ops.torch_dropout import drop
 from mlmfast.reference import rowwise
@@ -33,6 +33,19 @@ def embeddings(
 
 def residual_norm(values: Tensor, residual: Tensor | None, norm: Norm, dropout: Dropout) -> Tensor:
     return rowwise.residual_norm(drop(values, dropout.rate), None, residual, *norm)
+
+
+def pre_norm(values: Tensor, stream: Tensor, norm: Norm, dropout: Dropout) -> tuple[Tensor, Tensor]:
+    return rowwise.pre_norm(drop(values, dropout.rate), stream, *norm)
+
+
+def gated_gelu(values: Tensor, tanh: bool, dropout: Dropout) -> Tensor:
+    return drop(rowwise.gated_gelu(values, tanh), dropout.rate)
+
+
+def rotate(qkv: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
+    q, k, v = qkv.unbind(1)
+    return rowwise.rotate(q, *rotation), rowwise.rotate(k, *rotation), v
 
 
 def column_sum(values: Tensor) -> Tensor:

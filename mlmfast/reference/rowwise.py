@@ -21,7 +21,7 @@ def residual_norm(
     bias: Tensor | None,
     residual: Tensor | None,
     gain: Tensor,
-    shift: Tensor,
+    shift: Tensor | None,
     eps: float,
     keep: Tensor | None = None,
     rate: float = 0.0,
@@ -38,14 +38,44 @@ def embeddings(
     ids: list[Tensor | None],
     padding_ids: list[int | None],
     gain: Tensor,
-    shift: Tensor,
+    shift: Tensor | None,
     eps: float,
     keep: Tensor | None = None,
     rate: float = 0.0,
 ) -> Tensor:
-    """dropout(LayerNorm(word + type + position)). A table without ids already has one row per token."""
-    word, token_type, position = (
+    """dropout(LayerNorm(the sum of the tables' rows)). A table without ids already has one row per token."""
+    first, *others = (
         table if index is None else F.embedding(index, table, padding_id)
         for table, index, padding_id in zip(tables, ids, padding_ids, strict=True)
     )
-    return dropout(residual_norm(word + token_type, None, position, gain, shift, eps), keep, rate)
+    return dropout(residual_norm(sum(others, first), None, None, gain, shift, eps), keep, rate)
+
+
+def pre_norm(
+    values: Tensor,
+    stream: Tensor,
+    gain: Tensor,
+    shift: Tensor | None,
+    eps: float,
+    keep: Tensor | None = None,
+    rate: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """The LayerNorm of stream + dropout(values), and that sum."""
+    stream = stream + dropout(values, keep, rate)
+    return residual_norm(stream, None, None, gain, shift, eps), stream
+
+
+def gated_gelu(values: Tensor, tanh: bool = False, keep: Tensor | None = None, rate: float = 0.0) -> Tensor:
+    """dropout(GELU(first half of each row) * second half)."""
+    inputs, gates = values.chunk(2, dim=1)
+    return dropout(bias_gelu(inputs, None, tanh) * gates, keep, rate)
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions on [rows, heads, head_dim]: dimensions i and i + head_dim / 2 turn as a pair, in fp32.
+
+    `cos` and `sin` are [rows, head_dim], with two equal halves.
+    """
+    wide = heads.to(torch.promote_types(heads.dtype, torch.float32))
+    first, second = wide.chunk(2, dim=2)
+    return (wide * cos[:, None] + torch.cat([-second, first], dim=2) * sin[:, None]).to(heads.dtype)
