@@ -18,7 +18,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("mlmfast benchmarks")
     group.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     group.addoption("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a card, else float32")
-    group.addoption("--model", default="base", help="tiny, base, large, or the name or folder of a BERT's config")
+    group.addoption(
+        "--model", default="base", help="BERT's tiny, base or large; a family; or a config's name or folder"
+    )
     group.addoption("--batch", type=int, help="default: 32 on a card, else 8")
     group.addoption("--length", type=int, help="default: 512 on a card, else 128")
     group.addoption("--rounds", type=int, default=7)

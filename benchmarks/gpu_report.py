@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parent.parent
-STAGES = ("build", "tests", "sanitizer", "step", "peers", "large", "ops", "profile", "tune")
+STAGES = ("build", "tests", "sanitizer", "step", "peers", "large", "families", "ops", "profile", "tune")
 STAGE_SECONDS = 470
 Command = list[str]
 
@@ -50,11 +50,16 @@ def commands(stage: str, output: Path, on_card: bool) -> list[Command]:
                 [[sanitizer, f"--tool={tool}", *options] for tool in tools] if sanitizer and on_card else [options[1:]]
             )
         case "step":
-            return bench("benchmarks/test_step.py", "--peers=transformers", "-k", "not test_forward_and_backward")
+            return bench(
+                "benchmarks/test_step.py", "--peers=transformers", "-k", "not forward_and_backward and not family"
+            )
         case "peers":
             return bench("benchmarks/test_step.py::test_whole_step")
         case "large":
             return bench("benchmarks/test_step.py::test_whole_step", "--model=large", "--peers=transformers")
+        case "families":
+            chosen = ["benchmarks/test_step.py::test_each_family", "benchmarks/test_trainer.py"]
+            return bench(*chosen, *([] if on_card else ["-k", "distilbert or trainer"]))
         case "ops":
             files = (f"benchmarks/test_{name}.py" for name in ("attention", "rowwise", "loss", "sampler"))
             return bench(*files, *([] if on_card else ["-k", "not 250002"]))

@@ -1,6 +1,6 @@
 """Compiles launches for a card that need not be present, and reads their machine code.
 
-python -m benchmarks.machine_code [--architecture sm_90] [--json]
+python -m benchmarks.machine_code [--architecture sm_90] [--model modernbert] [--json]
 """
 
 import argparse
@@ -18,6 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.step_counts import Launch, count_step
+from benchmarks.steps import config_of
 from mlmfast.kernels import launch
 
 SHARED_MEMORY_LIMITS = {"sm_80": 166_912, "sm_86": 101_376, "sm_90": 232_448}
@@ -127,18 +128,19 @@ def read_all(launches: Iterable[Launch], architecture: str) -> list[MachineCode]
     return [read(*pair) for pair in distinct.values()]
 
 
-def step_machine_code(architecture: str) -> list[MachineCode]:
-    """Of every launch of a BERT-base step in bf16."""
+def step_machine_code(architecture: str, model: str) -> list[MachineCode]:
+    """Of every launch of a step in bf16."""
     with tables_of(architecture):
-        return read_all(count_step().triton_launches, architecture)
+        return read_all(count_step(config_of(model)).triton_launches, architecture)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--architecture", choices=SHARED_MEMORY_LIMITS, default="sm_90")
+    parser.add_argument("--model", default="base", help="as for the benchmarks")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    kernels = step_machine_code(options.architecture)
+    kernels = step_machine_code(options.architecture, options.model)
     if options.json:
         print(json.dumps([asdict(kernel) for kernel in kernels]))
         return

@@ -9,14 +9,22 @@ import mlmfast
 def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     sampler = mlmfast.MaskSampler(1001, 1, [0])
-    for dtype, width, lengths in [
-        (torch.bfloat16, 128, [300, 1, 0, 129]),
-        (torch.bfloat16, 128, [100, 31]),
-        (torch.float16, 52, [17, 30]),
-        (torch.float32, 52, [70, 3]),
+    for kind, dtype, width, lengths in [
+        (transformers.BertConfig, torch.bfloat16, 128, [300, 1, 0, 129]),
+        (transformers.BertConfig, torch.bfloat16, 128, [100, 31]),
+        (transformers.BertConfig, torch.float16, 52, [17, 30]),
+        (transformers.BertConfig, torch.float32, 52, [70, 3]),
+        (transformers.RobertaConfig, torch.bfloat16, 128, [300, 31]),
+        (transformers.ModernBertConfig, torch.bfloat16, 128, [300, 1, 0, 129]),
+        (transformers.ModernBertConfig, torch.float16, 52, [100, 30]),
     ]:
-        config = transformers.BertConfig(
-            vocab_size=1001, hidden_size=width, num_hidden_layers=2, num_attention_heads=2, intermediate_size=3 * width
+        config = kind(
+            pad_token_id=0,
+            vocab_size=1001,
+            hidden_size=width,
+            num_hidden_layers=2,
+            num_attention_heads=2,
+            intermediate_size=3 * width,
         )
         model = mlmfast.AutoModelForMaskedLM.from_config(config).to(device).train()
         mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(device)

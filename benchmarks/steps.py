@@ -5,6 +5,7 @@ All start from the same weights, draw their masks with mlmfast's sampler, keep d
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -16,9 +17,18 @@ from torch import Tensor
 import mlmfast
 from benchmarks.comparison import Contender, Setup
 from benchmarks.workloads import spread_lengths
+from mlmfast.models.swap import fast_class
 from mlmfast.sampling.sampler import MaskedBatch
 from mlmfast.training.step import GraphedStep, TrainingStep
 
+# Each family's base model, as its published config has it.
+_ROBERTA = {"max_position_embeddings": 514, "type_vocab_size": 1}
+FAMILIES = {
+    "roberta": partial(transformers.RobertaConfig, vocab_size=50265, **_ROBERTA),
+    "xlm-roberta": partial(transformers.XLMRobertaConfig, vocab_size=250002, **_ROBERTA),
+    "distilbert": transformers.DistilBertConfig,
+    "modernbert": transformers.ModernBertConfig,
+}
 _SIZES = {
     "tiny": {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512},
     "narrow": {"vocab_size": 64, "hidden_size": 16, "num_attention_heads": 1, "intermediate_size": 16},
@@ -34,36 +44,44 @@ def _models_own_loss(model: Any, input_ids: Tensor, mask: Tensor | None, labels:
 
 def _gathered_loss(model: Any, input_ids: Tensor, mask: Tensor | None, labels: Tensor, label_count: int) -> Tensor:
     """What an expert writes by hand. It is told the number of labels, so its shapes are fixed and it never waits."""
-    hidden = model.bert(input_ids=input_ids, attention_mask=mask).last_hidden_state.flatten(0, 1)
+    hidden = model.base_model(input_ids=input_ids, attention_mask=mask).last_hidden_state.flatten(0, 1)
     rows = torch.nonzero_static(labels.flatten() != -100, size=label_count)[:, 0]
-    return F.cross_entropy(model.cls(hidden[rows]), labels.flatten()[rows])
+    dense, activation, norm, decoder = fast_class(type(model))._family.head_parts(model)
+    return F.cross_entropy(decoder(norm(activation(dense(hidden[rows])))), labels.flatten()[rows])
+
+
+def config_of(model: str) -> Any:
+    if model in _SIZES:
+        return transformers.BertConfig(**_SIZES[model])
+    return FAMILIES[model]() if model in FAMILIES else transformers.AutoConfig.from_pretrained(model)
 
 
 class Steps:
     def __init__(self, setup: Setup, full: bool, with_optimizer: bool = True) -> None:
         self.setup, self.full, self.with_optimizer = setup, full, with_optimizer
-        known = setup.model in _SIZES
-        config = (
-            transformers.BertConfig(**_SIZES[setup.model])
-            if known
-            else transformers.AutoConfig.from_pretrained(setup.model)
-        )
+        config = config_of(setup.model)
         lengths = [setup.length] * setup.batch if full else spread_lengths(setup.batch, setup.length)
         with setup.device:
             self.weights = transformers.AutoModelForMaskedLM.from_config(config, attn_implementation="sdpa").train()
             self.mask = torch.arange(setup.length) < torch.tensor(lengths)[:, None]
-            self.ids = torch.randint(2, config.vocab_size, self.mask.shape) * self.mask
-        self.sampler = mlmfast.MaskSampler(config.vocab_size, 1, [0])
+            self.ids = torch.randint(3, config.vocab_size, self.mask.shape).masked_fill(~self.mask, config.pad_token_id)
+        self.sampler = mlmfast.MaskSampler(config.vocab_size, 2, [config.pad_token_id])
         self.tokens, self.label_count = sum(lengths), int((self._sample(0).labels != -100).sum())
         filling, precision = "full" if full else "half-empty", str(setup.dtype).removeprefix("torch.")
-        self.title = f"BERT-{setup.model}, {setup.batch}×{setup.length}, {filling}, {precision}"
+        self.title = (
+            f"{'BERT-' * (setup.model in _SIZES)}{setup.model}, {setup.batch}×{setup.length}, {filling}, {precision}"
+        )
 
         # What the step needs: the last layer and the head on the labelled rows, attention as six products.
         width, layers, share = config.hidden_size, config.num_hidden_layers, self.label_count / self.tokens
-        for_queries = 6 * width * (2 * width + 2 * config.intermediate_size) * self.tokens
-        for_queries += 12 * width * sum(length**2 for length in lengths)
+        inner = config.hidden_dim if config.model_type == "distilbert" else config.intermediate_size
+        gated = config.model_type == "modernbert"
+        products = 6 * width * (2 * width + (3 if gated else 2) * inner) * self.tokens
+        kinds = config.layer_types if gated else [""] * layers
+        reaches = [2 * config.sliding_window + 1 if "sliding" in kind else setup.length for kind in kinds]
+        by_layer = [products + 12 * width * sum(length * min(length, reach) for length in lengths) for reach in reaches]
         head = 6 * width * (width + config.vocab_size) * self.label_count
-        self.flop = (layers - 1 + share) * for_queries + layers * 12 * width**2 * self.tokens + head
+        self.flop = sum(by_layer) - (1 - share) * by_layer[-1] + layers * 12 * width**2 * self.tokens + head
 
     def stock(self, compiled: bool = False, gathered: bool = False) -> Contender:
         return self.padded(copy.deepcopy(self.weights), _gathered_loss if gathered else _models_own_loss, compiled)
@@ -74,7 +92,7 @@ class Steps:
     def encoder_only(self, packing: bool) -> Contender:
         """mlmfast's encoder under stock's head. With no padding id, no position is dropped."""
         model = copy.deepcopy(self.weights)
-        mlmfast.optimize(model.bert)
+        mlmfast.optimize(model.base_model)
         if not packing:
             model.config.pad_token_id = None
         return self.padded(model)
@@ -118,4 +136,5 @@ class Steps:
         """Without dropout, the loss and the gradient that has passed through every layer."""
         value = self._backward(model.eval(), loss, 0)
         model.train()
-        return [value.detach(), model.bert.embeddings.position_embeddings.weight.grad]
+        norm = next(own for own in model.base_model.embeddings.modules() if isinstance(own, torch.nn.LayerNorm))
+        return [value.detach(), norm.weight.grad]

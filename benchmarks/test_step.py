@@ -11,7 +11,7 @@ import torch
 from benchmarks.comparison import Contender, Setup, compare
 from benchmarks.machine_code import absent_card
 from benchmarks.report import STOCK
-from benchmarks.steps import Steps
+from benchmarks.steps import FAMILIES, Steps
 from mlmfast.ops import backend, loss, triton_backend
 
 each_filling = pytest.mark.parametrize("full", [True, False], ids=["full", "half_empty"])
@@ -37,6 +37,14 @@ def test_whole_step(benchmark: Any, setup: Setup, full: bool) -> None:
     compare(
         benchmark, setup, f"Step: {steps.title}", _ours(steps) | _peers(steps), tokens=steps.tokens, flop=steps.flop
     )
+
+
+@each_filling
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(benchmark: Any, setup: Setup, family: str, full: bool) -> None:
+    steps = Steps(replace(setup, model=family), full)
+    contenders = _ours(steps) | {STOCK: steps.stock}
+    compare(benchmark, setup, f"Step: {steps.title}", contenders, tokens=steps.tokens, flop=steps.flop)
 
 
 @each_filling

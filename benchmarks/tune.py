@@ -28,7 +28,7 @@ from mlmfast.kernels.launch import Settings
 Timer = Callable[[Workload, torch.device], float]
 Ranking = list[tuple[float, Settings]]
 _FINALISTS = 4
-_KERNEL_OF_ENTRY = {"table_gradients": "sum_runs"}
+_KERNEL_OF_ENTRY = {"table_gradients": "sum_runs", "pre_norm_backward": "norm_backward"}
 
 
 def _grid(**choices: tuple[int, ...]) -> list[Settings]:
@@ -54,12 +54,14 @@ def candidates(entry: str) -> list[Settings]:
     if entry.startswith("attention"):
         return list(_attention_candidates(*entry.split("/")[:2]))
     strips = {"ROWS": (4, 8, 16), "COLUMNS": (256, 1024), "num_warps": (4, 8)}
-    if entry in ("embeddings", "residual_norm"):
+    if entry in ("embeddings", "residual_norm", "rotary"):
         return _grid(elements=(1024, 2048, 4096), num_warps=(1, 2, 4))
-    if entry == "norm_backward":
+    if entry.endswith("norm_backward"):
         return _grid(elements=(1024, 2048, 4096), programs=(264, 396, 528, 792), STAGES=(1, 3), num_warps=(2, 4))
     if entry in ("bias_gelu", "gather_rows"):
         return _grid(**strips | {"ROWS": (2, 4, 8, 16)})
+    if entry.startswith("gated_gelu"):
+        return _grid(ROWS=(8, 16, 32), COLUMNS=(64, 128), num_warps=(4, 8))
     if entry in ("bias_gelu_backward", "column_sum"):
         return _grid(**strips, programs=(396, 528, 1056), STAGES=(1, 3))
     if entry == "table_gradients":

@@ -1,4 +1,4 @@
-"""One representative call for each entry of the launch tables, at the sizes of a BERT-base step."""
+"""One representative call for each entry of the launch tables, at the sizes of a BERT-base or ModernBERT-base step."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import torch
 
-from mlmfast.kernels import embeddings, gelu, layer_norm, rows
+from mlmfast.kernels import embeddings, gated_gelu, gelu, layer_norm, rotary, rows
 from mlmfast.kernels.attention_backward import attention_backward
 from mlmfast.kernels.attention_forward import attention_forward
 from mlmfast.kernels.cross_entropy import cross_entropy_rows
@@ -47,6 +47,17 @@ def workload(entry: str, device: torch.device, tokens: int = 16384) -> Workload:
             return partial(gelu.bias_gelu, normal(tokens, 4 * WIDTH), vector, False)
         case "bias_gelu_backward":
             return partial(gelu.bias_gelu_backward, normal(tokens, 4 * WIDTH), normal(tokens, 4 * WIDTH), vector, False)
+        case "pre_norm_backward":
+            saved = (other, normal(tokens).float(), gain)
+            return partial(layer_norm.pre_norm_backward, hidden, other.float(), True, *saved, None, 0, 0.0)
+        case "gated_gelu":
+            return partial(gated_gelu.gated_gelu, normal(tokens, 3 * WIDTH), False, None, 0, 0.0)
+        case "gated_gelu_backward":
+            upstream, values = normal(tokens, 3 * WIDTH // 2), normal(tokens, 3 * WIDTH)
+            return partial(gated_gelu.gated_gelu_backward, upstream, values, False, None, 0, 0.0)
+        case "rotary":
+            table = normal(tokens, 64).float().cos()
+            return partial(rotary.rotate_, normal(tokens, 3, HEADS, 64), table, table, False)
         case "gather_rows":
             return partial(rows.gather_rows, hidden, torch.randperm(tokens, device=device).int(), torch.float32)
         case "column_sum":

@@ -20,28 +20,38 @@ ROOT = Path(__file__).parent.parent
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 DTYPES = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
 SMALL_MODEL = "google/bert_uncased_L-2_H-128_A-2"
-NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+FAMILIES = ("Bert", "Roberta", "XLMRoberta", "DistilBert", "ModernBert")
 VOCAB, MASK_ID = 97, 1
 
 
-def load_pretrained(name):
+@contextmanager
+def downloading(name):
     try:
-        model = transformers.AutoModelForMaskedLM.from_pretrained(name, **NO_DROPOUT)
-        return model.to(DEVICE), transformers.AutoTokenizer.from_pretrained(name)
+        yield
     except OSError as error:
         pytest.skip(f"could not download {name}: {str(error).splitlines()[0]}")
 
 
-def tiny_config(**changes):
-    sizes = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 80}
-    return transformers.BertConfig(
-        **sizes | NO_DROPOUT | {"vocab_size": VOCAB, "max_position_embeddings": 64} | changes
-    )
+def load_pretrained(name, kind=transformers.AutoModelForMaskedLM):
+    with downloading(name):
+        config = transformers.AutoConfig.from_pretrained(name)
+        config.update({key: 0.0 for key in config.to_dict() if "dropout" in key})
+        return kind.from_pretrained(name, config=config).to(DEVICE), transformers.AutoTokenizer.from_pretrained(name)
+
+
+def tiny_config(kind=transformers.BertForMaskedLM, **changes):
+    sizes = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "max_position_embeddings": 64}
+    defaults, ids = kind.config_class().to_dict(), {"vocab_size": VOCAB, "pad_token_id": 0}
+    ids |= {key: None for key in defaults if key.endswith("token_id") and key not in ids}
+    sizes["hidden_dim" if "hidden_dim" in defaults else "intermediate_size"] = 80
+    if "local_attention" in defaults:
+        sizes |= {"local_attention": 8, "num_hidden_layers": 3, "global_attn_every_n_layers": 2}
+    return kind.config_class(**sizes | {key: 0.0 for key in defaults if "dropout" in key} | ids | changes)
 
 
 def tiny_stock(kind=transformers.BertForMaskedLM, **changes):
     """With every parameter random: initial biases and gains would hide a mix-up between them."""
-    model = kind(tiny_config(**changes))
+    model = kind(tiny_config(kind, **changes))
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return model.to(DEVICE).train()
@@ -64,6 +74,15 @@ def ragged_batch(lengths=(19, 5, 1, 12), left=False):
         "labels": torch.where(labelled, torch.randint(VOCAB, mask.shape), -100),
     }
     return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
+
+
+def packed_form(batch, per_sequence=()):
+    """As DataCollatorWithFlattening makes it, with its boundaries. The named columns have a row for each sequence."""
+    real = batch["attention_mask"].bool()
+    tokens = without(batch, "attention_mask", *per_sequence) | {"position_ids": real.cumsum(1) - 1}
+    boundaries = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0)).int()
+    packing = {"cu_seq_lens_q": boundaries, "max_length_q": real.shape[1]}
+    return without(batch, "attention_mask") | {name: value[real][None] for name, value in tokens.items()} | packing
 
 
 def without(batch, *names):

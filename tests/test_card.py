@@ -8,7 +8,6 @@ import mlmfast
 from mlmfast.kernels import native
 from tests.support import (
     DEVICE,
-    NO_DROPOUT,
     assert_same_gradients,
     assert_same_step,
     assert_within_tolerance,
@@ -44,7 +43,10 @@ def autocast_step(model, batch):
 
 
 def test_bert_base_matches_stock_in_fp32_and_under_autocast(launched):
-    (stock, ours), batch = with_ours(bert_base(**NO_DROPOUT)), base_batch([512, 300, 77, 129])
+    (stock, ours), batch = (
+        with_ours(bert_base(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)),
+        base_batch([512, 300, 77, 129]),
+    )
     assert_same_step(stock, ours, batch)
     assert launched["attention_forward"] == 12
     assert_within_tolerance(shares_in_low_precision(stock, ours, batch, torch.bfloat16))

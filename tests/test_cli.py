@@ -13,7 +13,7 @@ def test_check_proves_every_kernel_in_every_precision():
     report = json.loads(output_of("-m", "mlmfast", "check", "--json"))
     assert report["environment"]["Triton kernels"] == ("compiled" if DEVICE.type == "cuda" else "interpreted")
     assert {check["precision"] for check in report["checks"]} == {"integer", "fp32", "bf16", "fp16"}
-    assert [check["passed"] for check in report["checks"]] == [True] * 26
+    assert [check["passed"] for check in report["checks"]] == [True] * 35
 
 
 @pytest.mark.host

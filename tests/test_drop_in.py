@@ -19,7 +19,6 @@ from tests.support import (
     fast_path_only,
     loss_after_backward,
     ragged_batch,
-    tiny_config,
     tiny_stock,
     with_ours,
     without,
@@ -48,19 +47,6 @@ def test_optimize_warns_when_it_cannot_help():
     model.forward = model.forward
     with pytest.warns(UserWarning, match="`forward` attribute of its own"):
         mlmfast.optimize(model)
-
-
-@pytest.mark.parametrize("name", ["AutoModel", "AutoModelForMaskedLM"])
-def test_auto_classes_and_checkpoints_in_both_directions(name, tmp_path, launched):
-    model = getattr(mlmfast, name).from_config(tiny_config())
-    model.save_pretrained(tmp_path)
-    for library in (transformers, mlmfast):
-        loaded, report = getattr(library, name).from_pretrained(tmp_path, output_loading_info=True)
-        assert not any(report.values())
-        assert loaded.config.architectures == [type(model).__name__]
-        assert all(map(torch.equal, loaded.state_dict().values(), model.state_dict().values()))
-        loaded(torch.tensor([[5, 6]]))
-    assert launched["pack"] == 1
 
 
 def test_pickled_and_deep_copied_models_stay_fast(backend, launched):

@@ -108,7 +108,7 @@ def test_cross_entropy_predicts_the_first_maximum_and_never_the_padding(dtype):
 
 @each_dtype
 @pytest.mark.parametrize("rate", [0.0, 0.1])
-@pytest.mark.parametrize("kernel", ["embeddings", "residual_norm"])
+@pytest.mark.parametrize("kernel", ["embeddings", "residual_norm", "pre_norm"])
 @pytest.mark.parametrize(("rows", "width"), [(1, 7), (67, 312), (33, 768), (5, 4099)])
 def test_norm_kernels(kernel, rows, width, rate, dtype):
     prove(kernel, dtype, rows, width, rate=rate)
@@ -120,7 +120,7 @@ def test_embeddings_with_a_run_that_spans_more_chunks_than_one_tile_holds(dtype)
 
 
 @each_dtype
-@pytest.mark.parametrize("kernel", ["embeddings", "residual_norm"])
+@pytest.mark.parametrize("kernel", ["embeddings", "residual_norm", "pre_norm"])
 @given(st.integers(1, 120), st.integers(4, 300), rates)
 def test_norm_kernels_on_drawn_shapes(kernel, dtype, rows, width, rate):
     prove(kernel, dtype, rows, width, rate=rate)
@@ -134,6 +134,18 @@ def test_bias_gelu(rows, width, tanh, dtype):
 
 
 @each_dtype
+@given(st.integers(1, 70), st.sampled_from([1, 77, 128, 1152]), st.booleans(), rates)
+def test_gated_gelu(dtype, rows, width, tanh, rate):
+    prove("gated_gelu", dtype, rows, width, tanh=tanh, rate=rate)
+
+
+@each_dtype
+@given(st.integers(1, 70), st.sampled_from([1, 3, 12]), st.sampled_from([2, 26, 64, 128]))
+def test_rotary(dtype, rows, heads, head_dim):
+    prove("rotary", dtype, rows, heads, head_dim)
+
+
+@each_dtype
 @pytest.mark.parametrize("kernel", ["bias_gelu", "gather_rows", "column_sum"])
 @given(st.integers(1, 150), st.integers(1, 700))
 def test_strip_kernels_on_drawn_shapes(kernel, dtype, rows, width):
@@ -142,7 +154,12 @@ def test_strip_kernels_on_drawn_shapes(kernel, dtype, rows, width):
 
 @pytest.mark.parametrize(
     ("kernel", "entry"),
-    [("residual_norm", "norm_backward"), ("bias_gelu", "bias_gelu_backward"), ("column_sum", "column_sum")],
+    [
+        ("residual_norm", "norm_backward"),
+        ("pre_norm", "pre_norm_backward"),
+        ("bias_gelu", "bias_gelu_backward"),
+        ("column_sum", "column_sum"),
+    ],
 )
 def test_programs_that_stride_over_many_tiles(kernel, entry, monkeypatch):
     monkeypatch.setitem(launch.settings(entry, DEVICE), "programs", 3)
@@ -161,6 +178,10 @@ def test_programs_that_stride_over_many_tiles(kernel, entry, monkeypatch):
         ("embeddings", (16384, 768), {"words": 30522, "rate": 0.1}),
         ("residual_norm", (16384, 768), {"rate": 0.1}),
         ("bias_gelu", (16384, 3072), {}),
+        ("pre_norm", (16384, 768), {}),
+        ("gated_gelu", (16384, 1152), {}),
+        ("rotary", (16384, 12, 64), {}),
+        ("attention", ([8192, 1500],), {"window": 64}),
         ("column_sum", (16384, 2304), {}),
     ],
 )

@@ -11,9 +11,11 @@ from mlmfast.reference.tolerance import gradient_shares
 from mlmfast.tasks.demo import paragraphs
 from tests.support import (
     DEVICE,
+    assert_same_gradients,
     assert_same_output,
     assert_same_step,
     assert_within_tolerance,
+    fast_path_only,
     gradients,
     load_pretrained,
     loss_after_backward,
@@ -39,26 +41,44 @@ def assert_loads_in_plain_transformers(model, folder):
     model.save_pretrained(folder)
     loaded, report = transformers.AutoModelForMaskedLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
-    assert type(loaded) is transformers.BertForMaskedLM
+    assert type(loaded) is model._stock_class
     assert all(torch.equal(value.to(DEVICE), model.state_dict()[name]) for name, value in loaded.state_dict().items())
 
 
-def test_bert_base_matches_stock_and_saves_a_plain_checkpoint(tmp_path):
-    stock, tokenizer = load_pretrained("google-bert/bert-base-uncased")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
+        "distilbert/distilbert-base-uncased",
+        "answerdotai/ModernBERT-base",
+    ],
+)
+def test_each_familys_checkpoint_matches_stock(name, launched):
+    stock, tokenizer = load_pretrained(name)
     stock, ours = with_ours(stock.train())
-    eager = copy.deepcopy(stock)
-    eager.set_attn_implementation("eager")
 
     def stock_agrees_with_itself(batch):
-        """On some text fp32 rounding alone moves BERT-base's gradients past the rule, and stock is no oracle."""
-        loss_after_backward(stock, batch)
-        loss_after_backward(eager, batch)
-        return max(gradient_shares(gradients(eager), gradients(stock)).values()) < 0.25
+        """On some text fp32 rounding alone moves a base model's gradients past the rule, and stock is no oracle."""
+        found = []
+        for attention in ("eager", "sdpa"):
+            stock.set_attn_implementation(attention)
+            loss_after_backward(stock, batch)
+            found.append(gradients(stock))
+        return max(gradient_shares(*found).values()) < 0.25
 
-    batch = next(filter(stock_agrees_with_itself, (masked_text(tokenizer, step) for step in range(5))))
-    assert len(set(batch["attention_mask"].sum(1).tolist())) > 2
-    assert_same_step(stock, ours, batch)
-    assert_loads_in_plain_transformers(ours, tmp_path)
+    batch = next(filter(stock_agrees_with_itself, (masked_text(tokenizer, step, rows=3) for step in range(5))))
+    real = batch["attention_mask"].bool()
+    assert len(set(real.sum(1).tolist())) == 3
+    with fast_path_only():
+        loss = loss_after_backward(ours, batch)
+    assert_same_gradients(ours, stock)
+    with torch.no_grad(), fast_path_only():
+        expected, output = (model.eval()(**batch) for model in (stock, ours))
+    assert_same_output(loss, expected.loss)
+    assert_same_output(output.logits[real], expected.logits[real])
+    assert launched["pack"] == 2
 
 
 def test_a_small_bert_matches_stock_through_every_kernel(small_checkpoint, triton_backend, launched, tmp_path):

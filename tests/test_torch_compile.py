@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 from mlmfast import MaskSampler, ops
 from tests.support import (
@@ -14,6 +15,7 @@ from tests.support import (
     assert_same_output,
     assert_same_step,
     integers,
+    packed_form,
     ragged_batch,
     tiny_stock,
     with_ours,
@@ -56,8 +58,9 @@ def test_attention(backend):
     )
 
 
-def test_sampling_and_the_model_on_packed_input_are_one_graph_for_any_boundaries(backend):
-    eager = with_ours(tiny_stock())[1]
+@pytest.mark.parametrize("kind", [transformers.BertForMaskedLM, transformers.ModernBertForMaskedLM])
+def test_sampling_and_the_model_on_packed_input_are_one_graph_for_any_boundaries(backend, kind):
+    eager = with_ours(tiny_stock(kind, num_hidden_layers=2))[1]
     compiled, sampler = copy.deepcopy(eager), MaskSampler(VOCAB, MASK_ID, [0])
 
     def loss(model, ids, cu_seqlens, step):
@@ -74,6 +77,14 @@ def test_sampling_and_the_model_on_packed_input_are_one_graph_for_any_boundaries
         (expected + found).backward()
         assert_same_output(found, expected)
         assert_same_gradients(compiled, eager)
+
+
+def test_a_classifier_on_packed_input_is_one_graph():
+    stock, ours = with_ours(tiny_stock(transformers.RobertaForSequenceClassification))
+    batch = ragged_batch() | {"labels": integers([0, 1, 1, 0], torch.int64)}
+    stock.config.problem_type = ours.config.problem_type = "single_label_classification"
+    ours.compile(fullgraph=True, backend=COMPILER)
+    assert_same_step(stock, ours, batch, packed_form(batch, ["labels"]))
 
 
 def test_dropout_and_autocast_in_one_graph(backend):

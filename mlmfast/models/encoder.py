@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils.output_capturing import capture_outputs
 
 from mlmfast.models.batch import Batch, Call, prepare
 from mlmfast.models.family import Pooling
-from mlmfast.models.stock_path import PADDING_IS_POOLED, encoder_obstacle, warn_of_stock_path
+from mlmfast.models.stock_path import PADDING_IS_POOLED, encoder_obstacle, is_plain, warn_of_stock_path
 from mlmfast.models.submodules import norm_of
 from mlmfast.ops.arguments import Dropout, Rotation
 from mlmfast.ops.backend import autocast_dtype
@@ -120,5 +120,9 @@ def _run_layers(
         options = {"packed_batch": batch, "depth": depth, "selected_only": depth == last, "rotations": rotations}
         hidden = after_each(layer(hidden, **options))
     if self._family.pre_norm:
-        hidden = after_each(batch.backend.residual_norm(hidden, None, norm_of(self.final_norm), Dropout()).to(dtype))
+        if is_plain(self.final_norm, nn.LayerNorm) and self.final_norm.elementwise_affine:
+            hidden = batch.backend.residual_norm(hidden, None, norm_of(self.final_norm), Dropout())
+        else:  # accelerate makes it an FSDP unit of its own.
+            hidden = self.final_norm(hidden.to(dtype))
+        hidden = after_each(hidden.to(dtype))
     return BaseModelOutput(last_hidden_state=hidden)

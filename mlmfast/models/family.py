@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -76,7 +77,7 @@ Expected = Mapping[str, type[nn.Module] | tuple[type[nn.Module], ...]]
 class Head(NamedTuple):
     task: Task
     # For a masked LM, what the packed path does in its own way. For a pooled head, what reads only the first position.
-    expected: Expected = {}
+    expected: Expected = MappingProxyType({})
 
 
 @dataclass(frozen=True, eq=False)

@@ -90,14 +90,23 @@ def _predict(
     options = {name: call[name] for name in ("output_hidden_states", "tie_last_hidden_states") if name in call}
     encoded = model.base_model(packed_batch=batch, selected_only=sparse or not with_logits, **options)
     head = model._family.head_parts(model)
-    features, loss, logits = transform(batch, head, encoded.rows), None, None
-    if count is not None:
-        rows = features if encoded.selected_only else batch.backend.gather(features, batch.selection, features.dtype)
-        dtype = torch.float32 if model._family.library_losses else features.dtype
-        loss = mean_loss(_summed_loss(batch, head.decoder, rows), count, dtype)
+    features, labels, logits = transform(batch, head, encoded.rows), batch.packed.selected_labels, None
+    if count is None:
+        return encoded, None, head.decoder(batch.unpack(features))
+    rows = features if encoded.selected_only else batch.backend.gather(features, batch.selection, features.dtype)
     if with_logits:
-        logits = head.decoder(rows[batch.packed.selected_labels >= 0] if sparse else batch.unpack(features))
-    return encoded, loss, logits
+        logits = head.decoder(rows[labels >= 0] if sparse else batch.unpack(features))
+    if is_plain(head.decoder, nn.Linear):
+        rows = rows.to(compute_dtype(rows.device, rows.dtype))
+        total = selected_cross_entropy(batch.backend, rows, head.decoder.weight, head.decoder.bias, labels)
+    elif logits is None:
+        total = summed_cross_entropy(head.decoder(rows), labels, ignore_index=-1)
+    elif sparse:  # An adapter's dropout, and FSDP, expect one call of the decoder.
+        total = summed_cross_entropy(logits, labels[labels >= 0])
+    else:
+        entries = batch.packed.entry_of_row[batch.packed.row_of_slot]
+        total = summed_cross_entropy(logits.flatten(0, 1)[entries], labels, ignore_index=-1)
+    return encoded, mean_loss(total, count, torch.float32 if model._family.library_losses else features.dtype), logits
 
 
 def transform(batch: Batch, head: HeadParts, hidden: Tensor) -> Tensor:
@@ -110,11 +119,3 @@ def transform(batch: Batch, head: HeadParts, hidden: Tensor) -> Tensor:
         projected = head.dense(hidden)
     activated = activate(batch.backend, head.activation, projected)
     return batch.backend.residual_norm(activated, None, norm_of(head.norm), Dropout())
-
-
-def _summed_loss(batch: Batch, decoder: Any, rows: Tensor) -> Tensor:
-    labels = batch.packed.selected_labels
-    if is_plain(decoder, nn.Linear):
-        rows = rows.to(compute_dtype(rows.device, rows.dtype))
-        return selected_cross_entropy(batch.backend, rows, decoder.weight, decoder.bias, labels)
-    return summed_cross_entropy(decoder(rows), labels, ignore_index=-1)

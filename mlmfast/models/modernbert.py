@@ -68,7 +68,6 @@ FAMILY = Family(
         "embeddings.norm": nn.LayerNorm,
         "embeddings.drop": nn.Dropout,
         "rotary_emb": stock.ModernBertRotaryEmbedding,
-        "final_norm": nn.LayerNorm,
     },
     bypassed_in_layer={
         "attn_norm": (nn.LayerNorm, nn.Identity),

@@ -1,5 +1,6 @@
 """Outputs that keep the place of logits that were not computed, and tell whoever reads them how to get them."""
 
+import sys
 import warnings
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
@@ -7,6 +8,8 @@ from typing import Any, ClassVar
 import torch
 from transformers.modeling_outputs import MaskedLMOutput
 from transformers.models.bert.modeling_bert import BertForPreTrainingOutput
+
+_FIELD_WALKERS = ("torch.", "dataclasses", "transformers.utils.generic")  # They read every field, as FSDP does.
 
 
 class _WithoutLogits:
@@ -18,7 +21,10 @@ class _WithoutLogits:
 
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
-        if value is None and name == type(self)._absent and self.__dict__.pop("_will_warn", False):
+        if value is not None or name != type(self)._absent:
+            return value
+        reader = sys._getframe(1).f_globals.get("__name__", "")
+        if not reader.startswith(_FIELD_WALKERS) and self.__dict__.pop("_will_warn", False):
             warnings.warn("mlmfast: logits were not computed; pass return_logits=True to get them", stacklevel=2)
         return value
 

@@ -1,5 +1,6 @@
 """A whole pre-norm layer (ModernBERT's) as one autograd Function. The residual stream stays in fp32."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ def _forward(
     stream: Tensor, plan: LayerPlan, rotation: Rotation, dtype: torch.dtype, weights: PreNormWeights, save: bool
 ) -> tuple[Tensor, list[Any]]:
     matrices = qkv, out, up, down = _compute_weights(weights, dtype)
+    first_saved: Sequence[Tensor | None]
     if weights.first_gain is None:  # The first layer follows the embeddings' own norm.
         first, first_saved = stream.to(dtype), [None, None]
     else:
@@ -49,10 +51,17 @@ def _forward(
     if query_rows is not None:
         q = _kept(q.flatten(1), query_rows).unflatten(1, q.shape[1:])
     context, log_sum_exp = attention_forward(q, k, v, *plan.sequences, plan.scale, *plan.attention_dropout)
-    attended = _kept(context.flatten(1), context_rows)
+    attended, stream = _kept(context.flatten(1), context_rows), _kept(stream, plan.kept_rows)
     second, *second_saved, stream = pre_norm(
-        *(product(attended, out.T), None, _kept(stream, plan.kept_rows), weights.second_gain, None),
-        *(plan.second_eps, *plan.first_dropout, dtype, save),
+        product(attended, out.T),
+        None,
+        stream,
+        weights.second_gain,
+        None,
+        plan.second_eps,
+        *plan.first_dropout,
+        dtype,
+        save,
     )
     expanded = product(second, up.T)
     activated = gated_gelu(expanded, plan.tanh, *plan.second_dropout)
@@ -77,7 +86,9 @@ class _FusedPreNormLayer(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, upstream: Tensor) -> Any:
         first, attended, second, expanded, activated, qkv, out, up, down, context, *rest = ctx.saved_tensors
-        attention_saved, first_norm, second_norm = rest[:4], rest[4:7], rest[7:]
+        log_sum_exp, q, k, v = rest[:4]
+        first_norm, second_norm = (rest[4], rest[5], rest[6]), (rest[7], rest[8], rest[9])
+        rotation: Rotation = ctx.rotation
         plan: LayerPlan = ctx.plan
         (query_rows, context_rows), trained = plan.selections, PreNormWeights(*ctx.needs_input_grad[4:])
 
@@ -95,13 +106,14 @@ class _FusedPreNormLayer(torch.autograd.Function):
         grad_out = weight_gradient(trained.out, narrow, attended)
         grad_context = _spread(product(narrow, out), context_rows).view(context.shape)
         grad_projected, *grad_kv = attention_backward(
-            *(grad_context, query_rows is None, context, *attention_saved),
-            *(*plan.sequences, plan.scale, *plan.attention_dropout),
+            grad_context,
+            query_rows is None,
+            *(context, log_sum_exp, q, k, v, *plan.sequences, plan.scale, *plan.attention_dropout),
         )
         if query_rows is not None:
             grad_q = _spread(grad_projected.flatten(1), query_rows).unflatten(1, grad_projected.shape[1:])
             grad_projected = torch.cat([grad_q, *grad_kv], dim=1)
-        rotate_(grad_projected, *ctx.rotation, True)
+        rotate_(grad_projected, *rotation, True)
         grad_projected = grad_projected.flatten(1)
         grad_qkv = weight_gradient(trained.qkv, grad_projected, first)
 

@@ -64,6 +64,9 @@ def verdicts(device: torch.device, precisions: dict[str, torch.dtype]) -> Iterat
             "embeddings": partial(prover.embeddings, 150, 96, rate=0.1),
             "residual and LayerNorm": partial(prover.residual_norm, 37, 768, rate=0.1),
             "bias and GELU": partial(prover.bias_gelu, 37, 1000),
+            "pre-norm": partial(prover.pre_norm, 37, 768, rate=0.1),
+            "gated GELU": partial(prover.gated_gelu, 37, 300, rate=0.1),
+            "rotary positions": partial(prover.rotary, 37, 3, 64),
             "gather": partial(prover.gather_rows, 37, 312),
         }
         for kernel, proof in proofs.items():

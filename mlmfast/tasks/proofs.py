@@ -13,7 +13,7 @@ from torch import Tensor
 from mlmfast.kernels import layer_norm
 from mlmfast.kernels.rows import column_sum
 from mlmfast.ops import triton_backend
-from mlmfast.ops.arguments import Dropout, Norm, RowMap, Sequences
+from mlmfast.ops.arguments import Dropout, Norm, Rotation, RowMap, Sequences
 from mlmfast.ops.loss import selected_cross_entropy
 from mlmfast.reference import rowwise
 from mlmfast.reference.attention import attention
@@ -151,6 +151,38 @@ class Prover:
             residual=self.normal(rows, width) + 3,
             gain=self.normal(width),
             shift=self.normal(width),
+        )
+
+    def pre_norm(self, rows: int, width: int, *, rate: float = 0.0) -> Shares:
+        """The stream is fp32. Both results are read, so the backward kernel must join their gradients."""
+        keep, dropout = self.keep_mask(rate, rows, width), self.dropout(rate)
+
+        def reference(values: Tensor, stream: Tensor, gain: Tensor) -> Tensor:
+            return torch.cat(rowwise.pre_norm(values, stream, gain, None, EPS, keep, rate))
+
+        return self.compare(
+            lambda x, stream, gain: torch.cat(triton_backend.pre_norm(x, stream, Norm(gain, None, EPS), dropout)),
+            reference,
+            values=self.normal(rows, width),
+            stream=self.normal(rows, width).float() + 3,
+            gain=self.normal(width),
+        )
+
+    def gated_gelu(self, rows: int, width: int, *, tanh: bool = False, rate: float = 0.0) -> Shares:
+        keep, dropout = self.keep_mask(rate, rows, width), self.dropout(rate)
+        return self.compare(
+            lambda values: triton_backend.gated_gelu(values, tanh, dropout),
+            lambda values: rowwise.gated_gelu(values, tanh, keep, rate),
+            values=self.normal(rows, 2 * width, scale=2),
+        )
+
+    def rotary(self, rows: int, heads: int, head_dim: int) -> Shares:
+        angles = self.normal(rows, head_dim // 2, scale=3).float().repeat(1, 2)
+        rotation = Rotation(angles.cos(), angles.sin())
+        return self.compare(
+            lambda qkv: torch.stack(triton_backend.rotate(qkv, rotation)),
+            lambda qkv: torch.stack([*(rowwise.rotate(qkv[:, part], *rotation) for part in (0, 1)), qkv[:, 2]]),
+            qkv=self.normal(rows, 3, heads, head_dim),
         )
 
     def bias_gelu(self, rows: int, width: int, *, tanh: bool = False) -> Shares:

@@ -1,0 +1,187 @@
+"""What is particular to RoBERTa, DistilBERT and ModernBERT, at a tiny size."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from transformers import (
+    DistilBertForMaskedLM,
+    ModernBertForMaskedLM,
+    ModernBertForMultipleChoice,
+    ModernBertForSequenceClassification,
+    ModernBertModel,
+    RobertaForMaskedLM,
+)
+
+from mlmfast.models.batch import Batch
+from tests.support import (
+    DEVICE,
+    assert_same_gradients,
+    assert_same_output,
+    assert_same_step,
+    assert_within_tolerance,
+    fast_path_only,
+    integers,
+    loss_after_backward,
+    packed_form,
+    ragged_batch,
+    shares_in_low_precision,
+    tiny_stock,
+    with_ours,
+    without,
+)
+from tests.test_heads import labelled
+
+MODERN_DROPOUT = {"embedding_dropout": 0.1, "attention_dropout": 0.2, "mlp_dropout": 0.3}
+
+
+@pytest.mark.parametrize("how", ["from 0", "from 0 without boundaries", "from 4", "from 4 without boundaries", "none"])
+def test_packed_roberta_restarts_after_the_padding_id(how):
+    (stock, ours), batch = with_ours(tiny_stock(RobertaForMaskedLM, pad_token_id=3)), ragged_batch()
+    batch["input_ids"] = batch["input_ids"].clamp(min=4).masked_fill(batch["attention_mask"] == 0, 3)
+    packed = packed_form(batch)
+    packed["position_ids"] += 4 * ("4" in how)
+    absent = ["position_ids"] if how == "none" else ["cu_seq_lens_q", "max_length_q"] if "without" in how else []
+    assert_same_step(stock, ours, batch, without(packed, *absent))
+
+
+def test_roberta_does_not_count_an_unmasked_padding_id():
+    batch = ragged_batch((300, 290))
+    batch["input_ids"][:, 3::7] = 0
+    assert_same_step(*with_ours(tiny_stock(RobertaForMaskedLM, max_position_embeddings=300)), batch)
+
+
+def test_robertas_limits():
+    ours = with_ours(tiny_stock(RobertaForMaskedLM, pad_token_id=1, max_position_embeddings=514, type_vocab_size=1))[1]
+    ids = integers([[5] * 512 + [1], [5] * 513])
+    assert ours(ids[:1], ids[:1] != 1).logits.isfinite().all()
+    with pytest.raises(ValueError, match="sequence 1 has 513 tokens, but the model's limit is 512"):
+        ours(ids, ids != 1)
+    with pytest.raises(ValueError, match="the input has 513 tokens, but the model's limit is 512"):
+        ours(inputs_embeds=torch.zeros(1, 513, 48, device=DEVICE))
+    with pytest.raises(ValueError, match=r"position_ids\[0, 512\] is 512, outside 0 to 511"):
+        ours(**packed_form({"input_ids": ids[1:], "attention_mask": ids[1:], "labels": ids[1:]}))
+    with pytest.raises(ValueError, match=r"token_type_ids\[0, 1\] is 1, outside 0 to 0"):
+        ours(ids[:1, :2], token_type_ids=integers([[0, 1]]))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"num_hidden_layers": 2},  # The last layer then has a window.
+        {"num_hidden_layers": 1},
+        {"norm_bias": True, "attention_bias": True, "mlp_bias": True, "classifier_bias": True, "num_hidden_layers": 2},
+        {"hidden_activation": "silu", "decoder_bias": False},
+        {"hidden_activation": "gelu_new", "local_attention": 64},
+        {"sparse_prediction": True},
+    ],
+    ids=str,
+)
+def test_modernberts_options(backend, changes):
+    (stock, ours), batch = with_ours(tiny_stock(ModernBertForMaskedLM, **changes)), ragged_batch()
+    assert_same_step(stock, ours, batch)
+    with torch.no_grad():
+        real = slice(None) if "sparse_prediction" in changes else batch["attention_mask"].bool()
+        assert_same_output(*(model.eval()(**batch).logits[real] for model in (ours, stock)))
+
+
+def test_modernbert_with_a_short_text_in_a_long_batch_past_its_configs_length(backend):
+    batch = ragged_batch((200, 2))
+    assert_same_step(*with_ours(tiny_stock(ModernBertForMaskedLM, num_hidden_layers=2)), batch)
+
+
+def test_modernbert_with_a_hole_in_its_mask():
+    batch = ragged_batch()
+    batch["attention_mask"][0, 4:7] = 0
+    stock, ours = with_ours(tiny_stock(ModernBertForMaskedLM))
+    with pytest.warns(UserWarning, match="attention_mask has holes"):
+        assert torch.equal(ours(**batch).logits, stock(**batch).logits)
+    assert_same_step(*with_ours(tiny_stock(ModernBertForMaskedLM, global_attn_every_n_layers=1)), batch)
+
+
+@pytest.mark.parametrize("pooling", ["cls", "mean"])
+def test_modernberts_pooling(pooling):
+    kind = ModernBertForMultipleChoice
+    assert_same_step(*with_ours(tiny_stock(kind, classifier_pooling=pooling)), labelled(kind, ragged_batch(left=True)))
+    kind = ModernBertForSequenceClassification
+    (stock, ours), batch = with_ours(tiny_stock(kind, classifier_pooling=pooling)), labelled(kind, ragged_batch())
+    packed = without(packed_form(batch, ["labels"]), "position_ids", "token_type_ids")
+    packed["input_ids"] = nn.functional.pad(packed["input_ids"], (0, 3), value=7)
+    assert_same_step(stock, ours, batch, packed)
+
+
+def test_modernberts_last_hidden_state_is_the_normalised_one(backend):
+    batch = without(ragged_batch(), "labels")
+    expected, output = (model(**batch, output_hidden_states=True) for model in with_ours(tiny_stock(ModernBertModel)))
+    for state, wanted in zip(output.hidden_states, expected.hidden_states, strict=True):
+        assert_same_output(state, wanted * batch["attention_mask"][..., None])
+
+
+@pytest.mark.parametrize(("autocast", "dtype"), [(True, torch.bfloat16), (False, torch.float16)], ids=str)
+def test_modernbert_in_low_precision_errs_like_stock(backend, autocast, dtype):
+    stock, ours = with_ours(tiny_stock(ModernBertForMaskedLM).to(torch.float32 if autocast else dtype))
+    assert_within_tolerance(shares_in_low_precision(stock, ours, ragged_batch(), dtype if autocast else None))
+
+
+def test_the_fused_pre_norm_layer_drops_what_its_separate_kernels_drop(triton_backend, launched):
+    class Linear(nn.Linear):
+        pass
+
+    fused = with_ours(tiny_stock(ModernBertForMaskedLM, **MODERN_DROPOUT))[1]
+    separate, batch, losses = copy.deepcopy(fused), ragged_batch((12, 5)), []
+    for layer in separate.model.layers:
+        layer.mlp.Wo.__class__ = Linear
+    fused.gradient_checkpointing_enable()
+    for model in (fused, separate):
+        torch.manual_seed(1)
+        with fast_path_only():
+            losses.append(loss_after_backward(model, batch))
+    assert_same_output(*losses)
+    assert_same_gradients(fused, separate)
+    assert launched["gated_gelu"] == 3 * 3 and launched["rotary"] == 5 * 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "rates"),
+    [
+        (DistilBertForMaskedLM, {"dropout": 0.1, "attention_dropout": 0.2}, [0.1] + [0.2, 0, 0.1] * 2),
+        (ModernBertForMaskedLM, MODERN_DROPOUT, [0.1] + [0.2, 0.2, 0.3] * 3),
+    ],
+)
+def test_each_dropout_has_stocks_rate(monkeypatch, kind, changes, rates):
+    seen, dropout = [], Batch.dropout
+    monkeypatch.setattr(Batch, "dropout", lambda *args: seen.append(args[1:]) or dropout(*args))
+    with_ours(tiny_stock(kind, **changes))[1](**ragged_batch())
+    assert seen == list(enumerate(rates))
+
+
+@pytest.mark.parametrize("frozen", ["embeddings", "norm", "Wqkv"])
+def test_frozen_parts_of_modernbert(triton_backend, frozen):
+    stock = tiny_stock(ModernBertForMaskedLM, num_hidden_layers=2)
+    for name, parameter in stock.named_parameters():
+        parameter.requires_grad_(frozen not in name)
+    assert_same_step(*with_ours(stock), ragged_batch())
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (DistilBertForMaskedLM, "mlm_loss_fct", nn.CrossEntropyLoss(label_smoothing=0.1)),
+        (ModernBertForMaskedLM, "loss_function", lambda logits, *args, **kwargs: logits.sum()),
+    ],
+)
+def test_a_loss_of_the_users_own_is_kept(kind, name, value):
+    (stock, ours), batch = with_ours(tiny_stock(kind)), ragged_batch()
+    for model in (stock, ours):
+        setattr(model, name, value)
+    with pytest.warns(UserWarning, match=name):
+        assert torch.equal(ours(**batch).loss, stock(**batch).loss)
+
+
+@pytest.mark.parametrize("kind", [RobertaForMaskedLM, DistilBertForMaskedLM, ModernBertForMaskedLM])
+def test_each_family_pickles(kind, launched):
+    stock, ours = with_ours(tiny_stock(kind))
+    assert_same_step(stock, pickle.loads(pickle.dumps(ours)), ragged_batch())
+    assert launched["pack"] == 1
