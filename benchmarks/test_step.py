@@ -1,5 +1,6 @@
 """A whole training step: sampling, forward, backward and fused AdamW, with dropout on."""
 
+import copy
 import re
 from dataclasses import replace
 from functools import partial
@@ -94,7 +95,8 @@ def test_host_time(benchmark: Any, setup: Setup) -> None:
 def test_host_time_without_a_card(benchmark: Any, setup: Setup, monkeypatch: pytest.MonkeyPatch) -> None:
     """Twelve layers too narrow for arithmetic to count. Triton does all its work for each launch but the launch.
 
-    Stock runs without dropout, which takes several ops on the CPU where a card needs at most one.
+    torch's dropout takes several ops on the CPU. Stock gets what it has on a card: one op each way between the
+    products, and none inside attention.
     """
     if setup.device.type == "cuda":
         pytest.skip("test_host_time measures this on the card itself")
@@ -102,9 +104,18 @@ def test_host_time_without_a_card(benchmark: Any, setup: Setup, monkeypatch: pyt
     monkeypatch.setenv("MLMFAST_BACKEND", "triton")
     monkeypatch.setattr(backend, "load_backend", lambda name, device: triton_backend)
     monkeypatch.setattr(loss, "load_backend", backend.load_backend)
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda values, rate, on, *_: values * 1.0 if on else values)
+
+    def stock(dropout: bool) -> Contender:
+        model = copy.deepcopy(steps.weights).train(dropout)
+        for layer in model.bert.encoder.layer:
+            layer.attention.self.dropout.p = 0.0
+        return Contender(steps.padded(model).run)
+
     contenders = {
         "mlmfast, Triton backend": lambda: Contender(steps.drop_in().run),
-        "stock": lambda: Contender(steps.padded(steps.weights.eval()).run),
+        "stock": partial(stock, dropout=True),
+        "stock, no dropout at all": partial(stock, dropout=False),
     }
     with absent_card(90):
         compare(benchmark, setup, "Host time of forward and backward, 12 layers", contenders, tokens=steps.tokens)

@@ -11,14 +11,16 @@ from tests.test_pretrained import EVERY_KERNEL
 pytestmark = pytest.mark.host
 
 
-def compiled(module, architecture):
-    return json.loads(output_of("-m", module, "--architecture", architecture, "--json"))
+def compiled(module, architecture, *options):
+    return json.loads(output_of("-m", module, "--architecture", architecture, "--json", *options))
 
 
+@pytest.mark.parametrize("model", ["base", "modernbert"])
 @pytest.mark.parametrize("architecture", SHARED_MEMORY_LIMITS)
-def test_every_launch_of_a_bert_base_step(architecture):
-    kernels = compiled("benchmarks.machine_code", architecture)
-    assert {kernel["name"] for kernel in kernels} == EVERY_KERNEL - {"sample", "pack"}
+def test_every_launch_of_a_full_size_step(architecture, model):
+    kernels = compiled("benchmarks.machine_code", architecture, "--model", model)
+    own = {"rotary", "gated_gelu", "gated_gelu_backward"} if model == "modernbert" else set()
+    assert {kernel["name"] for kernel in kernels} == own | EVERY_KERNEL - {"sample", "pack"}
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_MEMORY_LIMITS[architecture], kernel
         assert kernel["widest_load"] == 128, kernel
@@ -40,6 +42,11 @@ def test_dropout_adds_at_most_three_quarters_to_attentions_forward_pass():
     plain, dropout = json.loads(output_of("-c", "import tests.unusual_launches as u; u.print_cost_of_dropout()"))
     for count in ("instructions", "loop_instructions"):
         assert plain[count] < dropout[count] <= 1.75 * plain[count]
+
+
+def test_a_remembered_launch_is_the_one_that_triton_itself_makes():
+    launches, binaries = json.loads(output_of("-c", "import tests.unusual_launches as u; u.compare_launches()"))
+    assert launches > 2 * binaries > 10
 
 
 def test_the_tuner_writes_the_candidate_that_a_substitute_timer_favours(tmp_path):

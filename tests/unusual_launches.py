@@ -1,5 +1,6 @@
 """Compiles what a BERT-base step does not launch. A program of its own, since the suite's Triton interprets."""
 
+import itertools
 import json
 import sys
 from dataclasses import asdict
@@ -8,10 +9,13 @@ import torch
 import transformers
 
 import mlmfast
-from benchmarks.machine_code import read_all, tables_of
+from benchmarks.machine_code import absent_card, read_all, tables_of
 from benchmarks.step_counts import recorded_launches
 from benchmarks.workloads import workload
+from mlmfast.kernels import launch
 from mlmfast.kernels.cross_entropy import cross_entropy_rows
+from mlmfast.kernels.gated_gelu import gated_gelu
+from mlmfast.kernels.rows import gather_rows
 
 
 def attention(dtype, head_dim, longest, **options):
@@ -31,6 +35,10 @@ def launch_unusual_things():
     model.train()(ids, labels=ids, max_labels=1).loss.backward()
     with torch.no_grad():
         model.eval()(inputs_embeds=torch.empty(1, 1, 78), labels=ids, max_labels=1)
+    config = transformers.ModernBertConfig(**sizes | {"num_hidden_layers": 2}, mlp_dropout=0.1, norm_bias=True)
+    mlmfast.AutoModel.from_config(config).half().train()(ids, cu_seq_lens_q=torch.empty(2, dtype=torch.int32))[
+        0
+    ].sum().backward()
     logits, labels = torch.empty(3, 250_048, dtype=torch.float16), torch.empty(3, dtype=torch.int32)
     cross_entropy_rows(logits, labels, 250_002, 0.1, True, upstream=torch.empty(3), predictions=labels)
 
@@ -42,6 +50,29 @@ def print_cost_of_dropout():
             workload(f"attention_forward/to_1024/{kind}", torch.device("meta"))()
     pair = [own._replace(constants=launches[1].constants) for own in launches]
     print(json.dumps([asdict(read_all([own], "sm_90")[0]) for own in pair]))
+
+
+def compare_launches():
+    """Varies all that Triton specialises on. Each launch goes through `launch.run` and then straight through Triton."""
+    received, remembering = [], launch.run
+
+    def both(kernel, programs, args, constants):
+        remembering(kernel, programs, args, constants)
+        kernel[(programs,)](*args, **constants)
+        # Tensors must be the same objects. Element 6 is a description that is made anew for each launch.
+        ours, direct = ([id(x) if torch.is_tensor(x) else x for x in own[:6] + own[7:]] for own in received[-2:])
+        assert ours == direct
+
+    launch.run, seed = both, torch.ones(1, dtype=torch.int64)
+    with absent_card(90, lambda *args: received.append(args)):
+        for rows, start, dtype in itertools.product(
+            (1, 16, 17, 19, 21, 32, 48), (0, 1), (torch.bfloat16, torch.float32)
+        ):
+            values = torch.empty(1 + rows * 32, dtype=dtype)[start:][: rows * 32].view(rows, 32)
+            gather_rows(values, torch.zeros(rows, dtype=torch.int32), dtype)
+            for rate in (0.0, 0.1, 0.75) * (start == 0):
+                gated_gelu(values, False, seed if rate else None, 2, rate)
+    print(json.dumps([len(received) // 2, len({own[4] for own in received})]))
 
 
 if __name__ == "__main__":

@@ -68,22 +68,21 @@ def run(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str, 
         with faithful_interpreter():
             kernel[(programs,)](*args, **constants)
         return
-    # Whatever Triton may specialise on: a tensor's dtype and alignment; an integer's width, divisibility, and being 1.
-    traits = [
-        (arg >> 31, not arg & 15, arg == 1)
-        if type(arg) is int
-        else type(arg)
-        if arg is None or type(arg) is float
-        else (arg.dtype, not arg.data_ptr() & 15)
-        if isinstance(arg, Tensor)
-        else (type(arg), arg)
-        for arg in args
-    ]
-    key = (kernel.fn, args[0].get_device(), *constants.items(), *traits)
-    known = _binaries.get(key)
+    key = [kernel.fn, args[0].get_device(), *constants, *constants.values()]
+    for arg in args:  # Whatever Triton may specialise on.
+        kind = type(arg)
+        if kind is int:
+            key += (arg >> 31, arg & 15 == 0, arg == 1)
+        elif arg is None or kind is float:
+            key.append(kind)
+        elif isinstance(arg, Tensor):
+            key += (arg.dtype, arg.data_ptr() & 15 == 0)
+        else:
+            key += (kind, arg)
+    known = _binaries.get(traits := tuple(key))
     if known is None:
         binary = kernel[(programs,)](*args, **constants)
-        _binaries[key] = binary, [constants[name] for name in kernel.arg_names[len(args) :]]
+        _binaries[traits] = binary, [constants[name] for name in kernel.arg_names[len(args) :]]
     else:
         known[0][(programs, 1, 1)](*args, *known[1])
 

@@ -1,4 +1,4 @@
-"""Matrix products through torch, in exactly the dtypes given: autocast leaves `out=` calls alone."""
+"""Matrix products through torch, in exactly the dtypes given, whatever autocast says."""
 
 from pathlib import Path
 
@@ -32,23 +32,21 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
 @opaque
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
     """left @ right + bias. Given a `dtype` (and no bias), the fp32 sums are rounded straight to it."""
-    dtype = dtype or left.dtype
-    if dtype not in (left.dtype, torch.float32):
+    own = left.dtype
+    if dtype not in (None, own, torch.float32):
         return product(left, right, None, torch.float32).to(dtype)
-    if suits_onednn(left, right):
+    if own == torch.float32 and suits_onednn(left, right):
         with torch.autocast("cpu", enabled=False):
             bias = None if bias is None else bias.contiguous()
             return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
-    if dtype == left.dtype and not torch._C._is_any_autocast_enabled():
-        return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
-    output = left.new_empty((left.shape[0], right.shape[1]), dtype=dtype)
-    if bias is not None:
-        return torch.addmm(bias, left, right, out=output)
-    if dtype == left.dtype:
-        return torch.mm(left, right, out=output)
-    if left.is_cuda or left.is_meta:
-        return torch.mm(left, right, out_dtype=dtype, out=output)
-    return torch.mm(left.to(dtype), right.to(dtype), out=output)  # Only CUDA has `out_dtype`.
+    with torch._C._DisableAutocast():  # `torch.autocast(enabled=False)` would take longer than the launch.
+        if bias is not None:
+            return torch.addmm(bias, left, right)
+        if dtype is None or dtype == own:
+            return torch.mm(left, right)
+        if left.is_cuda or left.is_meta:
+            return torch.mm(left, right, out_dtype=dtype)
+        return torch.mm(left.float(), right.float())  # Only CUDA has `out_dtype`.
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -63,9 +61,17 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 
 @opaque
-def cast_and_join(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
-    """The tensors, flattened one after another in `dtype`, by one launch."""
-    sizes = [tensor.numel() for tensor in tensors]
-    joined = tensors[0].new_empty(sum(sizes), dtype=dtype)
-    torch._foreach_copy_(joined.split_with_sizes(sizes), [tensor.reshape(-1) for tensor in tensors])
-    return joined
+def cast_and_join(tensors: list[Tensor], counts: list[int], dtype: torch.dtype) -> list[Tensor]:
+    """Copies in `dtype`, by one launch. Each result joins the next `count` tensors, of one shape, along their rows."""
+    results: list[Tensor] = []
+    targets: list[Tensor] = []
+    for count in counts:
+        first = tensors[len(targets)]
+        if count == 1:
+            results.append(torch.empty_like(first, dtype=dtype, memory_format=torch.contiguous_format))
+            targets.append(results[-1])
+        else:
+            results.append(first.new_empty((count * first.shape[0], *first.shape[1:]), dtype=dtype))
+            targets += results[-1].chunk(count)
+    torch._foreach_copy_(targets, tensors)
+    return results

@@ -101,8 +101,8 @@ def replaced(root: Any, expected: Expected) -> str | None:
         module = root
         for name in path.split("."):
             module = module._modules.get(name)
-        if type(module).__module__.startswith("peft.") and hasattr(module, "modules_to_save"):  # a trained copy
-            module = module.original_module if path == "classifier" else module
+        if path == "classifier" and hasattr(module, "modules_to_save"):  # PEFT trains a copy of it.
+            module = module.original_module
         kind, attributes = type(module), getattr(module, "__dict__", {})
         # FSDP leaves sharded parameters in a norm until its layer is entered, so their type says nothing here.
         if kind not in (stock if type(stock) is tuple else (stock,)) or "forward" in attributes or _hooks(module):

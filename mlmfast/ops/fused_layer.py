@@ -29,17 +29,10 @@ class _ComputeWeights(NamedTuple):
 
 def _compute_weights(weights: LayerWeights, dtype: torch.dtype) -> _ComputeWeights:
     """Made anew at each call: a fused optimiser, or an edit through `.data`, leaves no trace that a cache could see."""
-    others = [weights.out, weights.up, weights.down]
-    to_cast = [] if all(weight.dtype == dtype for weight in others) else others
-    qkv, biases = (
-        [weights.query, weights.key, weights.value],
-        [weights.query_bias, weights.key_bias, weights.value_bias],
-    )
-    sizes = [3 * weights.query.numel(), *(weight.numel() for weight in to_cast), 3 * weights.query_bias.numel()]
-    joined_qkv, *cast, joined_bias = cast_and_join([*qkv, *to_cast, *biases], dtype).split_with_sizes(sizes)
-    if to_cast:
-        others = [flat.view(weight.shape) for flat, weight in zip(cast, others, strict=True)]
-    return _ComputeWeights(joined_qkv.view(-1, weights.query.shape[1]), joined_bias, *others)
+    joined, others = list(weights[:6]), [weights.out, weights.up, weights.down]
+    if weights.out.dtype == weights.up.dtype == weights.down.dtype == dtype:
+        return _ComputeWeights(*cast_and_join(joined, [3, 3], dtype), *others)
+    return _ComputeWeights(*cast_and_join(joined + others, [3, 3, 1, 1, 1], dtype))
 
 
 def _heads(projected: Tensor, parts: int, head_dim: int) -> tuple[Tensor, ...]:
@@ -130,13 +123,14 @@ class _FusedLayer(torch.autograd.Function):
             first, parts = len(grad_weights), projection.shape[1]
             projection = projection.flatten(1)
             joined = weight_gradient(any(trained[first : first + parts]), projection, values)
-            grad_weights += [None] * parts if joined is None else joined.split(width)
+            grad_weights += [None] * parts if joined is None else joined.chunk(parts)
             biases_trained = any(trained[3 + first : 3 + first + parts])
-            grad_biases += column_sum(projection).split(width) if biases_trained else [None] * parts
+            grad_biases += column_sum(projection).chunk(parts) if biases_trained else [None] * parts
             if ctx.needs_input_grad[0]:
                 if first and plan.kept_rows is not None:
                     grad_hidden = gather_rows(grad_hidden, plan.kept_rows.inverse, grad_hidden.dtype)
-                grad_hidden = add_product_(grad_hidden, projection, qkv[first * width : (first + parts) * width])
+                matrix = qkv if parts == 3 else qkv[first * width : (first + parts) * width]
+                grad_hidden = add_product_(grad_hidden, projection, matrix)
         return (
             grad_hidden if ctx.needs_input_grad[0] else None,
             None,

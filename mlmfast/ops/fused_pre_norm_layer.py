@@ -27,10 +27,7 @@ def _spread(gradient: Tensor, rows: RowMap | None) -> Tensor:
 
 def _compute_weights(weights: PreNormWeights, dtype: torch.dtype) -> list[Tensor]:
     matrices = [weights.qkv, weights.out, weights.up, weights.down]
-    if all(matrix.dtype == dtype for matrix in matrices):
-        return matrices
-    joined = cast_and_join(matrices, dtype).split_with_sizes([matrix.numel() for matrix in matrices])
-    return [flat.view(matrix.shape) for flat, matrix in zip(joined, matrices, strict=True)]
+    return matrices if all(own.dtype == dtype for own in matrices) else cast_and_join(matrices, [1] * 4, dtype)
 
 
 def _forward(
