@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.timing import graphed, matrix_rate, wall_seconds
+from mlmfast.devices import autocast
 
 # This tells a peer that computes something else from one that rounds differently. The tests hold the tight rule.
 _DISAGREEMENT = 0.05
@@ -29,8 +30,7 @@ class Setup:
     peers: str  # a regular expression
 
     def autocast(self) -> torch.autocast:
-        enabled = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if enabled else None, enabled, cache_enabled=False)
+        return autocast(self.device, self.dtype)
 
 
 @dataclass

@@ -32,6 +32,8 @@ def main() -> None:
         flat = torch.cat([ids[mask], ids[0, :5]])[None]
         cu_seqlens = torch.tensor([0, *lengths], device=device).cumsum(0)
         padded, packed = sampler(ids, mask, step=0), sampler(flat, cu_seqlens=cu_seqlens, step=0)
+        for strategy in ("word", "span"):
+            mlmfast.MaskSampler(1001, 1, [0], strategy=strategy, rate=0.6)(ids, mask, step=0, word_ids=ids % 2)
         packing = {"cu_seq_lens_q": cu_seqlens, "max_length_q": max(lengths), "max_labels": packed.max_labels}
         q = torch.randn(flat.shape[1], 2, width // 2, device=device, requires_grad=True)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):

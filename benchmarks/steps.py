@@ -19,6 +19,8 @@ from benchmarks.comparison import Contender, Setup
 from benchmarks.workloads import spread_lengths
 from mlmfast.models.swap import fast_class
 from mlmfast.sampling.sampler import MaskedBatch
+from mlmfast.training.objectives import MaskedLoss
+from mlmfast.training.ranks import Ranks
 from mlmfast.training.step import GraphedStep, TrainingStep
 
 # Each family's base model, as its published config has it.
@@ -108,18 +110,13 @@ class Steps:
 
         return Contender(run, lambda: self._results(model, loss))
 
-    def packed(self, graph: bool, compiled: bool = False) -> Contender:
+    def packed(self, graph: bool) -> Contender:
         model, setup = mlmfast.optimize(copy.deepcopy(self.weights)), self.setup
         optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True, capturable=graph)
-        autocast_dtype = None if setup.dtype == torch.float32 else setup.dtype
-        step = TrainingStep(
-            torch.compile(model) if compiled else model, self.sampler, optimizer, setup.length, autocast_dtype
-        )
-        take, batch = (
-            GraphedStep(step) if graph else step,
-            (self.ids[self.mask][None], F.pad(self.mask.sum(1).cumsum(0), (1, 0))),
-        )
-        return Contender(lambda: take(*batch), lambda: self._results(model, _models_own_loss), replays=graph)
+        step = TrainingStep(MaskedLoss(model, setup.length, self.sampler), optimizer, Ranks(setup.device), setup.dtype)
+        take = GraphedStep(step) if graph else step
+        parts = [{"input_ids": self.ids[self.mask][None], "cu_seqlens": F.pad(self.mask.sum(1).cumsum(0), (1, 0))}]
+        return Contender(lambda: take(parts), lambda: self._results(model, _models_own_loss), replays=graph)
 
     def _sample(self, step: int) -> MaskedBatch:
         return self.sampler(self.ids, step=step)

@@ -69,8 +69,8 @@ void sample(const py::dict& fields) {
   auto job = read_job<Sample>(fields);
   READ(input_ids), READ(attention_mask), READ(example_ids), READ(device_step), READ(step), READ(seed);
   READ(rate), READ(mask_below), READ(random_below), READ(mask_token_id), READ(vocab_size);
-  READ(is_special), READ(replacements), READ(replacement_count);
-  READ(eligible), READ(picks), READ(masked_ids), READ(labels);
+  READ(word_ids), READ(strategy), READ(continues_word), READ(is_special), READ(replacements), READ(replacement_count);
+  READ(eligible), READ(picks), READ(word_firsts), READ(masked_ids), READ(labels);
   submit(job, fields);
 }
 

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     )
     from mlmfast.sampling.collator import MaskingCollator
     from mlmfast.sampling.sampler import MaskSampler
+    from mlmfast.tasks.encoder import Encoder
+    from mlmfast.tasks.finetuning import finetune
+    from mlmfast.tasks.prediction import predict
+    from mlmfast.tasks.pretraining import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,10 +33,14 @@ __all__ = [
     "AutoModelForQuestionAnswering",
     "AutoModelForSequenceClassification",
     "AutoModelForTokenClassification",
+    "Encoder",
     "MaskSampler",
     "MaskingCollator",
+    "finetune",
     "ops",
     "optimize",
+    "predict",
+    "train",
 ]
 
 # Names load on first use, so that the ops and the sampler work without importing transformers.
@@ -41,6 +49,10 @@ _HOMES = {
     "optimize": "models.auto",
     "MaskSampler": "sampling.sampler",
     "MaskingCollator": "sampling.collator",
+    "Encoder": "tasks.encoder",
+    "train": "tasks.pretraining",
+    "finetune": "tasks.finetuning",
+    "predict": "tasks.prediction",
 }
 
 

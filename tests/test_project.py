@@ -15,7 +15,10 @@ from mlmfast.kernels import launch, native
 from tests.support import ROOT, output_of, run_python
 
 pytestmark = pytest.mark.host
-LAYERS = ["checks", "reference", "kernels", "ops", "sampling", "models", "data", "training", "tasks", "cli", "__main__"]
+LAYERS = [
+    *("errors", "settings", "checks", "reference", "kernels", "devices", "ops", "sampling", "models", "data"),
+    *("training", "tasks", "cli", "__main__"),
+]
 WITH_OUR_TOOLS = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 

@@ -33,6 +33,7 @@ def test_philox_gives_the_published_test_vectors():
     assert sampling.philox(-1, -1, -1) == (0x41C83B0E_408F276D, 0x6D5451FD_A20BC7C6)
 
 
+@pytest.mark.parametrize("strategy", sampling.STRATEGIES)
 @given(
     lengths=st.lists(st.integers(0, 600), min_size=1, max_size=4),
     seed=st.integers(0, 2**63 - 1),
@@ -40,13 +41,15 @@ def test_philox_gives_the_published_test_vectors():
     rate=st.floats(0, 1),
     unigram=st.booleans(),
 )
-def test_gives_the_bits_of_the_reference(lengths, seed, step, rate, unigram):
+def test_gives_the_bits_of_the_reference(strategy, lengths, seed, step, rate, unigram):
     ids, _ = padded(lengths, vocab=50)
-    ids[:, 5::9] = 2
+    ids[:, 5 :: 9 + seed % 50] = 2
+    words = (torch.rand(ids.shape) < 0.7).cumsum(1).masked_fill(torch.rand(ids.shape) < 0.02, -1).to(DEVICE)
     counts = torch.arange(50) % 7 if unigram else None
-    options = {"rate": rate, "mask_prob": 0.5, "random_prob": 0.3, "seed": seed}
+    options = {"rate": rate, "mask_prob": 0.5, "random_prob": 0.3, "seed": seed, "strategy": strategy}
     examples = [2**40 + row for row in range(len(lengths))]
-    masked = MaskSampler(50, MASK, SPECIAL, token_counts=counts, **options)(ids, step=step, example_ids=examples)
+    sampler = MaskSampler(50, MASK, SPECIAL, token_counts=counts, **options)
+    masked = sampler(ids, step=step, word_ids=words, example_ids=examples)
     table = alias_table(torch.arange(50) <= MASK, counts).tolist()
     for row, tokens in enumerate(ids.tolist()):
         expected = sampling.mask_sequence(
@@ -56,6 +59,7 @@ def test_gives_the_bits_of_the_reference(lengths, seed, step, rate, unigram):
             mask_token_id=MASK,
             special_token_ids=SPECIAL,
             replacements=table,
+            word_ids=words[row].tolist(),
             **options,
         )
         assert (masked.input_ids[row].tolist(), masked.labels[row].tolist()) == expected

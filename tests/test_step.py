@@ -4,29 +4,45 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 from mlmfast import MaskSampler
+from mlmfast.settings import Objective
+from mlmfast.training.objectives import MaskedLoss
+from mlmfast.training.ranks import Ranks
 from mlmfast.training.step import GraphedStep, TrainingStep
 from tests.support import DEVICE, MASK_ID, VOCAB, assert_same_output, integers, tiny_stock, with_ours
 
 SAMPLER = MaskSampler(VOCAB, MASK_ID, [0])
 
 
-def make_step(model, lr=1e-3, autocast_dtype=None):
-    optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True, capturable=DEVICE.type == "cuda")
-    return TrainingStep(model, SAMPLER, optimizer, 40, autocast_dtype)
+def make_step(model, lr=1e-3, dtype=torch.float32, objective="mlm"):
+    sampler = MaskSampler(VOCAB, MASK_ID, [0], strategy="span") if objective == "mlm+sbo" else SAMPLER
+    torch.manual_seed(0)
+    loss = MaskedLoss(model, 40, sampler, Objective(objective)).to(DEVICE)
+    optimizer = torch.optim.AdamW(loss.parameters(), lr, fused=True, capturable=DEVICE.type == "cuda")
+    return TrainingStep(loss, optimizer, Ranks(DEVICE), dtype, clip=1.0)
 
 
 def packed_batches():
-    """One shape, with other lengths, an empty sequence and a tail."""
-    boundaries = ([0, 30, 45, 64], [0, 5, 45, 50], [0, 20, 60, 60], [0, 1, 24, 64])
-    return [(torch.randint(2, VOCAB, (1, 64), device=DEVICE), integers(own)) for own in boundaries]
+    """Steps of two micro-batches. All have one shape, with other lengths, an empty sequence and a tail."""
+    parts = []
+    for own in ([0, 30, 45, 64], [0, 5, 45, 50], [0, 20, 60, 60], [0, 1, 24, 64]):
+        ids, boundaries = torch.randint(2, VOCAB, (1, 64), device=DEVICE), integers(own)
+        ids[0, boundaries[:-1]] = ids[0, boundaries[1:] - 1] = 0  # a special token at either end
+        parts.append({"input_ids": ids, "cu_seqlens": boundaries, "label": integers([0, 1, 1], torch.int64)})
+    return [[first, second] for first, second in zip(parts, parts[1:] + parts[:1], strict=True)]
+
+
+def model_for(objective):
+    kind = transformers.BertForPreTraining if objective == "mlm+nsp" else transformers.BertForMaskedLM
+    return with_ours(tiny_stock(kind, hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1))[1]
 
 
 def test_each_call_draws_new_masks_and_gives_stocks_loss_for_them(backend):
     stock, ours = with_ours(tiny_stock())
     step, ids = make_step(ours, lr=0), torch.randint(2, VOCAB, (2, 30), device=DEVICE)
-    losses = [step(ids.view(1, 60), integers([0, 30, 60])) for _ in range(3)]
+    losses = [step([{"input_ids": ids.view(1, 60), "cu_seqlens": integers([0, 30, 60])}])[0] for _ in range(3)]
     assert len({loss.item() for loss in losses}) == 3
     for number, loss in enumerate(losses):
         masked = SAMPLER(ids, step=number)
@@ -34,28 +50,39 @@ def test_each_call_draws_new_masks_and_gives_stocks_loss_for_them(backend):
 
 
 @pytest.mark.gpu
-def test_a_step_never_waits_for_the_card():
-    step, batch = (
-        make_step(with_ours(tiny_stock(hidden_dropout_prob=0.1))[1], autocast_dtype=torch.bfloat16),
-        packed_batches()[0],
-    )
-    step(*batch)
+@pytest.mark.parametrize("objective", list(Objective))
+def test_a_step_never_waits_for_the_card(objective):
+    step, batch = make_step(model_for(objective), dtype=torch.bfloat16, objective=objective), packed_batches()[0]
+    step(batch)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = step(*batch)
+        loss = step(batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
+    assert loss.isfinite().all()
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("objective", list(Objective))
+def test_no_objective_reads_from_the_device(objective, launched):
+    """Meta tensors have no values, so any read raises."""
+    step = make_step(model_for(objective), objective=objective)
+    loss, part = step.loss.to("meta"), {name: own.to("meta") for name, own in packed_batches()[0][0].items()}
+    inputs, counts = loss.prepare(part, step.number.to("meta"))
+    (loss(inputs) / counts).sum().backward()
+    assert all(own.grad is not None for own in loss.parameters())
+    assert launched["cross_entropy"] == (2 if objective == "mlm+sbo" else 1)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("autocast_dtype", [None, torch.bfloat16])
-def test_replays_equal_eager_steps_bit_for_bit_with_new_masks_and_dropout(autocast_dtype):
-    eager = with_ours(tiny_stock(hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1))[1]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("objective", list(Objective))
+def test_replays_equal_eager_steps_bit_for_bit_with_new_masks_and_dropout(objective, dtype):
+    eager = model_for(objective)
     graphed, batches, curves = copy.deepcopy(eager), packed_batches() * 2, []
-    for step in (make_step(eager, 1e-3, autocast_dtype), GraphedStep(make_step(graphed, 1e-3, autocast_dtype))):
+    for step in (make_step(eager, 1e-3, dtype, objective), GraphedStep(make_step(graphed, 1e-3, dtype, objective))):
         torch.manual_seed(1)
-        curves.append([step(*batch).item() for batch in batches])
+        curves.append([step(batch).tolist() for batch in batches])
     assert curves[0] == curves[1]
     assert all(map(torch.equal, eager.parameters(), graphed.parameters()))
 
@@ -65,11 +92,11 @@ def test_a_graph_follows_a_tensor_learning_rate_and_refuses_a_changed_number():
     step, batch = make_step(with_ours(tiny_stock())[1], torch.tensor(1e-3, device=DEVICE)), packed_batches()[0]
     graphed = GraphedStep(step)
     for _ in range(3):
-        graphed(*batch)
-    before = copy.deepcopy(step.model)
+        graphed(batch)
+    before = copy.deepcopy(step.loss)
     step.optimizer.param_groups[0]["lr"].zero_()
-    graphed(*batch)
-    assert all(map(torch.equal, step.model.parameters(), before.parameters()))
+    graphed(batch)
+    assert all(map(torch.equal, step.loss.parameters(), before.parameters()))
     step.optimizer.param_groups[0]["weight_decay"] = 0.5
     with pytest.raises(ValueError, match="changed after capture"):
-        graphed(*batch)
+        graphed(batch)

@@ -2,23 +2,27 @@
 
 import typer
 
+from mlmfast.cli.answers import embed, fill, predict
 from mlmfast.cli.check import check
 from mlmfast.cli.demo import demo
-from mlmfast.cli.options import UsageError, messages
+from mlmfast.cli.display import messages
+from mlmfast.cli.learning import evaluate, finetune, train
+from mlmfast.errors import UsageError
 
 app = typer.Typer(
     help="Train and run BERT faster, with the same results and checkpoints.",
     add_completion=False,
     no_args_is_help=True,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.command()(demo)
-app.command()(check)
+for command in (demo, check, train, evaluate, fill, embed, finetune, predict):
+    app.command()(command)
 
 
 def main() -> None:
     try:
         app(prog_name="mlmfast")
-    except UsageError as error:
+    except (UsageError, OSError) as error:
         messages.print(f"mlmfast: {error}")
         raise SystemExit(2) from None

@@ -6,15 +6,18 @@ import os
 
 import typer
 
-from mlmfast.cli.options import DeviceOption, JsonOption, Precision, UsageError, messages, resolve_device, results
+from mlmfast.cli.display import messages, results
+from mlmfast.cli.options import DeviceOption, JsonOption
+from mlmfast.errors import UsageError
+from mlmfast.settings import Precision
 
 
 def check(device: DeviceOption = "auto", as_json: JsonOption = False) -> None:
     """Prove each kernel against the reference on this machine. Without a GPU, Triton's interpreter runs them."""
-    import torch
+    from mlmfast.devices import dtype_of, has_our_kernels, resolve_device
 
     target = resolve_device(device)
-    interpreted = target.type != "cuda" or torch.cuda.get_device_capability(target)[0] < 8
+    interpreted = not has_our_kernels(target)
     if interpreted:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
     from mlmfast.tasks.check import environment, verdicts
@@ -31,7 +34,9 @@ def check(device: DeviceOption = "auto", as_json: JsonOption = False) -> None:
         console.print(f"{name:15} {fact}")
     console.print(f"\n{'kernel':24} {'precision':10} {'result':7} share of the tolerance used")
     found = []
-    for verdict in verdicts(target, {str(own): own.dtype(target) for own in Precision if own is not Precision.AUTO}):
+    for verdict in verdicts(
+        target, {str(own): dtype_of(own, target) for own in Precision if own is not Precision.AUTO}
+    ):
         found.append(verdict)
         result = "ok" if verdict.passed else "FAILED"
         line = f"{verdict.kernel:24} {verdict.precision:10} {result:7} {verdict.share:.2f}  {verdict.detail}"

@@ -1,23 +1,15 @@
 """`mlmfast demo`."""
 
 import json
-from collections.abc import Iterable
+import logging
 from typing import Annotated, Any
 
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from mlmfast.cli.options import (
-    DeviceOption,
-    JsonOption,
-    MaxLengthOption,
-    Precision,
-    PrecisionOption,
-    UsageError,
-    messages,
-    resolve_device,
-    results,
-)
+from mlmfast.cli.display import messages, reporting, results
+from mlmfast.cli.options import DeviceOption, JsonOption, PrecisionOption
+from mlmfast.errors import UsageError
+from mlmfast.settings import Precision
 
 
 def demo(
@@ -25,19 +17,20 @@ def demo(
     batch_size: Annotated[int, typer.Option(min=1, help="Paragraphs in a step.")] = 32,
     device: DeviceOption = "auto",
     precision: PrecisionOption = Precision.AUTO,
-    max_length: MaxLengthOption = 128,
+    max_length: Annotated[int, typer.Option(help="The most tokens in a sequence.")] = 128,
     as_json: JsonOption = False,
 ) -> None:
     """Adapt a small pretrained BERT to Python's help topics, and compare the speed with stock transformers."""
-    target = resolve_device(device)
     import transformers
 
+    from mlmfast.devices import dtype_of, resolve_device
     from mlmfast.ops.backend import select_backend
     from mlmfast.tasks import demo as task
 
+    target = resolve_device(device)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    dtype, name = precision.dtype(target), task.MODEL
+    dtype, name = dtype_of(precision, target), task.MODEL
     try:
         backend = select_backend(target, dtype).NAME
     except (ValueError, RuntimeError) as error:
@@ -55,7 +48,11 @@ def demo(
 
     messages.print(f"Training {name} on {len(job.texts):,} paragraphs, with {len(job.held_out)} held out.")
     loss_before, words_before = job.held_out_loss(), job.fill()
-    _show_progress(job.train(), steps)
+    with reporting():
+        for step, loss in enumerate(job.train(), 1):
+            logging.getLogger("mlmfast").info(
+                "loss %.3f", loss, extra={"activity": "step", "done": step, "total": steps}
+            )
     loss_after, words_after = job.held_out_loss(), job.fill()
     messages.print("Timing stock transformers on the same batches.")
     ours, stock = job.tokens_per_second()
@@ -72,16 +69,6 @@ def demo(
         ],
     }
     results.print(json.dumps(report) if as_json else _as_text(report))
-
-
-def _show_progress(losses: Iterable[float], steps: int) -> None:
-    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=messages, disable=not messages.is_terminal) as progress:
-        bar = progress.add_task("loss", total=steps)
-        for step, loss in enumerate(losses, 1):
-            progress.update(bar, completed=step, description=f"loss {loss:.3f}")
-            if not messages.is_terminal and step % max(1, steps // 10) == 0:
-                messages.print(f"step {step}/{steps}  loss {loss:.3f}")
 
 
 def _as_text(report: dict[str, Any]) -> str:

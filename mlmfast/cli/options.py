@@ -1,51 +1,92 @@
-"""The options and output streams that commands share. Results go to stdout, and everything else to stderr."""
+"""Each option's one meaning, and commands whose options are the fields of a settings class."""
 
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+import inspect
+from collections.abc import Callable
+from dataclasses import MISSING, Field, fields
+from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
-if TYPE_CHECKING:
-    import torch
+from mlmfast.settings import PathLike, Paths, Precision
 
-results = Console(highlight=False, markup=False, soft_wrap=True)
-messages = Console(highlight=False, markup=False, soft_wrap=True, stderr=True)
+# The help, and what a default of None stands for.
+_HELP: dict[str, tuple[str, str | None]] = {
+    "model": ("A checkpoint's folder, or its name on the Hugging Face hub.", None),
+    "data": ("A file or a folder; gzip is read too. Give it again for more.", None),
+    "eval_data": ("What to evaluate on.", "one in twenty of --data, at most 2,000"),
+    "input": ("A file or a folder of texts. Give it again for more.", None),
+    "output": ("Where the result goes.", "standard output"),
+    "task": ("A class for a text or a pair, a number for one, or a tag for each word.", None),
+    "objective": ("Masked tokens alone, with next-sentence prediction, or with span boundaries.", None),
+    "masking": ("The unit that is hidden.", "token; span under mlm+sbo"),
+    "mask_rate": ("The share of tokens to predict.", None),
+    "from_scratch": ("Take only the config and the tokenizer from --model.", None),
+    "vocab_size": ("With --from-scratch, train a tokenizer of this size on --data.", "--model's tokenizer"),
+    "steps": ("Optimiser steps.", "as many as --epochs needs"),
+    "epochs": ("Passes over the data.", "1 for train, 3 for finetune"),
+    "batch_tokens": ("Tokens in one optimiser step, over all ranks.", "8192 for train"),
+    "batch_size": ("Sequences in one optimiser step, over all ranks.", "32 for finetune"),
+    "micro_batch_tokens": ("About the most tokens that a device takes at once.", "16384 on a GPU, 4096 elsewhere"),
+    "lr": ("AdamW's highest learning rate.", None),
+    "warmup": ("The share of steps over which the rate rises; from 1 on, their number.", None),
+    "weight_decay": ("Biases and norms get none.", None),
+    "clip": ("The limit on the gradient's norm; 0 for none.", None),
+    "schedule": ("How the rate falls after the warm-up.", None),
+    "dropout": ("Every dropout rate of the model.", "the model's own"),
+    "seed": ("Sets everything that is random.", None),
+    "eval_every": ("Steps between evaluations.", "a tenth of the run, at least 100"),
+    "keep_best": ("End with the weights that evaluated best, not the last.", None),
+    "save_every": ("Steps between checkpoints.", None),
+    "log_every": ("Steps between lines of metrics.jsonl.", None),
+    "resume": ("Go on from the last checkpoint in --output, if it has one.", None),
+    "tensorboard": ("Also write TensorBoard's logs.", None),
+    "graph": ("On one GPU with --batch-tokens, replay each step as a CUDA graph.", None),
+    "pooling": ("How a text's tokens become one vector.", "the checkpoint's own, or mean"),
+    "layers": ("Hidden layers, such as -4,-3,-2,-1; 0 is the embeddings.", None),
+    "combine": ("How several layers become one vector.", None),
+    "normalize": ("Give each vector a length of 1.", "the checkpoint's own, or no"),
+    "prefix": ("Put this before every text, such as 'query: '.", "the checkpoint's own, or none"),
+    "word": ("Embed this word where each text first has it, not the whole text.", "the whole text"),
+    "dimensions": ("Reduce the vectors to this many, by PCA.", "all"),
+    "plot": ("Draw the first two principal components in this image file.", "none"),
+    "device": ("cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one.", None),
+    "precision": ("Of the arithmetic; auto is bf16 on a GPU and fp32 elsewhere.", None),
+    "max_length": ("The most tokens in a sequence.", "the model's limit; at most 512 for masked training"),
+    "format": ("Of the input files.", "by each file's name"),
+    "header": ("Whether a table's first row names its columns.", "inferred"),
+    "text_column": ("A column's name, or its number from 1.", "inferred"),
+    "pair_column": ("The column of a pair's second text.", "inferred"),
+    "label_column": ("The column of the label or tag.", "inferred"),
+}
+_TYPES: dict[Any, Any] = {Paths: list[str], Paths | None: list[str] | None, PathLike: str, PathLike | None: str | None}
 
 
-class UsageError(Exception):
-    """A user's mistake: it gets one line and no traceback."""
+def _option(name: str, default: Any = MISSING) -> Any:
+    text, otherwise = _HELP[name]
+    return typer.Option(help=text, show_default=otherwise if default is None and otherwise else True)
 
 
-class Precision(StrEnum):
-    AUTO = "auto"
-    FP32 = "fp32"
-    BF16 = "bf16"
-    FP16 = "fp16"
-
-    def dtype(self, device: "torch.device") -> "torch.dtype":
-        import torch
-
-        if self is Precision.AUTO:
-            ampere = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-            return torch.bfloat16 if ampere else torch.float32
-        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[self]
+DeviceOption = Annotated[str, _option("device")]
+PrecisionOption = Annotated[Precision, _option("precision")]
+ModelOption = Annotated[str, _option("model")]
+MaxLengthOption = Annotated[int | None, _option("max_length", None)]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 
 
-DeviceOption = Annotated[str, typer.Option(help="cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one.")]
-PrecisionOption = Annotated[
-    Precision, typer.Option(help="Of the arithmetic; auto is bf16 on a GPU and fp32 elsewhere.")
-]
-MaxLengthOption = Annotated[int, typer.Option(help="Longer texts are cut to this many tokens.")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print the results as one JSON object.")]
+def _parameter(field: Field[Any]) -> inspect.Parameter:
+    annotation: Any = Annotated[_TYPES.get(field.type, field.type), _option(field.name, field.default)]
+    default = inspect.Parameter.empty if field.default is MISSING else field.default
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def resolve_device(name: str) -> "torch.device":
-    import torch
+def with_options_of(settings: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """For a command that takes `**options`. They are listed in the order of the help above."""
 
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        return torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise UsageError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from error
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = [own for own in inspect.signature(command).parameters.values() if own.kind is own.KEYWORD_ONLY]
+        parameters = [*map(_parameter, sorted(fields(settings), key=lambda field: list(_HELP).index(field.name))), *own]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate

@@ -13,10 +13,13 @@ def sample(
     input_ids: Tensor,
     attention_mask: Tensor | None,
     cu_seqlens: Tensor | None,
+    word_ids: Tensor | None,
     example_ids: Tensor | None,
     device_step: Tensor | None,
     is_special: Tensor,
+    continues_word: Tensor,
     replacements: Tensor,
+    strategy: int,
     step: int,
     seed: int,
     rate: int,
@@ -28,7 +31,7 @@ def sample(
     tokens, vocab_size = input_ids.numel(), is_special.shape[0]
     max_length = input_ids.shape[-1] if cu_seqlens is None else tokens
     masked_ids, labels = (input_ids.new_empty(input_ids.shape, dtype=torch.int64) for _ in range(2))
-    eligible, picks = (input_ids.new_empty(tokens, dtype=torch.int32) for _ in range(2))
+    scratch = {name: input_ids.new_empty(tokens, dtype=torch.int32) for name in ("eligible", "picks", "word_firsts")}
     summary = input_ids.new_empty(1, dtype=torch.int64)
     native.run(
         "sample",
@@ -36,16 +39,19 @@ def sample(
             "boundaries": cu_seqlens,
             "input_ids": input_ids,
             "attention_mask": attention_mask,
+            "word_ids": word_ids,
             "example_ids": example_ids,
             "device_step": device_step,
             "is_special": is_special,
+            "continues_word": continues_word,
             "replacements": replacements,
         },
-        {"masked_ids": masked_ids, "labels": labels, "eligible": eligible, "picks": picks, "summary": summary},
+        {"masked_ids": masked_ids, "labels": labels, "summary": summary} | scratch,
         sequences=tokens // max(max_length, 1) if cu_seqlens is None else cu_seqlens.shape[0] - 1,
         tokens=tokens,
         max_length=max_length,
         assert_on_device=True,
+        strategy=strategy,
         step=step,
         seed=seed,
         rate=rate,

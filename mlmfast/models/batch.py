@@ -33,6 +33,7 @@ class Reads(NamedTuple):
     class_count: int = 0
     max_labels: int | None = None
     pooling: Pooling | None = None
+    marks: Tensor | None = None  # more entries, beside labels and without pooling; `max_labels` counts them too
 
 
 @dataclass
@@ -128,7 +129,7 @@ def prepare(base: Any, call: Call, reads: Reads = Reads()) -> Batch | str:  # no
         raise ValueError(f"the input has {max_length} tokens, but the model's limit is {most_tokens}")
 
     capacity, most_selected = (0, 1) if labels is None else (reads.max_labels, max_length)
-    pooled = marks = None
+    pooled, marks = None, reads.marks
     if reads.pooling in (Pooling.FIRST, Pooling.FIRST_UNMASKED):
         pooled = _first_entries(shape, cu_seqlens, mask if reads.pooling is Pooling.FIRST_UNMASKED else None, device)
         marks = torch.zeros(shape, dtype=torch.bool, device=device)

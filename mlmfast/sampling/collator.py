@@ -37,15 +37,21 @@ class MaskingCollator:
             if "input_ids" not in row:
                 raise ValueError(f"an example has the columns {list(row)}, but needs input_ids: tokenise it first")
             row.pop("labels", None)
-            row.pop("word_ids", None)
+        words = [row.pop("word_ids", None) for row in rows]
         batch = dict(self.tokenizer.pad(rows, return_tensors="pt", return_attention_mask=True))
         eligible = batch["attention_mask"].bool()
         if "special_tokens_mask" in batch:
             eligible = eligible & (batch.pop("special_tokens_mask") == 0)
         first = int(os.environ.get("RANK", 0)) << 32  # Ranks that are seeded alike still get masks of their own.
         example_ids = torch.arange(first, first + len(rows), device=eligible.device)
-        masked = self._sampler(batch["input_ids"], eligible, step=self._step(), example_ids=example_ids)
+        ids = batch["input_ids"]
+        word_ids = None if any(own is None for own in words) else [self._padded(own, ids.shape[1]) for own in words]
+        masked = self._sampler(ids, eligible, step=self._step(), word_ids=word_ids, example_ids=example_ids)
         return batch | {"input_ids": masked.input_ids, "labels": masked.labels}
+
+    def _padded(self, word_ids: Any, length: int) -> list[int | None]:
+        padding = [None] * (length - len(word_ids))
+        return [*padding, *word_ids] if self.tokenizer.padding_side == "left" else [*word_ids, *padding]
 
     def _step(self) -> int:
         if self._worker_starts is None:

@@ -11,8 +11,9 @@ from torch import Tensor
 from mlmfast.checks import INDEX_DTYPES, check_cu_seqlens, check_integer, check_rate, check_tensor
 from mlmfast.kernels.packing import as_mask
 from mlmfast.kernels.sampling import sample
-from mlmfast.reference.sampling import RATE_UNIT, budget, rate_in_parts
+from mlmfast.reference.sampling import RATE_UNIT, STRATEGIES, budget, rate_in_parts
 from mlmfast.sampling.replacements import alias_table
+from mlmfast.sampling.words import as_word_ids, continuations
 
 _INT64_MAX = 2**63 - 1
 
@@ -26,6 +27,8 @@ class MaskedBatch:
 
 class MaskSampler:
     """Selects `max(1, floor(rate * n + 0.5))` of each sequence's `n` tokens that are neither padding nor special.
+
+    The `word` and `span` strategies select whole words, or runs of them, and may fall short of that count.
 
     Of those, `mask_prob` become the mask token, `random_prob` a random token that is not special, and the rest
     stay. Random tokens are uniform, or follow `token_counts`. The result depends only on `seed`, the step, the
@@ -48,8 +51,8 @@ class MaskSampler:
         check_integer("vocab_size", vocab_size, least=1)
         check_integer("mask_token_id", mask_token_id, most=vocab_size - 1)
         check_integer("seed", seed, most=_INT64_MAX)
-        if strategy != "token":
-            raise ValueError(f"strategy is {strategy!r}, but must be 'token'")
+        if strategy not in STRATEGIES:
+            raise ValueError(f"strategy is {strategy!r}, but must be 'token', 'word' or 'span'")
         for name, value in (("rate", rate), ("mask_prob", mask_prob), ("random_prob", random_prob)):
             check_rate(name, value)
         check_rate("mask_prob + random_prob", round(mask_prob + random_prob, 12))
@@ -60,16 +63,20 @@ class MaskSampler:
 
         self._rate, self._seed, self._mask_token_id = float(rate), int(seed), int(mask_token_id)
         self._thresholds = round(mask_prob * 2**32), round((mask_prob + random_prob) * 2**32)
-        self._host_tables = is_special, alias_table(is_special, token_counts)
-        self._device_tables: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self._strategy, self._knows_words = strategy, False
+        self._host_tables = [is_special, torch.zeros_like(is_special), alias_table(is_special, token_counts)]
+        self._device_tables: dict[torch.device, list[Tensor]] = {}
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Any, **options: Any) -> Self:
-        """Takes the vocabulary size, the mask token and the special tokens from a transformers tokenizer."""
+        """Takes the vocabulary size, the mask token, the special tokens and the marks of words from a tokenizer."""
         if tokenizer.mask_token_id is None:
             raise ValueError("the tokenizer has no mask token, so it cannot be used for masked language modelling")
         added = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
-        return cls(len(tokenizer), tokenizer.mask_token_id, [*tokenizer.all_special_ids, *added], **options)
+        sampler = cls(len(tokenizer), tokenizer.mask_token_id, [*tokenizer.all_special_ids, *added], **options)
+        if sampler._strategy != "token":
+            sampler._host_tables[1], sampler._knows_words = continuations(tokenizer), True
+        return sampler
 
     def __call__(
         self,
@@ -85,14 +92,17 @@ class MaskSampler:
 
         `step` is an integer, or a tensor on the batch's device so that a CUDA graph can advance it. `example_ids`
         default to the sequences' numbers; give them when ranks or micro-batches share a step, as a tensor on
-        that device if the call must not wait for a copy. The `token` strategy
-        does not read `word_ids`.
+        that device if the call must not wait for a copy. `word_ids` are a tokenizer's lists, or a tensor with -1
+        outside words; without them, words follow the vocabulary's marks. The `token` strategy does not read them.
         """
         sequences = _count_sequences(input_ids, cu_seqlens)
         device = input_ids.device
         if attention_mask is not None:
             check_tensor("attention_mask", attention_mask, shape=input_ids.shape, device=device)
             attention_mask = as_mask(attention_mask)
+        if word_ids is None and self._strategy == "word" and not self._knows_words:
+            raise ValueError("the word strategy needs word_ids, or a sampler made by from_tokenizer")
+        word_ids = None if word_ids is None or self._strategy == "token" else as_word_ids(word_ids, input_ids)
         if example_ids is not None:
             if not isinstance(example_ids, Tensor):
                 example_ids = torch.tensor(list(example_ids), device=device)
@@ -105,15 +115,20 @@ class MaskSampler:
             device_step, host_step = None, int(step)
 
         if device not in self._device_tables:
-            self._device_tables[device] = self._host_tables[0].to(device), self._host_tables[1].to(device)
+            self._device_tables[device] = [table.to(device) for table in self._host_tables]
         rate = rate_in_parts(self._rate)
+        is_special, continues_word, replacements = self._device_tables[device]
         masked_ids, labels = sample(
             input_ids,
             attention_mask,
             cu_seqlens,
+            word_ids,
             example_ids,
             device_step,
-            *self._device_tables[device],
+            is_special,
+            continues_word,
+            replacements,
+            STRATEGIES.index(self._strategy),
             host_step,
             self._seed,
             rate,

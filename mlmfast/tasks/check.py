@@ -92,11 +92,19 @@ def _identical(ours: Any, expected: Any) -> float:
 
 def _prove_sampling(device: torch.device) -> dict[str, float]:
     ids, counts = _ragged_ids(), torch.arange(_VOCAB_SIZE)
-    masked = MaskSampler(_VOCAB_SIZE, _MASK_ID, [0], token_counts=counts, seed=5)(ids.to(device), step=7)
-    define = partial(sampling.mask_sequence, seed=5, step=7, mask_token_id=_MASK_ID, special_token_ids=(0, _MASK_ID))
-    table = alias_table(counts <= _MASK_ID, counts).tolist()
-    expected = [define(tokens, example=row, replacements=table) for row, tokens in enumerate(ids.tolist())]
-    return {"masks": _identical(list(zip(masked.input_ids.tolist(), masked.labels.tolist(), strict=True)), expected)}
+    words, table, shares = (ids % 3 > 0).cumsum(1), alias_table(counts <= _MASK_ID, counts).tolist(), {}
+    define = partial(sampling.mask_sequence, step=7, mask_token_id=_MASK_ID, special_token_ids=(0, _MASK_ID))
+    for strategy in sampling.STRATEGIES:
+        sampler = MaskSampler(_VOCAB_SIZE, _MASK_ID, [0], strategy=strategy, token_counts=counts, seed=5)
+        masked = sampler(ids.to(device), step=7, word_ids=words.to(device))
+        expected = [
+            define(tokens, seed=5, example=row, replacements=table, strategy=strategy, word_ids=words[row].tolist())
+            for row, tokens in enumerate(ids.tolist())
+        ]
+        shares[strategy] = _identical(
+            list(zip(masked.input_ids.tolist(), masked.labels.tolist(), strict=True)), expected
+        )
+    return shares
 
 
 def _prove_packing(device: torch.device) -> dict[str, float]:

@@ -14,6 +14,7 @@ import transformers
 from torch import Tensor
 
 from mlmfast.checks import check_integer
+from mlmfast.devices import autocast
 from mlmfast.models.auto import optimize
 from mlmfast.sampling.sampler import MaskSampler
 
@@ -87,7 +88,7 @@ class Demo:
     def held_out_loss(self) -> float:
         """With the same masks at every call."""
         batch = self._masked(self.held_out, step=0)
-        with self._autocast():
+        with autocast(self.device, self.dtype):
             return self.model.eval()(**batch, return_logits=False).loss.item()
 
     @torch.no_grad()
@@ -108,7 +109,7 @@ class Demo:
             batch = self._masked([self.texts[(first + row) % len(self.texts)] for row in range(self.batch_size)], step)
             tokens = int(batch["attention_mask"].sum())
             start = time.perf_counter()
-            with self._autocast():
+            with autocast(self.device, self.dtype):
                 loss = model(**batch).loss
             scaler.scale(loss).backward()
             scaler.step(optimizer)
@@ -123,7 +124,3 @@ class Demo:
         batch = batch.to(self.device)
         masked = self.sampler(batch.input_ids, batch.attention_mask, step=step)
         return {"input_ids": masked.input_ids, "attention_mask": batch.attention_mask, "labels": masked.labels}
-
-    def _autocast(self) -> torch.autocast:
-        enabled = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if enabled else None, enabled)

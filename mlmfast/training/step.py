@@ -1,12 +1,17 @@
-"""One optimiser step of masked-language-model training on packed tokens, eagerly or as one CUDA graph."""
+"""One optimiser step on packed micro-batches, eagerly or as one CUDA graph."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from mlmfast.checks import check_tensor
-from mlmfast.sampling.sampler import MaskSampler
+from mlmfast.data.batches import Packed
+from mlmfast.devices import autocast
+from mlmfast.training.objectives import Loss
+from mlmfast.training.ranks import Ranks
 
 
 class TrainingStep:
@@ -16,36 +21,32 @@ class TrainingStep:
     """
 
     def __init__(
-        self,
-        model: Any,
-        sampler: MaskSampler,
-        optimizer: torch.optim.Optimizer,
-        max_length: int,
-        autocast_dtype: torch.dtype | None = None,
+        self, loss: Loss, optimizer: torch.optim.Optimizer, ranks: Ranks, dtype: torch.dtype, clip: float = 0.0
     ) -> None:
-        if autocast_dtype == torch.float16:
-            raise ValueError("autocast_dtype is float16, which needs a gradient scaler; use bfloat16")
-        self.model, self.sampler, self.optimizer = model, sampler, optimizer
-        self.max_length, self.autocast_dtype = max_length, autocast_dtype
-        self.number = torch.zeros((), dtype=torch.int64, device=model.device)
+        self.loss, self.optimizer, self.ranks, self.dtype, self.clip = loss, optimizer, ranks, dtype, clip
+        self.number = torch.zeros((), dtype=torch.int64, device=ranks.device)
+        self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=dtype == torch.float16)
+        self._module: Any = loss if ranks.count == 1 else DistributedDataParallel(loss, broadcast_buffers=False)
 
-    def __call__(self, input_ids: Tensor, cu_seqlens: Tensor) -> Tensor:
-        """The loss of [1, tokens] ids. Tokens after the last boundary, and empty sequences, are free to pad."""
+    def __call__(self, parts: list[Packed]) -> Tensor:
+        """Each term's mean over the whole step. All masks are drawn first, since their count divides every part."""
         self.optimizer.zero_grad(set_to_none=True)
-        masked = self.sampler(input_ids, cu_seqlens=cu_seqlens, step=self.number)
-        enabled = self.autocast_dtype is not None
-        with torch.autocast(input_ids.device.type, self.autocast_dtype, enabled, cache_enabled=False):
-            loss = self.model(
-                input_ids=masked.input_ids,
-                labels=masked.labels,
-                max_labels=masked.max_labels,
-                cu_seq_lens_q=cu_seqlens,
-                max_length_q=self.max_length,
-            ).loss
-        loss.backward()
-        self.optimizer.step()
+        prepared = [self.loss.prepare(part, self.number) for part in parts]
+        counts = self.ranks.sum_(torch.stack([own for _, own in prepared]).sum(0)).clamp(min=1)
+        shares = []
+        for index, (inputs, _) in enumerate(prepared, 1):
+            with self._module.no_sync() if self.ranks.count > 1 and index < len(parts) else nullcontext():
+                with autocast(self.ranks.device, self.dtype):
+                    share = self._module(inputs) / counts
+                self.scaler.scale(share.sum() * self.ranks.count).backward()  # DDP takes the mean over ranks.
+            shares.append(share.detach())
+        if self.clip:
+            self.scaler.unscale_(self.optimizer)
+            torch.nn.utils.clip_grad_norm_(self.loss.parameters(), self.clip, foreach=True)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         self.number += 1
-        return loss.detach()
+        return self.ranks.sum_(torch.stack(shares).sum(0))
 
 
 class GraphedStep:
@@ -60,21 +61,22 @@ class GraphedStep:
         self._step = step
         self._stream = torch.cuda.Stream(step.number.device)
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._inputs: tuple[Tensor, Tensor] | None = None
+        self._inputs: list[Packed] | None = None
         step.optimizer.register_load_state_dict_post_hook(self._forget_graph)  # Loading replaces the state's tensors.
 
-    def __call__(self, input_ids: Tensor, cu_seqlens: Tensor) -> Tensor:
+    def __call__(self, parts: list[Packed]) -> Tensor:
         if self._inputs is None:
-            self._inputs = input_ids.clone(), cu_seqlens.clone()
-            return self._warm_up(*self._inputs)
-        for name, given, fixed in zip(("input_ids", "cu_seqlens"), (input_ids, cu_seqlens), self._inputs, strict=True):
-            check_tensor(name, given, [fixed.dtype], fixed.shape, fixed.device)
-            fixed.copy_(given)
+            self._inputs = [{name: tensor.clone() for name, tensor in part.items()} for part in parts]
+            return self._warm_up(self._inputs)
+        for part, inputs in zip(parts, self._inputs, strict=True):
+            for name, fixed in inputs.items():
+                check_tensor(name, part[name], [fixed.dtype], fixed.shape, fixed.device)
+                fixed.copy_(part[name])
         if self._graph is None:
             graph = torch.cuda.CUDAGraph()
             self._step.optimizer.zero_grad(set_to_none=True)  # Gradients must come from the graph's own memory.
             with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-                self._loss = self._step(*self._inputs)
+                self._loss = self._step(self._inputs)
             self._graph, self._captured_settings = graph, self._fixed_settings()
         if self._fixed_settings() != self._captured_settings:
             raise ValueError(
@@ -90,11 +92,11 @@ class GraphedStep:
     def _forget_graph(self, optimizer: torch.optim.Optimizer) -> None:
         self._graph = None
 
-    def _warm_up(self, input_ids: Tensor, cu_seqlens: Tensor) -> Tensor:
+    def _warm_up(self, parts: list[Packed]) -> Tensor:
         """On the stream that will capture: cuBLAS keeps a workspace for each stream."""
-        current = torch.cuda.current_stream(input_ids.device)
+        current = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
-            loss = self._step(input_ids, cu_seqlens)
+            loss = self._step(parts)
         current.wait_stream(self._stream)
         return loss

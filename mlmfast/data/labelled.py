@@ -1,0 +1,101 @@
+"""Reading texts, pairs and tagged sentences, with their labels where a task needs them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlmfast.data.columns import Wanted, choose_columns
+from mlmfast.data.conll import read_sentences
+from mlmfast.data.files import format_of, read_lines
+from mlmfast.data.tables import Table, as_number
+from mlmfast.errors import UsageError
+from mlmfast.settings import Format, TableOptions, Task
+
+
+class Record(NamedTuple):
+    place: str  # its file and line
+    text: str
+    pair: str | None = None
+    words: list[str] | None = None  # where the file gives them; `text` then joins them with spaces
+    label: Any = None  # a name, a number, or a name for each word
+
+
+def read_records(files: list[Path], options: TableOptions, task: Task | None, labelled: bool) -> Iterator[Record]:
+    """Without a task, single texts. Blank lines of a text file are texts too."""
+    paired = None
+    for record in _records(files, options, task, labelled):
+        if paired not in (None, record.pair is not None):
+            raise UsageError(f"{record.place}: some files hold pairs and some single texts; give --pair-column")
+        paired = record.pair is not None
+        yield record
+
+
+def _records(files: list[Path], options: TableOptions, task: Task | None, labelled: bool) -> Iterator[Record]:
+    for path in files:
+        if _has_a_word_a_line(path, options, task, labelled):
+            if labelled and task is not Task.TAG:
+                raise UsageError(f"{path}: it has a label for each word, which suits --task tag alone")
+            for own in read_sentences(path, options, labelled):
+                yield Record(f"{path}:{own.line}", " ".join(own.words), None, own.words, own.tags if labelled else None)
+        else:
+            yield from _from_table(Table(path, options), options, task, labelled)
+
+
+def labelled_records(files: list[Path], options: TableOptions, task: Task) -> list[Record]:
+    records = [own for own in read_records(files, options, task, labelled=True) if own.words != []]
+    if not records:
+        raise UsageError(f"{files[0]}: holds no labelled text")
+    return records
+
+
+def _has_a_word_a_line(path: Path, options: TableOptions, task: Task | None, labelled: bool) -> bool:
+    """Tagged files are often named .txt or .tsv. Such a .tsv has no space in its first column."""
+    format = format_of(path, options.format)
+    if task is Task.TAG and options.format is None and format is Format.TSV:
+        cells = (line.split("\t")[0].strip() for _, line in read_lines(path) if not line.startswith("#"))
+        return not any(" " in cell for cell in cells)
+    return format in (Format.CONLL, Format.CONLLU) or (task is Task.TAG and labelled and format is Format.TEXT)
+
+
+def _from_table(table: Table, options: TableOptions, task: Task | None, labelled: bool) -> Iterator[Record]:
+    if not table.sample:
+        return
+    wanted = Wanted.LABELLED if labelled else Wanted.TEXTS if task in (Task.CLASSIFY, Task.REGRESS) else Wanted.TEXT
+    columns = choose_columns(table, options, wanted)._asdict()
+    used = {role: index for role, index in columns.items() if index is not None}
+    for number, values in table.rows(list(used.values())):
+        row, place = dict(zip(used, values, strict=True)), f"{table.path}:{number}"
+        if task is Task.TAG and (labelled or isinstance(row["text"], list)):
+            words = [table.text(number, own) for own in _items(row["text"])]
+            tags = [_name(place, own) for own in _items(row["label"])] if labelled else None
+            if tags is not None and len(tags) != len(words):
+                raise UsageError(f"{place}: {len(words)} words have {len(tags)} tags; a word on each line is CoNLL")
+            yield Record(place, " ".join(words), None, words, tags)
+            continue
+        label = None
+        if labelled:
+            label = _score(place, row["label"], table) if task is Task.REGRESS else _name(place, row["label"])
+        pair = table.text(number, row["pair"]) if "pair" in row else None
+        yield Record(place, table.text(number, row["text"]), pair, None, label)
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else str(value or "").split()
+
+
+def _name(place: str, value: Any) -> str:
+    """1, 1.0 and "1.0" are one class."""
+    if isinstance(value, list | dict):
+        raise UsageError(f"{place}: the label is a {type(value).__name__}; choose --label-column, or --task tag")
+    name = "" if value is None else str(value).strip()
+    if not name:
+        raise UsageError(f"{place}: the label is empty; fill it in, or choose --label-column")
+    whole, _, fraction = name.partition(".")
+    return whole if fraction and not fraction.strip("0") and whole.lstrip("-").isdecimal() else name
+
+
+def _score(place: str, value: Any, table: Table) -> float:
+    number = as_number(value.replace(",", ".") if table.has_decimal_commas else value)
+    if number is None:
+        raise UsageError(f"{place}: the label {value!r} is not a number; choose --label-column, or --task classify")
+    return number

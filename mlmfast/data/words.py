@@ -1,0 +1,67 @@
+"""Lining words up with tokens, and covering a long text with overlapping windows."""
+
+import unicodedata
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+from tokenizers import Encoding
+
+from mlmfast.data.tokens import Example, Framer
+
+
+class Words(NamedTuple):
+    ids: np.ndarray  # without special tokens
+    firsts: np.ndarray  # each word's first token, rising
+    ends: np.ndarray  # the token after its last
+    spans: list[tuple[int, int]]  # each word's characters
+
+
+def found_words(text: str, encoding: Encoding) -> Words:
+    """The tokenizer's own words, with punctuation apart, which SentencePiece leaves attached."""
+    pieces: list[list[int]] = []
+    spans: list[tuple[int, int]] = []
+    previous = None
+    for index, (word, (start, end)) in enumerate(zip(encoding.word_ids, encoding.offsets, strict=True)):
+        piece = text[start:end].lstrip()
+        if not piece:
+            continue
+        start, kind = end - len(piece), (word, all(unicodedata.category(own)[0] == "P" for own in piece))
+        if spans and (kind == previous or start < spans[-1][1]):  # The bytes of one character share its offsets.
+            spans[-1], pieces[-1][1] = (spans[-1][0], max(end, spans[-1][1])), index + 1
+        else:
+            pieces.append([index, index + 1])
+            spans.append((start, end))
+        previous = kind
+    firsts, ends = np.array(pieces, int).reshape(-1, 2).T
+    return Words(np.array(encoding.ids, np.int32), firsts, ends, spans)
+
+
+def given_words(words: list[str], encoding: Encoding, unknown_id: int) -> Words:
+    """`encoding` is of the words joined by spaces. A word that gives no token, such as U+200B, gets the unknown one."""
+    ends = list(accumulate(len(word) + 1 for word in words))
+    spans = [(end - 1 - len(word), end - 1) for word, end in zip(words, ends, strict=True)]
+    owners = np.searchsorted(ends, [max(end - 1, 0) for _, end in encoding.offsets], side="right")
+    missing = np.setdiff1d(np.arange(len(words)), owners)
+    places = owners.searchsorted(missing)
+    ids, owners = np.insert(np.array(encoding.ids, np.int32), places, unknown_id), np.insert(owners, places, missing)
+    numbers = np.arange(len(words))
+    return Words(ids, owners.searchsorted(numbers), owners.searchsorted(numbers, side="right"), spans)
+
+
+def windows(length: int, room: int) -> list[tuple[int, int, int]]:
+    """Each window's start, and the tokens that it answers for: those nearer its middle than any other's."""
+    starts = [*range(0, length - room, max(1, room // 2)), max(0, length - room)]
+    cuts = [0, *((first + second + room) // 2 for first, second in pairwise(starts)), length]
+    return list(zip(starts, cuts, cuts[1:], strict=False))
+
+
+def tagged_examples(framer: Framer, words: Words, tags: np.ndarray) -> list[Example]:
+    """Each word's tag is on its first token, in exactly one of the examples."""
+    examples, room = [], framer.room(1)
+    for start, low, high in windows(len(words.ids), room):
+        ids, own = words.ids[start : start + room], slice(*words.firsts.searchsorted([low, high]))
+        labels = np.full(len(ids), -100, np.int32)
+        labels[words.firsts[own] - start] = tags[own]
+        examples.append(framer.frame(ids)._replace(tags=framer.beside(-100, labels)))
+    return examples

@@ -1,0 +1,40 @@
+"""From `--device` and `--precision` to a device, a dtype and an autocast region."""
+
+import torch
+
+from mlmfast.errors import UsageError, first_line
+from mlmfast.kernels.native import is_ampere_or_newer
+from mlmfast.settings import Precision
+
+_DTYPES = {Precision.FP32: torch.float32, Precision.BF16: torch.bfloat16, Precision.FP16: torch.float16}
+
+
+def resolve_device(name: str | torch.device, index: int = 0) -> torch.device:
+    """`index` picks the card where the name does not."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.zeros(1, device=f"cuda:{index}" if name == "cuda" else name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UsageError(f"--device {name} cannot be used: {first_line(error)}") from error
+
+
+def has_our_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and is_ampere_or_newer(device)
+
+
+def dtype_of(precision: Precision, device: torch.device) -> torch.dtype:
+    if precision is Precision.AUTO:
+        return torch.bfloat16 if has_our_kernels(device) else torch.float32
+    return _DTYPES[precision]
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Without the cache of cast weights, which a CUDA graph must not capture."""
+    enabled = dtype != torch.float32
+    return torch.autocast(device.type, dtype if enabled else None, enabled, cache_enabled=False)
+
+
+def inference_tokens(device: torch.device) -> int:
+    """A batch that fills a card, or whose activations stay near a CPU's caches."""
+    return 2048 if device.type == "cpu" else 32_768

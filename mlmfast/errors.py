@@ -1,0 +1,9 @@
+"""The error for a user's mistake in a file or an option."""
+
+
+class UsageError(ValueError):
+    """On the command line it gets one line and no traceback."""
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -1,0 +1,62 @@
+"""The span boundary head: it predicts a span's tokens from the two rows just outside the span."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mlmfast.models.batch import Batch
+from mlmfast.models.submodules import norm_of, project
+from mlmfast.ops.arguments import Dropout
+from mlmfast.reference.objectives import SPAN_POSITION_WIDTH, SPAN_TARGETS
+
+
+class Spans(NamedTuple):
+    """A row for each labelled entry of a packed batch. Spare rows point at entry 0, and have labels of -1."""
+
+    entries: Tensor
+    outside: Tensor  # [rows, 2] the entries before and after its span
+    offsets: Tensor  # within its span
+    labels: Tensor
+    targets: Tensor  # its label, or -1 if it lies too far into the span
+
+
+def find_spans(labels: Tensor, capacity: int) -> Spans:
+    """Nothing is read back. Special tokens frame every sequence, so each span has a row on either side."""
+    labels = labels.flatten()
+    entries = torch.nonzero_static(labels != -100, size=max(capacity, 1), fill_value=-1)[:, 0]
+    used, follows = entries >= 0, entries.diff() == 1
+    first = torch.where(F.pad(follows, (1, 0)), -1, entries).cummax(0).values
+    last = torch.where(F.pad(follows, (0, 1)), len(labels), entries).flip(0).cummin(0).values.flip(0)
+    outside, offsets = torch.stack([first - 1, last + 1], 1) * used[:, None], (entries - first) * used
+    own = torch.where(used, labels[entries], -1).int()
+    targets = torch.where(offsets < SPAN_TARGETS, own, -1)
+    return Spans(entries * used, outside, offsets.clamp(max=SPAN_TARGETS - 1), own, targets)
+
+
+def rows_of(batch: Batch, selected: Tensor, entries: Tensor) -> Tensor:
+    """Entries may repeat. An embedding's backward pass sums repeats in a fixed order, and indexing's does not."""
+    return F.embedding(batch.packed.slot_of_row[batch.packed.row_of_entry[entries].clamp(min=0)].clamp(min=0), selected)
+
+
+class SpanBoundaryHead(nn.Module):
+    EPS = 1e-12
+
+    def __init__(self, width: int, vocab_size: int) -> None:
+        super().__init__()
+        self.positions = nn.Embedding(SPAN_TARGETS, SPAN_POSITION_WIDTH)
+        self.linears = nn.ModuleList(nn.Linear(size, width) for size in (2 * width + SPAN_POSITION_WIDTH, width))
+        self.norms = nn.ModuleList(nn.LayerNorm(width, self.EPS) for _ in range(2))
+        self.bias = nn.Parameter(torch.zeros(vocab_size))
+        for name, parameter in self.linears.named_parameters():
+            nn.init.normal_(parameter, std=0.02 if name.endswith("weight") else 0.0)
+
+    def forward(self, batch: Batch, selected: Tensor, spans: Spans) -> Tensor:
+        """What the word embeddings then project, with `bias`."""
+        outside = rows_of(batch, selected, spans.outside).flatten(1)
+        features = torch.cat([outside, self.positions(spans.offsets).to(outside.dtype)], 1)
+        for linear, norm in zip(self.linears, self.norms, strict=True):
+            activated = batch.backend.bias_gelu(project(linear, features), None, False)
+            features = batch.backend.residual_norm(activated, None, norm_of(norm), Dropout())  # type: ignore[arg-type]
+        return features

@@ -1,0 +1,198 @@
+"""The options of the commands and of their Python functions, with their defaults. Importing this needs no torch."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from enum import StrEnum
+from numbers import Integral, Real
+from typing import Any, get_args
+
+from mlmfast.errors import UsageError
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+
+
+class Precision(StrEnum):
+    AUTO = "auto"
+    FP32 = "fp32"
+    BF16 = "bf16"
+    FP16 = "fp16"
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSONL = "jsonl"
+    CSV = "csv"
+    TSV = "tsv"
+    PARQUET = "parquet"
+    CONLL = "conll"
+    CONLLU = "conllu"
+
+
+class Masking(StrEnum):
+    TOKEN = "token"
+    WORD = "word"
+    SPAN = "span"
+
+
+class Objective(StrEnum):
+    MLM = "mlm"
+    NSP = "mlm+nsp"
+    SBO = "mlm+sbo"
+
+
+class Schedule(StrEnum):
+    LINEAR = "linear"
+    COSINE = "cosine"
+    CONSTANT = "constant"
+
+
+class Task(StrEnum):
+    CLASSIFY = "classify"
+    REGRESS = "regress"
+    TAG = "tag"
+
+
+class Pooling(StrEnum):
+    CLS = "cls"
+    MEAN = "mean"
+    MAX = "max"
+
+
+class Combine(StrEnum):
+    MEAN = "mean"
+    CONCAT = "concat"
+
+
+# Each number's least and greatest value, where they are not 1 and infinity.
+_RANGES = {
+    **dict.fromkeys(("lr", "warmup", "weight_decay", "clip"), (0, math.inf)),
+    "epochs": (1e-9, math.inf),
+    "seed": (0, 2**63 - 1),
+    "dropout": (0, 0.99),
+    "mask_rate": (1e-9, 1),
+}
+
+
+def option_name(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def choice(kind: Any, name: str, value: Any) -> Any:
+    if value not in list(kind):
+        raise UsageError(f"{name} is {value!r}, but must be one of {', '.join(kind)}")
+    return kind(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions:
+    format: Format | None = None
+    header: bool | None = None
+    text_column: str | None = None
+    pair_column: str | None = None
+    label_column: str | None = None
+
+    def __post_init__(self) -> None:
+        """Checks every field, of subclasses too, and gives it its own type."""
+        for field in fields(self):
+            value, kinds = getattr(self, field.name), get_args(field.type) or (field.type,)
+            if value is not None or type(None) not in kinds:
+                object.__setattr__(self, field.name, _checked(field.name, value, kinds))
+
+
+def _checked(name: str, value: Any, kinds: tuple[Any, ...]) -> Any:
+    if isinstance(kinds[0], type) and issubclass(kinds[0], StrEnum):
+        return choice(kinds[0], option_name(name), value)
+    if kinds[0] in (int, float):
+        least, most = _RANGES.get(name, (1, math.inf))
+        is_number: bool = isinstance(value, Integral if kinds[0] is int else Real)
+        if not (is_number and least <= value <= most and math.isfinite(value)):
+            kind, end = "an integer" if kinds[0] is int else "a number", "on" if most == math.inf else f"to {most}"
+            raise UsageError(f"{option_name(name)} is {value!r}, but must be {kind} from {least} {end}")
+        return kinds[0](value)
+    return str(value) if kinds in ((str,), (str, type(None))) else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(TableOptions):
+    model: str
+    device: str = "auto"
+    precision: Precision = Precision.AUTO
+    max_length: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(ModelSettings):
+    input: Paths
+    output: PathLike | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedSettings(ModelSettings):
+    input: Paths
+    output: PathLike
+    pooling: Pooling | None = None
+    layers: str = "-1"
+    combine: Combine = Combine.MEAN
+    normalize: bool | None = None
+    prefix: str | None = None
+    word: str | None = None
+    dimensions: int | None = None
+    plot: PathLike | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(ModelSettings):
+    data: Paths
+    seed: int = 0
+    masking: Masking = Masking.TOKEN
+    mask_rate: float = 0.15
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitSettings(ModelSettings):
+    data: Paths
+    output: PathLike
+    eval_data: Paths | None = None
+    steps: int | None = None
+    epochs: float | None = None
+    batch_tokens: int | None = None
+    batch_size: int | None = None
+    micro_batch_tokens: int | None = None
+    lr: float = 1e-4
+    warmup: float = 0.1
+    weight_decay: float = 0.01
+    clip: float = 1.0
+    schedule: Schedule = Schedule.LINEAR
+    dropout: float | None = None
+    seed: int = 0
+    eval_every: int | None = None
+    keep_best: bool = False
+    save_every: int = 1000
+    log_every: int = 10
+    resume: bool = False
+    tensorboard: bool = False
+    graph: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for first, second in (("steps", "epochs"), ("batch_tokens", "batch_size")):
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise UsageError(f"give {option_name(first)} or {option_name(second)}, not both")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(FitSettings):
+    objective: Objective = Objective.MLM
+    masking: Masking | None = None
+    mask_rate: float = 0.15
+    from_scratch: bool = False
+    vocab_size: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneSettings(FitSettings):
+    task: Task
+    lr: float = 5e-5

@@ -1,0 +1,82 @@
+"""`mlmfast.finetune`: teaching a checkpoint to classify, score or tag."""
+
+import logging
+from functools import partial
+from typing import Any
+
+from mlmfast.data.chunks import Subset
+from mlmfast.data.labelled import Record, labelled_records
+from mlmfast.data.tables import as_number
+from mlmfast.data.tokens import Example
+from mlmfast.errors import UsageError
+from mlmfast.models.loading import load_config, load_model, load_tokenizer, set_dropout, writer_of
+from mlmfast.settings import FinetuneSettings, PathLike, Paths, Task
+from mlmfast.tasks.task_model import TaskModel, auto_class
+from mlmfast.training.loop import Job, Loop
+from mlmfast.training.objectives import TaskLoss
+from mlmfast.training.run import Run, opened
+
+_EPOCHS, _BATCH_SIZE = 3, 32
+_PROBLEMS = {Task.CLASSIFY: "single_label_classification", Task.REGRESS: "regression", Task.TAG: None}
+_log = logging.getLogger("mlmfast")
+
+
+class _Listed(list[Example]):
+    def example(self, index: int, draw: str) -> Example:
+        return self[index]
+
+
+def finetune(model: PathLike, data: Paths, output: PathLike, *, task: str, **options: Any) -> dict[str, Any]:
+    """As `mlmfast finetune`, whose options it takes with underscores. Returns `step` and the held-out scores."""
+    settings = FinetuneSettings(model=str(model), data=data, output=output, task=task, **options)  # type: ignore[arg-type]
+    with opened(settings, "finetune") as run:
+        return run.results or Loop(_job(settings, run), settings, run).fit()
+
+
+def _job(settings: FinetuneSettings, run: Run) -> Job:
+    task, records = settings.task, labelled_records(run.data.files, settings, settings.task)
+    config = load_config(settings.model)
+    labels = ["score"] if task is Task.REGRESS else _label_names(records, task)
+    if set(labels) == set(config.id2label.values()):  # A head that knows these labels keeps their order.
+        labels = [config.id2label[index] for index in range(len(labels))]
+    config.id2label, config.label2id = dict(enumerate(labels)), {name: index for index, name in enumerate(labels)}
+    config.problem_type = _PROBLEMS[task]
+    set_dropout(config, settings.dropout)
+    tokenizer, model = (
+        load_tokenizer(settings.model, config),
+        load_model(settings.model, auto_class(task), config).model,
+    )
+    learner = TaskModel(model, tokenizer, task, settings.max_length, run.dtype)
+
+    if run.eval_data is None:
+        parts = Subset.split(len(records))
+        records, held_out = ([records[own.item(index)] for index in range(own.size)] for own in parts)
+    else:
+        held_out = labelled_records(run.eval_data.files, settings, task)
+        if (held_out[0].pair is None) != (records[0].pair is None):
+            raise UsageError(f"{held_out[0].place}: one of --data and --eval-data holds pairs; give --pair-column")
+    examples = _Listed(own for group in learner.examples(records) for own in group)
+    evaluate = partial(learner.scores, held_out, learner.examples(held_out)) if held_out else None
+    learner.cutter.report()
+
+    def merit(scores: dict[str, Any]) -> float:
+        return -1 if scores[learner.headline] is None else scores[learner.headline]
+
+    loss, export = TaskLoss(model, learner.framer.max_length, task), writer_of(settings.model, model, tokenizer)
+    return Job(loss, examples, evaluate, export, learner.headline, merit, _EPOCHS, batch_size=_BATCH_SIZE)
+
+
+def _label_names(records: list[Record], task: Task) -> list[str]:
+    """Numbers in their own order, so that label 1 is class 1, and O first."""
+    names = {name for own in records for name in (own.label if task is Task.TAG else [own.label])}
+    place = records[0].place
+    if len(names) < 2:
+        raise UsageError(f"{place}: every label is {min(names)!r}, so there is nothing to learn; choose --label-column")
+    if task is Task.CLASSIFY and len(names) > 20:
+        if all(as_number(own) is not None for own in names) and any("." in own for own in names):
+            raise UsageError(f"{place}: the labels are {len(names)} different numbers, which suits --task regress")
+        if 2 * len(names) > len(records):
+            raise UsageError(f"{place}: {len(records)} rows have {len(names)} different labels; choose --label-column")
+    ordered = sorted(names, key=lambda own: (own != "O", as_number(own) is None, as_number(own) or 0, own))
+    _log.info("%d labels: %s", len(ordered), ", ".join(ordered[:20]) + ", …" * (len(ordered) > 20))
+    return ordered

@@ -1,0 +1,58 @@
+"""Running a model over many texts: a stretch of them at a time, in batches by tokens, with results in input order."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from mlmfast.data.batches import Packed, by_tokens, pack, to_device
+from mlmfast.data.tokens import Example, Framer
+
+Item = TypeVar("Item")
+_STRETCH = 4096
+
+
+def stretches(items: Iterable[Item], size: int = _STRETCH) -> Iterator[list[Item]]:
+    source = iter(items)
+    while stretch := list(islice(source, size)):
+        yield stretch
+
+
+@torch.inference_mode()
+def each_result(
+    examples: Sequence[Example], limit: int, device: torch.device, run: Callable[[Packed], Sequence[np.ndarray]]
+) -> list[np.ndarray]:
+    """`run` gives a result for each sequence of a batch. Equal lengths go together, for the CPU's attention."""
+    order = sorted(range(len(examples)), key=lambda index: -len(examples[index].input_ids))
+    results: dict[int, np.ndarray] = {}
+    for batch in by_tokens(order, lambda index: len(examples[index].input_ids), limit):
+        packed = to_device(pack([examples[index] for index in batch], batch), device)
+        results.update(zip(batch, run(packed), strict=True))
+    return [results[index] for index in range(len(examples))]
+
+
+class Cutter:
+    """Frames texts and pairs, and counts those that did not fit."""
+
+    def __init__(self, framer: Framer) -> None:
+        self.framer, self.texts, self.cut = framer, 0, 0
+
+    def __call__(self, texts: list[str], pairs: Sequence[str | None] = ()) -> list[Example]:
+        given = iter(self.framer.ids([pair for pair in pairs if pair is not None]))
+        seconds = [None if pair is None else next(given) for pair in pairs or [None] * len(texts)]
+        examples = []
+        for first, second in zip(self.framer.ids(texts), seconds, strict=True):
+            examples.append(self.framer.frame(first, second))
+            self.cut += (
+                len(first) > self.framer.room(1) if second is None else len(first) + len(second) > self.framer.room(2)
+            )
+        self.texts += len(texts)
+        return examples
+
+    def report(self) -> None:
+        if self.cut:
+            message = f"mlmfast: {self.cut:,} of {self.texts:,} texts were cut to {self.framer.max_length} tokens"
+            warnings.warn(message, stacklevel=3)

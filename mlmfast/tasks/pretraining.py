@@ -1,0 +1,97 @@
+"""`mlmfast.train`: masked-language-model training on users' text."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import transformers
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from mlmfast.data.chunks import examples_of
+from mlmfast.data.store import open_store
+from mlmfast.data.tokens import Framer
+from mlmfast.data.vocabulary import fit_config, new_tokenizer
+from mlmfast.errors import UsageError
+from mlmfast.models.loading import length_limit, load_config, load_model, load_tokenizer, set_dropout, writer_of
+from mlmfast.models.sentence_modules import optional_file
+from mlmfast.settings import Masking, Objective, PathLike, Paths, TrainSettings
+from mlmfast.training.evaluation import make_sampler, masked_scores
+from mlmfast.training.loop import Job, Loop
+from mlmfast.training.objectives import MaskedLoss
+from mlmfast.training.run import Run, opened
+
+SPAN_HEAD, SPAN_HEAD_VERSION = "span_boundary_head.safetensors", "1"
+USUAL_LENGTH = 512
+_BATCH_TOKENS = 8192
+_log = logging.getLogger("mlmfast")
+
+
+def train(model: PathLike, data: Paths, output: PathLike, **options: Any) -> dict[str, Any]:
+    """As `mlmfast train`, whose options it takes with underscores. Returns `step` and the held-out scores."""
+    settings = TrainSettings(model=str(model), data=data, output=output, **options)
+    if settings.vocab_size is not None and not settings.from_scratch:
+        raise UsageError("--vocab-size trains a new tokenizer, which needs --from-scratch")
+    with opened(settings, "train") as run:
+        return run.results or Loop(_job(settings, run), settings, run).fit()
+
+
+def _job(settings: TrainSettings, run: Run) -> Job:
+    config, pairs = load_config(settings.model), settings.objective is Objective.NSP
+    if pairs and config.model_type != "bert":
+        raise UsageError(f"--objective mlm+nsp needs BERT's next-sentence head, but the model is {config.model_type}")
+    tokenizer = run.ranks.on_first(lambda: _tokenizer(settings, run, config))
+    if settings.vocab_size is not None:
+        fit_config(config, tokenizer)
+    set_dropout(config, settings.dropout)
+    kind = transformers.AutoModelForPreTraining if pairs else transformers.AutoModelForMaskedLM
+    model, has_head = load_model(settings.model, kind, config, settings.from_scratch)
+    if not has_head:
+        _log.warning(
+            "%s lacks a head for %s, so a new one starts from random weights", settings.model, settings.objective
+        )
+    usual = min(USUAL_LENGTH, settings.batch_tokens or USUAL_LENGTH)
+    framer = Framer(tokenizer, length_limit(model, tokenizer, settings.max_length, usual))
+
+    store = open_store(run.data.files, settings, framer, run.data.fingerprint)
+    examples, held_out = examples_of(store, framer, pairs, split=run.eval_data is None)
+    if run.eval_data is not None:
+        eval_store = open_store(run.eval_data.files, settings, framer, run.eval_data.fingerprint)
+        held_out, _ = examples_of(eval_store, framer, pairs, split=False)
+    masking = settings.masking or (Masking.SPAN if settings.objective is Objective.SBO else Masking.TOKEN)
+    sampler = make_sampler(tokenizer, store, masking, settings.mask_rate, settings.seed)
+    loss = MaskedLoss(model, framer.max_length, sampler, settings.objective)
+    if settings.objective is Objective.SBO and not settings.from_scratch:
+        _load_span_head(settings.model, loss)
+    fixed = make_sampler(tokenizer, held_out.store, masking, settings.mask_rate, seed=0)
+    write = writer_of(settings.model, model, tokenizer)
+
+    def export(folder: Path) -> None:
+        write(folder)
+        if settings.objective is Objective.SBO:
+            save_file(loss.span_boundary.state_dict(), folder / SPAN_HEAD, {"format_version": SPAN_HEAD_VERSION})
+
+    evaluate = partial(masked_scores, loss, held_out, fixed, run.ranks, run.dtype) if len(held_out) else None
+    return Job(loss, examples, evaluate, export, "accuracy", lambda scores: -scores["loss"], 1, _BATCH_TOKENS)
+
+
+def _tokenizer(settings: TrainSettings, run: Run, config: Any) -> Any:
+    if run.has_state:  # Training a tokenizer twice does not give the same one.
+        return load_tokenizer(str(settings.output))
+    if settings.vocab_size is None:
+        return load_tokenizer(settings.model, config)
+    like = None
+    with suppress(UsageError):  # A folder may hold a config alone.
+        like = load_tokenizer(settings.model)
+    _log.info("Training a tokenizer%s", "" if like is None else f" with the rules of {settings.model}")
+    return new_tokenizer(like, run.data.files, settings, settings.vocab_size)
+
+
+def _load_span_head(name: str, loss: MaskedLoss) -> None:
+    if (path := optional_file(name, SPAN_HEAD)) is not None:
+        with safe_open(path, "pt") as file:
+            if file.metadata()["format_version"] != SPAN_HEAD_VERSION:
+                raise UsageError(f"{path}: its format is version {file.metadata()['format_version']}; upgrade mlmfast")
+            loss.span_boundary.load_state_dict({key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118

@@ -1,0 +1,126 @@
+"""A model with a head for classes, a number or tags: from records to examples, logits and scores."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from scipy.special import log_softmax
+
+from mlmfast.data.batches import Packed
+from mlmfast.data.labelled import Record
+from mlmfast.data.tokens import Example, Framer
+from mlmfast.data.words import Words, found_words, given_words, tagged_examples
+from mlmfast.devices import autocast, dtype_of, inference_tokens, resolve_device
+from mlmfast.errors import UsageError
+from mlmfast.models.loading import length_limit, load_model, load_tokenizer
+from mlmfast.models.packed import as_call
+from mlmfast.settings import ModelSettings, Task
+from mlmfast.tasks import scores
+from mlmfast.tasks.inference import Cutter, each_result, stretches
+
+
+def task_of(config: Any) -> Task | None:
+    architecture = (config.architectures or [""])[0]
+    if architecture.endswith("ForSequenceClassification"):
+        return Task.REGRESS if config.num_labels == 1 else Task.CLASSIFY
+    return Task.TAG if architecture.endswith("ForTokenClassification") else None
+
+
+def auto_class(task: Task) -> Any:
+    if task is Task.TAG:
+        return transformers.AutoModelForTokenClassification
+    return transformers.AutoModelForSequenceClassification
+
+
+class TaskModel:
+    def __init__(self, model: Any, tokenizer: Any, task: Task, max_length: int | None, dtype: torch.dtype) -> None:
+        self.model, self.task, self.dtype = model, task, dtype
+        self.framer = Framer(tokenizer, length_limit(model, tokenizer, max_length))
+        self.cutter = Cutter(self.framer)
+        self.labels: list[str] = [model.config.id2label[index] for index in range(model.config.num_labels)]
+        self.by_entity = task is Task.TAG and scores.marks_entities(self.labels)
+        self.headline = "spearman" if task is Task.REGRESS else "f1" if self.by_entity else "accuracy"
+
+    @classmethod
+    def load(cls, settings: ModelSettings, config: Any) -> "TaskModel":
+        task, device = task_of(config), resolve_device(settings.device)
+        model, has_head = load_model(settings.model, auto_class(task), config) if task else (None, False)
+        if task is None or model is None or not has_head:
+            raise UsageError(f"{settings.model}: it has no head for classes or tags; `mlmfast finetune` gives it one")
+        tokenizer = load_tokenizer(settings.model, config)
+        return cls(model.to(device).eval(), tokenizer, task, settings.max_length, dtype_of(settings.precision, device))
+
+    def label_ids(self, record: Record) -> list[int]:
+        """Where the labels have names, their numbers are understood too."""
+        ids = []
+        for name in record.label if self.task is Task.TAG else [record.label]:
+            if name in self.labels:
+                ids.append(self.labels.index(name))
+            elif name.isdecimal() and int(name) < len(self.labels) and not any(map(str.isdecimal, self.labels)):
+                ids.append(int(name))
+            else:
+                known = ", ".join(self.labels[:12]) + ", …" * (len(self.labels) > 12)
+                raise UsageError(
+                    f"{record.place}: the label {name!r} was not seen in training, which had {known}; "
+                    "mend it, or choose --label-column"
+                )
+        return ids
+
+    def words(self, records: Sequence[Record]) -> list[Words]:
+        encodings, unknown = self.framer.encode([own.text for own in records]), self.framer.tokenizer.unk_token_id
+        return [
+            found_words(own.text, encoding) if own.words is None else given_words(own.words, encoding, unknown)
+            for own, encoding in zip(records, encodings, strict=True)
+        ]
+
+    def examples(self, records: Sequence[Record]) -> list[list[Example]]:
+        """Each record's examples, with its labels if it has any. Only tagging has more than one."""
+        return [own for stretch in stretches(records) for own in self._examples(stretch)]
+
+    def _examples(self, records: list[Record]) -> list[list[Example]]:
+        if self.task is Task.TAG:
+            return [
+                tagged_examples(
+                    self.framer, words, np.array(self.label_ids(own) if own.label else [0] * len(words.spans))
+                )
+                for own, words in zip(records, self.words(records), strict=True)
+            ]
+        examples = self.cutter([own.text for own in records], [own.pair for own in records])
+        named = self.task is Task.CLASSIFY
+        labels = [self.label_ids(own)[0] if named and own.label is not None else own.label for own in records]
+        return [[example._replace(label=label)] for example, label in zip(examples, labels, strict=True)]
+
+    def logits(self, groups: list[list[Example]]) -> list[np.ndarray]:
+        """For each record, a row; or under tagging a row for each word."""
+        device = self.model.device
+
+        def run(packed: Packed) -> Any:
+            with autocast(device, self.dtype):
+                logits = self.model(**as_call(packed, self.framer.max_length), return_dict=True).logits.float()
+            if self.task is not Task.TAG:
+                return logits[:, None].cpu().numpy()
+            marked = packed["tags"][0] != -100
+            return np.split(logits[0, marked].cpu().numpy(), marked.cumsum(0)[packed["cu_seqlens"][1:-1] - 1].tolist())
+
+        results = iter(each_result([own for group in groups for own in group], inference_tokens(device), device, run))
+        return [np.concatenate([next(results) for _ in group]) for group in groups]
+
+    def scores(self, records: Sequence[Record], groups: list[list[Example]]) -> dict[str, Any]:
+        logits = self.logits(groups)
+        rows = np.concatenate(logits).astype(np.float64)
+        if self.task is Task.REGRESS:
+            truth = np.array([own.label for own in records])
+            return {"loss": float(np.mean((rows[:, 0] - truth) ** 2))} | scores.correlations(truth, rows[:, 0])  # type: ignore[arg-type]
+        ids = [self.label_ids(own) for own in records]
+        flat = [index for own in ids for index in own]
+        loss = {"loss": float(-log_softmax(rows, 1)[np.arange(len(rows)), flat].mean())}
+        if self.by_entity:
+            return loss | scores.entity_scores(
+                list(map(self._names, ids)), [self._names(own.argmax(1)) for own in logits]
+            )
+        return loss | scores.class_scores(self._names(flat), self._names(rows.argmax(1)))
+
+    def _names(self, ids: Any) -> list[str]:
+        return [self.labels[index] for index in ids]

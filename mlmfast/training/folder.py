@@ -1,0 +1,146 @@
+"""A run's output folder: whose it is, and the checkpoint and training state in it. See docs/formats.md."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from mlmfast.data.files import move_into_place, partial_name, whole_file
+from mlmfast.errors import UsageError, first_line
+
+FORMAT_VERSION = 1
+RUN, STATE, METRICS, _LOCK = "run.json", "training_state.safetensors", "metrics.jsonl", ".lock"
+
+
+class State(NamedTuple):
+    tensors: dict[str, Tensor]
+    facts: dict[str, Any]
+
+
+class RunFolder:
+    """`identity` is what must not change between the start of a run and its end, by the name a user knows it by."""
+
+    def __init__(self, path: Path, identity: dict[str, Any], resume: bool) -> None:
+        self.path, self.identity, self._resume = path, json.loads(json.dumps(identity)), resume
+        self._lock = FileLock(path / _LOCK, timeout=0)
+
+    def inspect(self) -> dict[str, Any] | None:
+        """Refuses a folder that is not this run's. Returns the results if the run has ended. Writes nothing."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UsageError(f"--output {self.path} is a file, but must be a folder")
+        if not (self.path / RUN).exists():
+            if others := sorted(own.name for own in self.path.glob("*") if not _is_ours(own)):
+                raise UsageError(f"--output {self.path} holds something else ({others[0]}); choose an empty folder")
+            return None
+        try:
+            run = json.loads((self.path / RUN).read_text())
+            _check_version(self.path / RUN, run["format_version"])
+            before = run["identity"]
+        except (json.JSONDecodeError, KeyError, TypeError) as error:
+            raise UsageError(f"--output {self.path} holds something else ({RUN}); choose an empty folder") from error
+        changes = [
+            _difference(name, before[name], now) for name, now in self.identity.items() if before.get(name, now) != now
+        ]
+        if changes:
+            remedy = "resume with the same settings, or choose" if self._resume else "choose"
+            raise UsageError(f"--output {self.path} holds another run: {'; '.join(changes)}; {remedy} another folder")
+        if not self._resume:
+            raise UsageError(f"--output {self.path} already holds this run; add --resume, or choose another folder")
+        return run.get("results")
+
+    def begin(self) -> State | None:
+        """Takes the folder. Returns the saved state, if there is one."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise UsageError(f"--output {self.path} is in use by another process") from None
+        if self.inspect() is not None:
+            raise UsageError(f"--output {self.path} holds a run that has ended meanwhile")
+        for leftover in self.path.glob(".*.partial"):
+            _remove(leftover)
+        self._write_run()
+        if not (self.path / STATE).exists():
+            return None
+        try:
+            with safe_open(self.path / STATE, "pt") as file:
+                facts = json.loads(file.metadata()["mlmfast"])
+                _check_version(self.path / STATE, facts["format_version"])
+                return State({name: file.get_tensor(name) for name in file.keys()}, facts)  # noqa: SIM118
+        except SafetensorError as error:
+            raise UsageError(f"{self.path / STATE}: the training state is damaged ({first_line(error)})") from error
+
+    def save(self, export: Callable[[Path], None], state: State | None) -> None:
+        """Every file is written aside first, so a full disk changes nothing. Each then takes its place whole.
+
+        config.json marks a checkpoint, so it follows the weights. The state, which alone says where a run is, is last.
+        """
+        aside = partial_name(self.path / "checkpoint")
+        try:
+            aside.mkdir()
+            export(aside)
+            if state is not None:
+                metadata = {"mlmfast": json.dumps({"format_version": FORMAT_VERSION} | state.facts)}
+                save_file(state.tensors, aside / STATE, metadata)
+            last = {aside / "config.json": 1, aside / STATE: 2}
+            for path in sorted(filter(Path.is_file, aside.rglob("*")), key=lambda own: last.get(own, 0)):
+                target = self.path / path.relative_to(aside)
+                target.parent.mkdir(exist_ok=True)
+                path.chmod((self.path / RUN).stat().st_mode)  # safetensors makes its files private.
+                move_into_place(path, target)
+            _flush_names(self.path)
+        except Exception as error:  # safetensors and tokenizers each report a full disk in a class of their own.
+            message = f"could not save to {self.path} ({first_line(error)}); what was saved before is whole"
+            raise OSError(f"{message}, and --resume goes on from it") from error
+        finally:
+            _remove(aside)
+
+    def finish(self, results: dict[str, Any]) -> None:
+        self._write_run(results=results)
+        _flush_names(self.path)
+        (self.path / STATE).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        if self._lock.is_locked:
+            (self.path / _LOCK).unlink(missing_ok=True)
+            self._lock.release()
+
+    def _write_run(self, **more: Any) -> None:
+        with whole_file(self.path / RUN, "w") as file:
+            json.dump({"format_version": FORMAT_VERSION, "identity": self.identity} | more, file, indent=2)
+
+
+def _is_ours(path: Path) -> bool:
+    return path.name == _LOCK or path.match(".*.partial")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def _flush_names(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _check_version(path: Path, version: int) -> None:
+    if version != FORMAT_VERSION:
+        raise UsageError(f"{path}: its format is version {version}, which needs a newer mlmfast")
+
+
+def _difference(name: str, before: Any, now: Any) -> str:
+    if name in ("--data", "--eval-data") and before and now:
+        return f"{name} has other content"
+    return "{} was {} and is now {}".format(name, *("not given" if own is None else own for own in (before, now)))

@@ -1,0 +1,280 @@
+"""The training loop: steps, logs, evaluations and checkpoints."""
+
+import logging
+import math
+import random
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlmfast.data.batches import Batches, Examples, to_device
+from mlmfast.errors import UsageError
+from mlmfast.kernels import native
+from mlmfast.ops.backend import backend_name
+from mlmfast.settings import FitSettings
+from mlmfast.training.folder import METRICS, State
+from mlmfast.training.metrics import MetricsFile
+from mlmfast.training.objectives import Loss
+from mlmfast.training.optimizer import learning_rate, load_named_state, make_optimizer, named_state, set_learning_rate
+from mlmfast.training.run import Run
+from mlmfast.training.step import GraphedStep, TrainingStep
+
+Scores = dict[str, Any]
+_log = logging.getLogger("mlmfast")
+
+
+@dataclass(frozen=True)
+class Job:
+    loss: Loss
+    examples: Examples
+    evaluate: Callable[[], Scores] | None
+    export: Callable[[Path], None]  # writes the plain checkpoint
+    headline: str  # the score that is shown
+    merit: Callable[[Scores], float]  # higher is better
+    epochs: float  # These three apply where the settings are silent.
+    batch_tokens: int | None = None
+    batch_size: int | None = None
+
+
+@dataclass
+class Progress:
+    """All that a run remembers, but for its tensors."""
+
+    step: int = 0
+    cursor: int = 0
+    tokens: int = 0
+    unlogged: list[list[float]] = field(default_factory=list)  # each step's terms
+    metrics_bytes: int = 0
+    scores: Scores | None = None
+    best: Scores | None = None
+    scaler: dict[str, Any] = field(default_factory=dict)
+
+
+class Loop:
+    def __init__(self, job: Job, settings: FitSettings, run: Run) -> None:
+        self.job, self.settings, self.run, self.ranks = job, settings, run, run.ranks
+        device, loss = run.ranks.device, job.loss.to(run.ranks.device).train()
+        if settings.keep_best and job.evaluate is None:
+            raise UsageError("--keep-best needs something to evaluate on; give --eval-data")
+        if job.evaluate is None:
+            _log.warning("There is too little data to hold any out, so evaluation is skipped; --eval-data gives some.")
+        tokens = settings.batch_tokens or job.batch_tokens
+        size = settings.batch_size or (None if settings.batch_tokens else job.batch_size)
+        if size is None and tokens is not None and tokens < loss.max_length:
+            raise UsageError(f"--batch-tokens is {tokens}, less than --max-length, which is {loss.max_length}")
+        self.batches = Batches(job.examples, settings.seed, loss.max_length, tokens, size)
+        self.steps = settings.steps or self.batches.steps_in(settings.epochs or job.epochs)
+        limit = settings.micro_batch_tokens or (16_384 if device.type == "cuda" else 4096)
+        self.accumulation = self.batches.accumulation(run.ranks.count, limit)
+        self.step = TrainingStep(loss, make_optimizer(loss, settings, device), run.ranks, run.dtype, settings.clip)
+        self.graphed = device.type == "cuda" and self._may_capture()
+        self.progress, self._best_weights = Progress(), dict[str, Tensor]()
+        self._unread: list[Tensor] = []
+        self._metrics: MetricsFile | None = None
+
+    def _may_capture(self) -> bool:
+        obstacles = {
+            "--no-graph was given": not self.settings.graph,
+            "--batch-size gives each step another shape": self.batches.by_size,
+            "there are several ranks": self.ranks.count > 1,
+            "fp16 needs a gradient scaler": self.run.dtype == torch.float16,
+            "sampling and packing run on the host here": not native.asserts_on(self.ranks.device),
+        }
+        reasons = [reason for reason, holds in obstacles.items() if holds]
+        if reasons:
+            _log.info("Steps run without a CUDA graph, because %s.", reasons[0])
+        return not reasons
+
+    def fit(self) -> Scores:
+        """Returns `step` and the scores of the checkpoint that was kept."""
+        state = self.ranks.on_first(self.run.folder.begin)
+        if state is not None:
+            self._restore(state)
+        del state
+        self.ranks.on_first(self._open_metrics)
+        device, precision = self.ranks.device, str(self.run.dtype).removeprefix("torch.")
+        _log.info(
+            "%s %s steps on %s examples, on %s in %s with the %s backend; %d rank(s) × %d micro-batch(es).",
+            f"Resuming after step {self.progress.step:,} of" if self.progress.step else "Training for",
+            *(f"{self.steps:,}", f"{len(self.job.examples):,}", device, precision),
+            *(backend_name(device, self.run.dtype), self.ranks.count, self.accumulation),
+        )
+        try:
+            with _deferred_signals() as received:
+                stopped_by = self._take_steps(received)
+            if stopped_by:
+                _log.warning("Stopped and saved at step %d; add --resume to go on.", self.progress.step)
+                signal.raise_signal(stopped_by)
+                raise SystemExit(128 + stopped_by)
+            return self._finish()
+        finally:
+            if self._metrics is not None:
+                self._metrics.close()
+
+    def _open_metrics(self) -> None:
+        path, progress = self.run.folder.path / METRICS, self.progress
+        self._metrics = MetricsFile(path, progress.metrics_bytes, progress.step, self.settings.tensorboard)
+
+    def _take_steps(self, received: list[int]) -> int:
+        """Returns the signal that stopped them, or 0."""
+        settings, progress, device = self.settings, self.progress, self.ranks.device
+        take = GraphedStep(self.step) if self.graphed else self.step
+        own = range(self.ranks.rank * self.accumulation, (self.ranks.rank + 1) * self.accumulation)
+        seed_dropout = (
+            torch.default_generator if device.type == "cpu" else torch.get_device_module(device)
+        ).manual_seed
+        eval_every = settings.eval_every or max(100, -(-self.steps // 10))
+        if progress.step == 0:
+            self._evaluate()
+        self._mark = time.perf_counter(), progress.tokens
+        while progress.step < self.steps:
+            examples = self.batches.take(progress.cursor)
+            parts = self.batches.parts(examples, self.ranks.count * self.accumulation, own, self.graphed)
+            progress.step, progress.cursor = progress.step + 1, progress.cursor + len(examples)
+            progress.tokens += sum(len(example.input_ids) for example in examples)
+            set_learning_rate(self.step.optimizer, learning_rate(settings, progress.step, self.steps))
+            # Seeded afresh, so that no generator's state has to be saved.
+            seed_dropout(int(random.Random(f"{settings.seed} {progress.step} {self.ranks.rank}").random() * 2**53))
+            self._unread.append(take([to_device(part, device) for part in parts]))
+            last = progress.step == self.steps
+            if last or progress.step % settings.log_every == 0:
+                self._log_losses()
+            if last or progress.step % eval_every == 0:
+                self._off_the_clock(self._evaluate)
+            stopped_by = self.ranks.greatest(max(received, default=0))
+            if not last and (stopped_by or progress.step % settings.save_every == 0):
+                self._off_the_clock(self._save)
+                if stopped_by:
+                    return stopped_by
+        return 0
+
+    def _read_losses(self) -> None:
+        """The only wait for the card."""
+        losses, self._unread = torch.stack(self._unread).tolist() if self._unread else [], []
+        for step, terms in enumerate(losses, self.progress.step - len(losses) + 1):
+            if not math.isfinite(sum(terms)):
+                raise self._diverged(f"the loss is {sum(terms)} at step {step}")
+        self.progress.unlogged += losses
+
+    def _diverged(self, what: str) -> UsageError:
+        return UsageError(f"{what}, so the run stops, and what was saved before is untouched; try a lower --lr")
+
+    def _off_the_clock(self, action: Callable[[], None]) -> None:
+        self._read_losses()
+        start = time.perf_counter()
+        action()
+        self._mark = self._mark[0] + time.perf_counter() - start, self._mark[1]
+
+    def _log_losses(self) -> None:
+        self._read_losses()
+        progress, now, names = self.progress, time.perf_counter(), self.job.loss.terms
+        means = [sum(own) / len(own) for own in zip(*progress.unlogged, strict=True)]
+        rate = (progress.tokens - self._mark[1]) / (now - self._mark[0])
+        progress.unlogged, self._mark = [], (now, progress.tokens)
+        record = {"step": progress.step, "loss": sum(means)}
+        record |= {f"{name}_loss": mean for name, mean in zip(names, means, strict=True) if len(names) > 1}
+        record["lr"] = learning_rate(self.settings, progress.step, self.steps)
+        self._record(record | {"epoch": progress.cursor / len(self.job.examples), "tokens_per_second": round(rate)})
+        score = "" if progress.scores is None else f"  {self._headline(progress.scores)}"
+        extra = {"activity": "step", "done": progress.step, "total": self.steps}
+        _log.info("loss %.3f%s  %s tokens/s", sum(means), score, f"{rate:,.0f}", extra=extra)
+
+    def _headline(self, scores: Scores) -> str:
+        value = scores[self.job.headline]
+        return f"held-out {self.job.headline} {'undefined' if value is None else format(value, '.3f')}"
+
+    def _record(self, record: dict[str, Any]) -> None:
+        if self._metrics is not None:
+            self._metrics.write(record)
+
+    def _evaluate(self) -> None:
+        if self.job.evaluate is None:
+            return
+        progress = self.progress
+        self.job.loss.eval()
+        scores = progress.scores = {"step": progress.step} | self.job.evaluate()
+        self.job.loss.train()
+        if not math.isfinite(scores["loss"]):
+            raise self._diverged(f"the held-out loss is {scores['loss']} at step {progress.step}")
+        self._record({name if name == "step" else f"eval_{name}": value for name, value in scores.items()})
+        _log.info("step %s: held-out loss %.4f, %s", f"{progress.step:,}", scores["loss"], self._headline(scores))
+        if self.settings.keep_best and (
+            progress.best is None or self.job.merit(scores) > self.job.merit(progress.best)
+        ):
+            progress.best = scores
+            self._best_weights = {name: own.to("cpu", copy=True) for name, own in self._weights().items()}
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: parameter.detach() for name, parameter in self.job.loss.named_parameters()}
+
+    def _check_weights(self) -> None:
+        if not torch.stack([own.isfinite().all() for own in self._weights().values()]).all():
+            raise self._diverged(f"a weight is not finite at step {self.progress.step}")
+
+    def _save(self) -> None:
+        def save() -> None:
+            assert self._metrics is not None
+            self.progress.metrics_bytes = self._metrics.size_on_disk()
+            self.progress.scaler = self.step.scaler.state_dict()
+            tensors = named_state(self.step.optimizer, self.job.loss)
+            for kind, weights in (("weight", self._weights()), ("best", self._best_weights)):
+                tensors |= {f"{kind}/{name}": own for name, own in weights.items()}
+            self.run.folder.save(self.job.export, State(tensors, {"progress": asdict(self.progress)}))
+
+        self._check_weights()
+        self.ranks.on_first(save)
+
+    def _restore(self, state: State) -> None:
+        self.progress, tensors = Progress(**state.facts["progress"]), state.tensors
+        for name, weight in self._weights().items():
+            if f"weight/{name}" not in tensors or tensors[f"weight/{name}"].shape != weight.shape:
+                raise UsageError(f"--model has changed since the run began: its {name} does not fit the saved state")
+            weight.copy_(tensors[f"weight/{name}"])
+        self._best_weights = {name[5:]: own.clone() for name, own in tensors.items() if name.startswith("best/")}
+        load_named_state(self.step.optimizer, self.job.loss, tensors)
+        self.step.number.fill_(self.progress.step)
+        if self.progress.scaler:
+            self.step.scaler.load_state_dict(self.progress.scaler)
+
+    def _finish(self) -> Scores:
+        def finish() -> None:
+            assert self._metrics is not None
+            self.run.folder.save(self.job.export, None)
+            self._metrics.size_on_disk()
+            self._metrics.plot()
+            self.run.folder.finish(results)
+
+        weights, results = self._weights(), self.progress.best or self.progress.scores or {"step": self.steps}
+        for name, best in self._best_weights.items():
+            weights[name].copy_(best)
+        self._check_weights()
+        self.ranks.on_first(finish)
+        _log.info("Saved the model of step %s in %s", f"{results['step']:,}", self.run.folder.path)
+        return results
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Ctrl-C and SIGTERM wait for the end of the step. A second Ctrl-C does not."""
+    received: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,60 @@
+"""metrics.jsonl, its plot, and TensorBoard's copy of it."""
+
+import json
+import logging
+import math
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mlmfast.data.files import whole_file
+
+_log = logging.getLogger("mlmfast")
+
+
+class MetricsFile:
+    def __init__(self, path: Path, size: int, step: int, tensorboard: bool) -> None:
+        """What follows the first `size` bytes was logged after the last checkpoint, and will be logged again."""
+        self._path, self._file, self._board = path, path.open("ab"), None
+        self._file.truncate(min(size, path.stat().st_size))
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(path.parent / "tensorboard", purge_step=step + 1 if step else None)
+
+    def write(self, record: dict[str, Any]) -> None:
+        record = {name: value for name, value in record.items() if isinstance(value, int | float)}
+        valid = {name: value if math.isfinite(value) else None for name, value in record.items()}
+        self._file.write(f"{json.dumps(valid)}\n".encode())
+        self._file.flush()
+        for name, value in record.items():
+            if self._board is not None and name != "step":
+                self._board.add_scalar(name, value, record["step"])
+
+    def size_on_disk(self) -> int:
+        os.fsync(self._file.fileno())
+        return self._path.stat().st_size
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()
+        self._file.close()
+
+    def plot(self) -> None:
+        if find_spec("matplotlib") is None:
+            _log.warning("matplotlib is not installed, so there is no loss.png")
+            return
+        from matplotlib.figure import Figure
+
+        records = [json.loads(line) for line in self._path.read_text().splitlines()]
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        for name, label, style in (("loss", "training", "-"), ("eval_loss", "held out", "o-")):
+            if points := [(own["step"], own[name]) for own in records if name in own]:
+                axes.plot(*zip(*points, strict=True), style, label=label)
+        axes.set(xlabel="step", ylabel="loss")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+        with whole_file(self._path.with_name("loss.png")) as file:
+            figure.savefig(file, format="png", dpi=110)

@@ -1,0 +1,113 @@
+"""What a step minimises. Each term is a sum over a micro-batch, which the step divides by the whole step's count."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlmfast.data.batches import Packed
+from mlmfast.models.batch import Batch, Reads
+from mlmfast.models.family import Pooling
+from mlmfast.models.heads import summed_cross_entropy
+from mlmfast.models.masked_lm import transform
+from mlmfast.models.packed import as_call, encode, vocabulary_logits
+from mlmfast.models.span_boundary import SpanBoundaryHead, find_spans, rows_of
+from mlmfast.ops.backend import compute_dtype
+from mlmfast.ops.loss import selected_cross_entropy
+from mlmfast.sampling.sampler import MaskSampler
+from mlmfast.settings import Objective, Task
+
+Inputs = dict[str, Any]
+
+
+class Loss(nn.Module):
+    """`forward` takes what `prepare` returns, and gives the sum of each term. Neither waits for a card."""
+
+    terms: tuple[str, ...]
+
+    def __init__(self, model: Any, max_length: int) -> None:
+        super().__init__()
+        self.model, self.max_length = model, max_length
+
+    def prepare(self, part: Packed, step: Tensor | int) -> tuple[Inputs, Tensor]:
+        """The inputs, and how many items each term has in them."""
+        raise NotImplementedError
+
+
+class MaskedLoss(Loss):
+    def __init__(self, model: Any, max_length: int, sampler: MaskSampler, objective: Objective = Objective.MLM) -> None:
+        super().__init__(model, max_length)
+        self.sampler, self.terms, config = sampler, tuple(objective.split("+")), model.config
+        if objective is Objective.SBO:
+            self.span_boundary = SpanBoundaryHead(config.hidden_size, config.vocab_size)
+
+    def prepare(self, part: Packed, step: Tensor | int, sampler: MaskSampler | None = None) -> tuple[Inputs, Tensor]:
+        extras = {name: part.get(name) for name in ("cu_seqlens", "word_ids", "example_ids")}
+        masked = (sampler or self.sampler)(part["input_ids"], step=step, **extras)
+        counts = [(masked.labels != -100).sum()]
+        # On the CPU a count costs nothing to read, and saves the spare rows of a bound.
+        bound = None if masked.labels.is_cpu else masked.max_labels
+        reads = Reads(masked.labels, self.model.config.vocab_size, bound)
+        inputs: Inputs = {"call": as_call(part | {"input_ids": masked.input_ids}, self.max_length)}
+        if "nsp" in self.terms:
+            reads, inputs["relations"] = reads._replace(pooling=Pooling.FIRST), _labels_of_sequences(part)
+            counts.append((inputs["relations"] != -100).sum())
+        if "sbo" in self.terms:
+            spans = inputs["spans"] = find_spans(masked.labels, int(counts[0]) if bound is None else bound)
+            marks = torch.zeros_like(masked.labels, dtype=torch.bool).index_fill_(1, spans.outside.flatten(), True)
+            reads = reads._replace(marks=marks, max_labels=None if bound is None else 3 * bound + 1)
+            counts.append((spans.targets >= 0).sum())
+        return inputs | {"reads": reads}, torch.stack(counts)
+
+    def forward(self, inputs: Inputs, with_accuracy: bool = False) -> Tensor:
+        """With `with_accuracy`, one more entry counts the masked tokens that were guessed right."""
+        model, head = self.model, self.model._family.head_parts(self.model)
+        batch, encoded = encode(model, inputs["call"], inputs["reads"])
+        rows, labels, others = encoded.rows, batch.packed.selected_labels, []
+        if "nsp" in self.terms:
+            pooled = model.bert.pooler(encoded.first_rows(batch).to(encoded.dtype)[:, None])
+            others.append(summed_cross_entropy(model.cls.seq_relationship(pooled), inputs["relations"]))
+        if "sbo" in self.terms:
+            spans, words = inputs["spans"], model.get_input_embeddings().weight
+            features = self.span_boundary(batch, rows, spans)
+            others.append(_vocabulary_loss(batch, features, words, self.span_boundary.bias, spans.targets))
+            rows, labels = rows_of(batch, rows, spans.entries), spans.labels  # The boundaries need no vocabulary.
+        if with_accuracy:
+            total, right = _loss_and_right_guesses(model, batch, rows, labels)
+            return torch.stack([total, *others, right])
+        total = _vocabulary_loss(batch, transform(batch, head, rows), head.decoder.weight, head.decoder.bias, labels)
+        return torch.stack([total, *others])
+
+
+def _labels_of_sequences(part: Packed) -> Tensor:
+    return torch.where(part["cu_seqlens"].diff() > 0, part["label"], -100)
+
+
+def _vocabulary_loss(batch: Batch, features: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+    rows = features.to(compute_dtype(features.device, features.dtype))
+    return selected_cross_entropy(batch.backend, rows, weight, bias, labels)
+
+
+def _loss_and_right_guesses(model: Any, batch: Batch, rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    sums, done = torch.zeros(2, device=rows.device), 0
+    for logits in vocabulary_logits(model, batch, rows):
+        own, done = labels[done : done + len(logits)], done + len(logits)
+        sums += torch.stack([summed_cross_entropy(logits, own, ignore_index=-1), (logits.argmax(1) == own).sum()])
+    return sums[0], sums[1]
+
+
+class TaskLoss(Loss):
+    def __init__(self, model: Any, max_length: int, task: Task) -> None:
+        super().__init__(model, max_length)
+        self.task, self.terms = task, (str(task),)
+
+    def prepare(self, part: Packed, step: Tensor | int) -> tuple[Inputs, Tensor]:
+        labels = part["tags"][0] if self.task is Task.TAG else _labels_of_sequences(part)
+        used = labels != -100 if self.task is Task.TAG else part["cu_seqlens"].diff() > 0
+        return {"call": as_call(part, self.max_length), "labels": labels, "used": used}, used.sum()[None]
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        logits = self.model(**inputs["call"], return_dict=True).logits
+        if self.task is Task.REGRESS:
+            return torch.where(inputs["used"], logits[:, 0].float() - inputs["labels"], 0).square().sum()[None]
+        return summed_cross_entropy(logits, inputs["labels"])[None]

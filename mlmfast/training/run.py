@@ -1,0 +1,71 @@
+"""What `train` and `finetune` do before they load anything: join the other ranks and claim the output folder."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mlmfast.data.files import as_paths, list_files
+from mlmfast.data.store import text_fingerprint
+from mlmfast.devices import dtype_of
+from mlmfast.errors import UsageError
+from mlmfast.settings import FitSettings, Paths, option_name
+from mlmfast.training.folder import STATE, RunFolder
+from mlmfast.training.ranks import Ranks, joined
+
+# A run may be resumed with other values of these.
+_FREE = {"output", "resume", "device", "graph", "micro_batch_tokens", "save_every", "log_every", "tensorboard"}
+_log = logging.getLogger("mlmfast")
+
+
+@dataclass(frozen=True)
+class Source:
+    files: list[Path]
+    fingerprint: str
+
+    @classmethod
+    def of(cls, paths: Paths, settings: Any) -> "Source":
+        files = list_files(paths)
+        return cls(files, text_fingerprint(files, settings))
+
+
+@dataclass(frozen=True)
+class Run:
+    ranks: Ranks
+    dtype: torch.dtype
+    folder: RunFolder
+    data: Source
+    eval_data: Source | None
+    has_state: bool
+    results: dict[str, Any] | None  # of a run that has already ended
+
+
+@contextmanager
+def opened(settings: FitSettings, command: str) -> Iterator[Run]:
+    if settings.tensorboard and find_spec("tensorboard") is None:
+        raise UsageError("--tensorboard needs the tensorboard package; install it")
+    output, data = Path(settings.output), Source.of(settings.data, settings)
+    eval_data = None if settings.eval_data is None else Source.of(settings.eval_data, settings)
+    for paths in filter(None, (settings.data, settings.eval_data)):
+        if any(output.resolve().is_relative_to(own.resolve()) for own in as_paths(paths)):
+            raise UsageError(f"--output {output} is inside the data, where its logs would be read as text")
+    names = [own.name for own in fields(settings) if own.name not in _FREE]
+    identity = {"the command": command} | {option_name(name): getattr(settings, name) for name in names}
+    identity |= {"--data": data.fingerprint, "--eval-data": eval_data and eval_data.fingerprint}
+    with joined(settings.device) as ranks:
+        folder = RunFolder(output, identity, settings.resume)
+        if ranks.greatest(ranks.on_first(lambda: folder.identity) != folder.identity):
+            raise UsageError("the ranks were given different data or settings")
+        results, has_state = ranks.on_first(lambda: (folder.inspect(), (output / STATE).exists()))
+        if results is not None:
+            _log.info("The run in %s has already ended.", output)
+        torch.manual_seed(settings.seed)  # for new weights
+        try:
+            yield Run(ranks, dtype_of(settings.precision, ranks.device), folder, data, eval_data, has_state, results)
+        finally:
+            folder.close()
