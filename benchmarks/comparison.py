@@ -29,16 +29,21 @@ class Setup:
     rounds: int
     peers: str  # a regular expression
 
+    @property
+    def precision(self) -> str:
+        return "fp32" if self.dtype == torch.float32 else "bf16"
+
     def autocast(self) -> torch.autocast:
         return autocast(self.device, self.dtype)
 
 
 @dataclass
 class Contender:
-    run: Callable[[], object]
+    run: Callable[[], Any]
     results: Callable[[], Sequence[Tensor]] | None = None  # must agree with the first contender's
     tokens: int | None = None  # if not the case's
     replays: bool = False  # a graph's memory is set aside once, so its peak cannot be seen
+    times_itself: bool = False  # `run` returns its seconds
 
 
 def compare(
@@ -61,7 +66,8 @@ def compare(
     for name, build in builders.items():
         try:
             contender, results, peak = _warmed_up(build, setup.device)
-            timers[name] = _timer(contender.run, setup.device, as_graphs and setup.device.type == "cuda")
+            as_graph = as_graphs and setup.device.type == "cuda"
+            timers[name] = contender.run if contender.times_itself else _timer(contender.run, setup.device, as_graph)
         except Exception as error:
             if not rows:
                 raise
@@ -98,6 +104,8 @@ def _warmed_up(build: Callable[[], Contender], device: torch.device) -> tuple[Co
     before = torch.cuda.memory_allocated(device) if on_card else 0
     contender = build()
     results = [] if contender.results is None else [result.detach().float().cpu() for result in contender.results()]
+    if contender.times_itself:
+        return contender, results, None
     contender.run()
     if not on_card:
         return contender, results, None

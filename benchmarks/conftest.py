@@ -1,6 +1,7 @@
 """The benchmarks' options and their report."""
 
 import gc
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from benchmarks import report
 from benchmarks.comparison import Setup
+from mlmfast.tasks.demo import paragraphs
 
 _cases: list[dict[str, Any]] = []
 
@@ -25,6 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--length", type=int, help="default: 512 on a card, else 128")
     group.addoption("--rounds", type=int, default=7)
     group.addoption("--peers", default="", help="run only the step's peers that match this regular expression")
+    group.addoption("--labelled", type=Path, help="a table of texts and labels; default: sentences of Python's help")
     group.addoption("--report", type=Path, default=Path("reports/benchmarks"), help="path of the .json, .md and .png")
     group.addoption("--fail-under", type=float, help="fail if a step is less than this many times as fast as stock's")
 
@@ -62,3 +65,15 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
         terminalreporter.write_line(report.markdown(_cases))
     for title in _too_slow(config):
         terminalreporter.write_line(f"FAILED --fail-under {config.option.fail_under}: {title}", red=True)
+
+
+@pytest.fixture
+def labelled_file(request: pytest.FixtureRequest, tmp_path: Path) -> Path:
+    """The default's labels say whether a sentence has a comma."""
+    if request.config.option.labelled is not None:
+        return request.config.option.labelled
+    texts = [own for paragraph in paragraphs() for own in paragraph.split(". ")]
+    (tmp_path / "help.jsonl").write_text(
+        "".join(f"{json.dumps({'text': own, 'label': ',' in own})}\n" for own in texts)
+    )
+    return tmp_path / "help.jsonl"

@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parent.parent
-STAGES = ("build", "tests", "sanitizer", "step", "peers", "large", "families", "ops", "profile", "tune")
+STAGES = ("build", "tests", "sanitizer", "step", "peers", "large", "families", "tasks", "ops", "profile", "tune")
 STAGE_SECONDS = 470
 Command = list[str]
 
@@ -60,6 +60,8 @@ def commands(stage: str, output: Path, on_card: bool) -> list[Command]:
         case "families":
             chosen = ["benchmarks/test_step.py::test_each_family", "benchmarks/test_trainer.py"]
             return bench(*chosen, *([] if on_card else ["-k", "distilbert or trainer"]))
+        case "tasks":
+            return bench("benchmarks/test_train.py", *(["benchmarks/test_tasks.py", "--rounds=3"] if on_card else []))
         case "ops":
             files = (f"benchmarks/test_{name}.py" for name in ("attention", "rowwise", "loss", "sampler"))
             return bench(*files, *([] if on_card else ["-k", "not 250002"]))

@@ -66,7 +66,7 @@ class Steps:
         with setup.device:
             self.weights = transformers.AutoModelForMaskedLM.from_config(config, attn_implementation="sdpa").train()
             self.mask = torch.arange(setup.length) < torch.tensor(lengths)[:, None]
-            self.ids = torch.randint(3, config.vocab_size, self.mask.shape).masked_fill(~self.mask, config.pad_token_id)
+            self.ids = torch.randint(5, config.vocab_size, self.mask.shape).masked_fill(~self.mask, config.pad_token_id)
         self.sampler = mlmfast.MaskSampler(config.vocab_size, 2, [config.pad_token_id])
         self.tokens, self.label_count = sum(lengths), int((self._sample(0).labels != -100).sum())
         filling, precision = "full" if full else "half-empty", str(setup.dtype).removeprefix("torch.")

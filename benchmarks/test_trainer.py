@@ -13,19 +13,16 @@ import mlmfast
 from benchmarks.comparison import Contender, Setup, compare
 from benchmarks.report import STOCK
 from benchmarks.steps import Steps
-
-
-def _tokenizer(config: Any) -> Any:
-    words = [f"w{index}" for index in range(config.vocab_size)]
-    specials = dict.fromkeys(("unk_token", "cls_token", "sep_token", "pad_token"), words[config.pad_token_id])
-    return transformers.BertTokenizer(
-        {word: index for index, word in enumerate(words)}, mask_token=words[2], **specials
-    )
+from benchmarks.workloads import numbered_tokenizer
 
 
 def _trainer(steps: Steps, folder: Path, count: int, ours: bool) -> Contender:
     """One whole `train()` of `count` steps, with Trainer's defaults: loading, masking, clipping and the schedule."""
-    setup, model, tokenizer = steps.setup, copy.deepcopy(steps.weights), _tokenizer(steps.weights.config)
+    setup, model, tokenizer = (
+        steps.setup,
+        copy.deepcopy(steps.weights),
+        numbered_tokenizer(steps.weights.config.vocab_size),
+    )
     rows = [{"input_ids": ids[real].tolist()} for ids, real in zip(steps.ids, steps.mask, strict=True)]
     arguments = transformers.TrainingArguments(
         folder,
@@ -47,7 +44,7 @@ def _trainer(steps: Steps, folder: Path, count: int, ours: bool) -> Contender:
 
 @pytest.mark.parametrize("full", [True, False], ids=["full", "half_empty"])
 def test_trainer(benchmark: Any, setup: Setup, tmp_path: Path, full: bool) -> None:
-    steps, count = Steps(setup, full), 20 if setup.device.type == "cuda" else 3
+    steps, count = Steps(setup, full), 20 if setup.device.type == "cuda" else 8
     contenders = {
         "mlmfast in Trainer": lambda: _trainer(steps, tmp_path, count, ours=True),
         STOCK: lambda: _trainer(steps, tmp_path, count, ours=False),

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import accumulate
 
 import torch
+import transformers
 
 from mlmfast.kernels import embeddings, gated_gelu, gelu, layer_norm, rotary, rows
 from mlmfast.kernels.attention_backward import attention_backward
@@ -81,3 +82,19 @@ def _attention(entry: str, device: torch.device, tokens: int) -> Workload:
         return partial(attention_forward, *arguments)
     output, log_sum_exp = attention_forward(*arguments)
     return partial(attention_backward, torch.randn_like(output), True, output, log_sum_exp, *arguments)
+
+
+def numbered_tokenizer(size: int = VOCAB_SIZE) -> transformers.BertTokenizer:
+    """After the special tokens, each token is its own id in digits. One in five continues a word."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *("##" * (at % 5 == 0) + str(at) for at in range(5, size))]
+    return transformers.BertTokenizer({word: index for index, word in enumerate(words)})
+
+
+def with_offsets(input_ids: list[int], word_ids: list[int]) -> dict[str, list]:
+    """An example for transformers' whole-word collator, which finds words by the gaps between tokens' offsets."""
+    offsets = [(at + word, at + word + 1) if word >= 0 else (0, 0) for at, word in enumerate(word_ids)]
+    return {
+        "input_ids": input_ids,
+        "offset_mapping": offsets,
+        "special_tokens_mask": [int(own < 0) for own in word_ids],
+    }

@@ -68,3 +68,8 @@ def small_checkpoint():
     from tests.support import SMALL_MODEL, load_pretrained
 
     return load_pretrained(SMALL_MODEL)
+
+
+@pytest.fixture(autouse=True)
+def token_stores(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("MLMFAST_CACHE", str(tmp_path_factory.getbasetemp() / "stores"))

@@ -68,10 +68,11 @@ def test_no_objective_reads_from_the_device(objective, launched):
     """Meta tensors have no values, so any read raises."""
     step = make_step(model_for(objective), objective=objective)
     loss, part = step.loss.to("meta"), {name: own.to("meta") for name, own in packed_batches()[0][0].items()}
+    loss.model.tie_weights()  # Moving to meta unties them.
     inputs, counts = loss.prepare(part, step.number.to("meta"))
     (loss(inputs) / counts).sum().backward()
     assert all(own.grad is not None for own in loss.parameters())
-    assert launched["cross_entropy"] == (2 if objective == "mlm+sbo" else 1)
+    assert launched["sample"] == launched["pack"] == 1
 
 
 @pytest.mark.gpu

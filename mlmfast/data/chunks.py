@@ -3,6 +3,7 @@
 import logging
 import random
 from collections.abc import Iterator
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from mlmfast.data.tokens import Example, Framer
 from mlmfast.errors import UsageError
 
 _SHORT_PAIRS = 0.1
+_TRIES_FOR_LENGTH = 16
 _log = logging.getLogger("mlmfast")
 
 
@@ -64,14 +66,14 @@ def _word_runs(starts: np.ndarray, start: int, end: int, room: int) -> Iterator[
 
 def _sentence_runs(starts: np.ndarray, start: int, end: int, room: int) -> Iterator[tuple[int, int]]:
     """As many sentences as fit, and at least two: a last one alone takes the one before it again."""
-    first, count, before_last, last = start, 0, start, start
+    first, taken, before_last, last = start, 0, start, start
     for boundary in _sentence_ends(starts, start, end):
-        if count >= 2 and boundary - first > room:
+        if taken >= 2 and boundary - first > room:
             yield first, last
-            first, count = last, 0
-        if boundary == end and (count or last > start):
-            yield (first if count else before_last), end
-        count, before_last, last = count + 1, last, boundary
+            first, taken = last, 0
+        if boundary == end and last > start:
+            yield (first if taken else before_last), end
+        taken, before_last, last = taken + 1, last, boundary
 
 
 def _sentence_ends(starts: np.ndarray, start: int, end: int, block: int = 2**16) -> Iterator[int]:
@@ -137,9 +139,9 @@ class Pairs(Chunks):
     def _elsewhere(self, rng: random.Random, position: int, length: int) -> tuple[int, int]:
         """Whole sentences of about `length` tokens, so that B's length says little about the label."""
         own = self._document(position)
-        while True:
+        for attempt in count():
             start, end = self.table[self.others.item(int(rng.random() * self.others.size))].tolist()
-            if self._document(start) != own:
+            if self._document(start) != own and (end - start >= length or attempt >= _TRIES_FOR_LENGTH):
                 break
         boundaries = self._boundaries(start, end)
         first = int(rng.random() * max(1, int((boundaries <= end - length).sum())))

@@ -72,14 +72,14 @@ class Table:
         given = [own for own in (options.text_column, options.pair_column, options.label_column) if own is not None]
         known = {*TEXT_NAMES, *PAIR_NAMES, *LABEL_NAMES, *(plain_name(own) for own in given if not own.isdecimal())}
         columns = [(top.strip(), [own.strip() for own in below]) for top, *below in zip(*rows, strict=True)]
-        if any(as_number(top) is not None and _are_numbers(below) for top, below in columns) and len(rows) > 1:
+        if any(_are_numbers([top, *below]) for top, below in columns) and len(rows) > 1:
             if [top for top, _ in columns] != list(map(str, range(len(columns)))):  # pandas' names for columns
                 return False
         elif known.intersection(map(plain_name, rows[0])):
             return True
-        elif any(top and top in below and are_labels(below) for top, below in columns):
+        elif any(top and top in below and are_labels([top, *below]) for top, below in columns):
             return False
-        elif any(top and as_number(top) is None and _are_numbers(below) for top, below in columns):
+        elif any(top and _are_numbers(below) for top, below in columns):
             return True
         raise UsageError(f"{self.path}:1: the first row may be names or data; give --header or --no-header")
 
@@ -146,12 +146,12 @@ class Table:
             raise UsageError(f"{self.path}: {first_line(error)}") from error
 
 
-def _are_numbers(values: Sequence[Any]) -> bool:
-    return bool(values) and all(as_number(value) is not None for value in values)
+def _are_numbers(values: Sequence[str]) -> bool:
+    return bool(values) and all(as_number(value.replace(",", ".")) is not None for value in values)
 
 
 def are_labels(values: Sequence[Any]) -> bool:
     """Numbers, or a few short values that recur."""
     texts = [str(value).strip() for value in values]
     short = all(len(text.split()) <= 3 for text in texts)
-    return _are_numbers([text.replace(",", ".") for text in texts]) or (short and 2 * len(set(texts)) <= len(texts))
+    return _are_numbers(texts) or (short and 2 * len(set(texts)) <= len(texts))

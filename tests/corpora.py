@@ -1,0 +1,68 @@
+"""A made-up language, tiny checkpoints that read it, and the commands run in this process."""
+
+import json
+import random
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import transformers
+from safetensors.torch import load_file
+
+from mlmfast.cli import main
+from tests.support import tiny_stock
+
+STEMS = [first + second for first in "bdfgklmn" for second in "aeiou"]
+WORDS = [*STEMS, *(stem + ending for stem in STEMS[:10] for ending in ("ts", "tsry"))]
+VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", ",", "##ts", "##ry", *STEMS]
+
+
+def tokenizer():
+    return transformers.BertTokenizer({token: index for index, token in enumerate(VOCABULARY)})
+
+
+def checkpoint(folder, kind=transformers.BertForMaskedLM, **changes):
+    tiny_stock(kind, vocab_size=len(VOCABULARY), **changes).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def documents(count=40, seed=0):
+    """Each is a list of sentences. A word is mostly followed by the next in WORDS, so there is something to learn."""
+    rng = random.Random(seed)
+
+    def sentence():
+        first = rng.randrange(len(WORDS))
+        return " ".join(WORDS[(first + index) % len(WORDS)] for index in range(rng.randint(2, 9))) + " ."
+
+    return [[sentence() for _ in range(rng.randint(2, 12))] for _ in range(count)]
+
+
+def corpus(path, count=40, seed=0):
+    path.write_text("\n\n".join("\n".join(own) for own in documents(count, seed)) + "\n")
+    return str(path)
+
+
+def metrics(folder, name="loss"):
+    records = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [(own["step"], own[name]) for own in records if name in own]
+
+
+def weights(folder):
+    return load_file(Path(folder, "model.safetensors"))
+
+
+def arguments(command, *texts, **options):
+    flags = [f"--{name.replace('_', '-')}" + ("" if own is True else f"={own}") for name, own in options.items()]
+    return [command, *flags, *texts]
+
+
+def command(capsys, *words, code=0, **options):
+    """What the command prints on stdout; or, where it should fail, its last line on stderr."""
+    capsys.readouterr()
+    with patch.object(sys, "argv", ["mlmfast", *arguments(*words, **options)]), pytest.raises(SystemExit) as stop:
+        main()
+    out, err = capsys.readouterr()
+    assert (stop.value.code or 0) == code, err
+    return err.splitlines()[-1] if code else out

@@ -1,0 +1,118 @@
+"""The step's losses and gradients, against stock transformers and reference/."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from mlmfast import MaskSampler
+from mlmfast.data.batches import pack, to_device
+from mlmfast.data.tokens import Example
+from mlmfast.reference import objectives as reference
+from mlmfast.reference.tolerance import gradient_shares
+from mlmfast.settings import Objective, Task
+from mlmfast.training.objectives import MaskedLoss, TaskLoss
+from mlmfast.training.ranks import Ranks
+from mlmfast.training.step import TrainingStep
+from tests.support import (
+    DEVICE,
+    MASK_ID,
+    VOCAB,
+    assert_same_gradients,
+    assert_same_output,
+    assert_within_tolerance,
+    gradients,
+    tiny_stock,
+    with_ours,
+)
+
+LENGTHS, FRAME = (60, 9, 3, 31), 2
+
+
+def examples_and_padding():
+    mask = (torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]).to(DEVICE)
+    ids = torch.randint(3, VOCAB, mask.shape, device=DEVICE) * mask
+    ids[:, 0] = ids[range(4), torch.tensor(LENGTHS) - 1] = FRAME
+    types = (mask.cumsum(1) > 4) * mask.long()
+    rows = [(ids[row, :size].cpu().numpy(), types[row, :size].cpu().numpy()) for row, size in enumerate(LENGTHS)]
+    return [Example(*own, label=row % 2) for row, own in enumerate(rows)], ids, mask, types
+
+
+def one_step(loss, examples):
+    """As two micro-batches of unequal counts, with spare tokens and slots."""
+    parts = [to_device(pack([examples[at] for at in own], own, 128, 4), DEVICE) for own in ([0], [1, 2, 3])]
+    return TrainingStep(loss, torch.optim.SGD(loss.parameters(), 0), Ranks(DEVICE), torch.float32)(parts)
+
+
+def test_next_sentence_prediction(backend, launched):
+    (stock, ours), (examples, ids, mask, types) = (
+        with_ours(tiny_stock(transformers.BertForPreTraining)),
+        examples_and_padding(),
+    )
+    sampler, relations = MaskSampler(VOCAB, MASK_ID, [0, FRAME]), torch.arange(4, device=DEVICE) % 2
+    losses, masked = one_step(MaskedLoss(ours, 64, sampler, Objective.NSP), examples), sampler(ids, step=0)
+    output = stock(
+        masked.input_ids, mask, types, labels=masked.labels, next_sentence_label=relations, output_hidden_states=True
+    )
+    output.loss.backward()
+    heads = (tuple(own.parameters()) for own in (stock.bert.pooler, stock.cls.seq_relationship))
+    assert_same_output(losses[1], reference.next_sentence_loss(output.hidden_states[-1], relations, *heads))
+    assert_same_output(losses.sum(), output.loss)
+    assert_same_gradients(ours, stock)
+    assert launched["cross_entropy"] == (2 if backend == "triton" else 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rate"),
+    [(transformers.BertForMaskedLM, 0.4), (transformers.BertForMaskedLM, 1), (transformers.ModernBertForMaskedLM, 0.4)],
+)
+def test_the_span_boundary_objective(backend, kind, rate, launched):
+    """At a rate of 1 a span is longer than the 20 tokens that count."""
+    (stock, ours), (examples, ids, mask, types) = with_ours(tiny_stock(kind)), examples_and_padding()
+    sampler = MaskSampler(VOCAB, MASK_ID, [0, FRAME], strategy="span", rate=rate)
+    loss = MaskedLoss(ours, 64, sampler, Objective.SBO).to(DEVICE)
+    for parameter in loss.span_boundary.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    head, losses, masked = copy.deepcopy(loss.span_boundary), one_step(loss, examples), sampler(ids, step=0)
+    extra = {"token_type_ids": types} if kind is transformers.BertForMaskedLM else {}
+    output = stock(masked.input_ids, mask, labels=masked.labels, output_hidden_states=True, **extra)
+    hidden, words = stock.base_model(masked.input_ids, mask, **extra)[0], stock.get_input_embeddings().weight
+    boundary = reference.span_boundary_loss(hidden, masked.labels, dict(head.named_parameters()), words, head.EPS)
+    (output.loss + boundary).backward()
+    assert_same_output(losses, torch.stack([output.loss, boundary]))
+    assert_same_gradients(ours, stock)
+    assert_within_tolerance(gradient_shares(gradients(loss.span_boundary), gradients(head)))
+    assert launched["cross_entropy"] == (4 if backend == "triton" else 0)
+
+
+@pytest.mark.parametrize("task", list(Task))
+def test_a_task_loss_is_stocks_over_the_whole_step(task):
+    kind = transformers.BertForTokenClassification if task is Task.TAG else transformers.BertForSequenceClassification
+    stock, ours = with_ours(tiny_stock(kind, num_labels=1 if task is Task.REGRESS else 3))
+    (examples, ids, mask, types), labels = examples_and_padding(), torch.arange(4, device=DEVICE) % 2
+    if task is Task.REGRESS:
+        labels = torch.tensor([0.5, -100.0, 2.0, 0.0], device=DEVICE)
+        examples = [own._replace(label=label) for own, label in zip(examples, labels.tolist(), strict=True)]
+    if task is Task.TAG:
+        labels = torch.where(ids > 30, ids % 3, -100)
+        examples = [own._replace(tags=np.where(own.input_ids > 30, own.input_ids % 3, -100)) for own in examples]
+    loss, expected = one_step(TaskLoss(ours, 64, task), examples), stock(ids, mask, types, labels=labels).loss
+    expected.backward()
+    assert_same_output(loss[0], expected)
+    assert_same_gradients(ours, stock)
+
+
+def test_evaluation_counts_the_right_guesses(monkeypatch):
+    monkeypatch.setattr("mlmfast.models.packed._LOGITS_AT_ONCE", 7 * VOCAB)
+    (stock, ours), (examples, ids, mask, types) = with_ours(tiny_stock(initializer_range=1.0)), examples_and_padding()
+    sampler = MaskSampler(VOCAB, MASK_ID, [0, FRAME], rate=1, mask_prob=0, random_prob=0)
+    for model in (stock, ours):
+        model.cls.predictions.bias.data[int(ids[0, 1])] = 1e2
+    loss, labels = MaskedLoss(ours, 64, sampler), sampler(ids, step=0).labels
+    total, right = loss(loss.prepare(to_device(pack(examples, range(4)), DEVICE), 0)[0], with_accuracy=True)
+    logits = stock(ids, mask, types).logits
+    assert_same_output(total, F.cross_entropy(logits.mT, labels, reduction="sum"))
+    assert 0 < right == (logits.argmax(2) == labels).sum()

@@ -1,0 +1,170 @@
+"""Files as people save them."""
+
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from mlmfast.data import files
+from mlmfast.data.corpus import read_passages
+from mlmfast.data.labelled import labelled_records, read_records
+from mlmfast.errors import UsageError
+from mlmfast.settings import TableOptions, Task
+
+pytestmark = pytest.mark.host
+ROWS = [('She said "hi", twice', "pos"), ("Ação; 值", "neg"), ("two\nlines here", "pos"), ("plain words", "neg")]
+
+
+def table(rows=ROWS, header=("text", "label"), **dialect):
+    buffer = io.StringIO()
+    csv.writer(buffer, **{"lineterminator": "\n"} | dialect).writerows([header, *rows] if header else rows)
+    return buffer.getvalue()
+
+
+def written(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+def as_parquet(**columns):
+    buffer = io.BytesIO()
+    parquet.write_table(pa.table(columns), buffer)
+    return buffer.getvalue()
+
+
+def read(path, task=Task.CLASSIFY, **options):
+    return labelled_records([path], TableOptions(**options), task)
+
+
+SAME = {
+    "clean.csv": table(),
+    "bom.csv": "\ufeff" + table(),
+    "crlf.csv": table().replace("\n", "\r\n"),
+    "cr.csv": table().replace("\n", "\r"),
+    "blank_rows.csv": "\n" + table([ROWS[0], (), ("", ""), *ROWS[1:], ()]),
+    "semicolons.csv": table(delimiter=";"),
+    "hinted.csv": "sep=|\n" + table(delimiter="|"),
+    "tabs.csv": table(delimiter="\t"),
+    "commas.tsv": table(),
+    "quoted.tsv": table(delimiter="\t"),
+    "CAPITALS.CSV": table(header=(" Text", "LABEL ")),
+    "no_header.csv": table(header=None),
+    "indexed.csv": table([(index, *own[::-1]) for index, own in enumerate(ROWS)], ("", "label", "text")),
+    "zipped.csv.gz": gzip.compress(table().encode(), mtime=0),
+    "lines.jsonl": "\ufeff" + "\r\n\r\n".join(json.dumps({"id": 1, "Text": a, "label": b}) for a, b in ROWS),
+    "columns.parquet": as_parquet(text=[own[0] for own in ROWS], label=[own[1] for own in ROWS]),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_every_form_of_a_table_reads_alike(tmp_path, name):
+    path = written(tmp_path, name, SAME[name])
+    assert [(own.text, own.label) for own in read(path)] == ROWS
+    passages = [own[:2] for own in read_passages(path, TableOptions())]
+    assert passages == [(line, not index) for text, _ in ROWS for index, line in enumerate(text.split("\n"))]
+
+
+def test_quotes_in_a_tsv_that_does_not_quote_are_text(tmp_path):
+    rows = [('"Open only', "1"), ('"whole"', "0"), ('closed only"', "1")]
+    path = written(tmp_path, "a.tsv", "sentence\tlabel\n" + "".join(f"{a}\t{b}\n" for a, b in rows))
+    assert [(own.text, own.label) for own in read(path)] == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("A cat,A dog,4.5\nA man,A boy,1\n", {}),
+        ("A cat;A dog;4,5\nA man;A boy;1,0\n", {}),
+        ("score,sentence2,sentence1\n4.5,A dog,A cat\n1,A boy,A man\n", {}),
+        ("x,y,z,w\n9,A dog,A cat,4.5\n8,A boy,A man,1\n", {"text_column": "Z", "pair_column": 2, "label_column": "w"}),
+    ],
+)
+def test_pairs_with_numbers(tmp_path, content, options):
+    records = read(written(tmp_path, "a.csv", content), Task.REGRESS, **options)
+    assert [(own.text, own.pair, own.label) for own in records] == [("A cat", "A dog", 4.5), ("A man", "A boy", 1.0)]
+
+
+CONLLU_ROW = "{}\t{}\t_\t{}" + "\t_" * 6 + "\n"
+TAGGED = {
+    "tabs.conll": '#tag\tO\n"\tB-X\n\t\n#\tO\n',
+    "spaces.txt": '-DOCSTART- -X- O O\n\n#tag NN B-NP O\n" NN I-NP B-X\n\n# NN O O',
+    "header.tsv": 'Word\tTag\r\n#tag\tO\r\n"\tB-X\r\n\r\n\r\n#\tO\r\n',
+    "numbered.iob2": '# text = a\n1\t#tag\tO\t-\t-\n2\t"\tB-X\t-\t-\n\n# sent_id = 2\n1\t#\tO\t-\t-\n',
+    "ranges.conllu": "# newdoc\n"
+    + "".join(
+        CONLLU_ROW.format(*own) for own in [("1-2", "x", "_"), (1, "#tag", "O"), (2, '"', "B-X"), (2.1, "y", "O")]
+    )
+    + "\n"
+    + CONLLU_ROW.format(1, "#", "O"),
+    "lists.jsonl": '{"tokens": ["#tag", "\\""], "ner_tags": ["O", "B-X"]}\n{"tokens": ["#"], "ner_tags": ["O"]}',
+    "cells.csv": 'text,tags\n"#tag """,O B-X\n#,O\n',
+}
+
+
+@pytest.mark.parametrize("name", TAGGED)
+def test_every_form_of_tagged_text_reads_alike(tmp_path, name):
+    records = read(written(tmp_path, name, TAGGED[name]), Task.TAG)
+    assert [(own.words, own.label) for own in records] == [(["#tag", '"'], ["O", "B-X"]), (["#"], ["O"])]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "starts"),
+    [
+        ("a.txt", "\ufeffone\r\ntwo\r\n \r\n\r\nthree", [True, False, True]),
+        ("a.raw", " \n = A = \n \n one\n \n = = B = = \n \n = C = \n", [True, False, False, True]),
+        ("a.conll", "a O\n\nb O\n\n-DOCSTART- O\n\nc O\n", [True, False, True]),
+    ],
+)
+def test_where_documents_start(tmp_path, name, content, starts):
+    assert [own.starts_document for own in read_passages(written(tmp_path, name, content), TableOptions())] == starts
+
+
+def test_each_line_of_a_text_file_is_a_text_blank_ones_too(tmp_path):
+    records = read_records([written(tmp_path, "a.txt", "a, b\r\n\r\nc\u2028d\n")], TableOptions(), None, False)
+    assert [own.text for own in records] == ["a, b", "", "c\u2028d"]
+
+
+def test_a_folder_gives_its_data_files_in_order(tmp_path):
+    for name in ("b.txt", "a/z.jsonl.gz", ".git/c.txt", "LICENSE", "._b.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert files.list_files(tmp_path) == [tmp_path / "a/z.jsonl.gz", tmp_path / "b.txt"]
+
+
+BAD = [
+    ("a.csv", b"text,label\nok,1\ncaf\xe9,0\n", {}, r"a.csv:3: byte 0xe9 is not UTF-8"),
+    ("a.csv", "text,label\n".encode("utf-16"), {}, r"a.csv:1: byte 0xff is not UTF-8"),
+    ("a.csv", "text,label\n" + "x" * 300 + ",1\n", {}, r"a.csv:2: the line is past the limit of 200 characters"),
+    ("a.csv", 'text,label\n"a\nb",1\nc,d,0\n', {}, r"a.csv:4: the row has 3 columns, but the first has 2"),
+    ("a.csv", 'text,label\na,1\n"b,0\nc,1\n', {}, r"a.csv:3: unexpected end of data"),
+    ("a.csv", "text,label\n", {}, r"a.csv: holds no labelled text"),
+    ("a.csv", "text,label\na,\n", {}, r"a.csv:2: the label is empty"),
+    ("a.csv", table(), {"text_column": "body"}, r"a.csv:1: --text-column 'body' matches no column; .* 'text', 'label'"),
+    ("a.csv", "a b,c d\ne f,g h\n", {}, r"a.csv:1: .* give --header or --no-header"),
+    ("a.csv", "title,body,label\na b,c d,1\n", {}, r"the text could be any of 'title', 'body'; give --text-column"),
+    ("a.csv", "text,stars,useful\na b,1,0\n", {}, r"the label could be any of 'stars', 'useful'; give --label-column"),
+    ("a.csv", "text\na b\n", {}, r"a.csv:1: found no label column"),
+    ("a.csv", table(), {"task": Task.REGRESS}, r"a.csv:2: the label 'pos' is not a number; .* --task classify"),
+    ("a.csv.gz", gzip.compress(table().encode(), mtime=0)[:-9], {}, r"a.csv.gz:\d+: the gzip data is damaged"),
+    ("a.jsonl", '{"text": "a", "label": 1}\n{"label": 0}\n', {}, r"a.jsonl:2: the record has no 'text'"),
+    ("a.jsonl", '{"text": "a", "label": 1}\n{"text": \n', {}, r"a.jsonl:2: not one JSON object"),
+    ("a.jsonl", '{"text": "\\ud83d", "label": 1}', {}, r"a.jsonl:1: .* is not a character"),
+    ("a.jsonl", '{"text": {}, "label": 1}', {}, r"a.jsonl:1: the text is a dict"),
+    ("a.parquet", "text,label\n", {}, r"a.parquet: .*Parquet"),
+    ("a.xlsx", "", {}, r"a.xlsx: .* give --format"),
+    ("a.conll", "a\tO\nb\n", {"task": Task.TAG}, r"a.conll:2: the row has 1 columns"),
+    ("a.conll", "a NN x\nb VB y\n", {"task": Task.TAG}, r"a.conll:1: .* any of columns 2, 3; give --label-column"),
+    ("a.conll", "a O\n", {}, r"suits --task tag"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "options", "message"), BAD, ids=[own[3] for own in BAD])
+def test_a_bad_file_gets_one_line_with_its_place_and_cause(tmp_path, monkeypatch, name, content, options, message):
+    monkeypatch.setattr(files, "RECORD_LIMIT", 200)
+    with pytest.raises(UsageError, match=message) as error:
+        read(written(tmp_path, name, content), **options)
+    assert "\n" not in str(error.value)
