@@ -65,9 +65,11 @@ struct Sample {
     }
   }
 
-  HOST_DEVICE void copy_unmasked(int64_t at) const {
-    masked_ids[at] = input_ids[at];
+  HOST_DEVICE int64_t copy_unmasked(int64_t at) const {
+    const int64_t id = input_ids[at];
+    masked_ids[at] = id;
     labels[at] = kIgnoredLabel;
+    return id;
   }
 
   // Copies the sequence, lists the offsets of its eligible tokens in order, and returns their number.
@@ -78,8 +80,7 @@ struct Sample {
       const int64_t offset = base + team.rank(), at = extent.start + offset;
       bool is_eligible = false;
       if (offset < extent.length) {
-        copy_unmasked(at);
-        const int64_t id = input_ids[at];
+        const int64_t id = copy_unmasked(at);
         is_eligible = faults.check(kTokenId, at, id, vocab_size - 1) && !is_special[id] &&
                       (!attention_mask || attention_mask[at] != 0) && (!word_ids || word_ids[at] >= 0);
       }
@@ -130,7 +131,7 @@ struct Sample {
       }
       int32_t found;
       const int32_t word = words + team.exclusive_sum(begins, found);
-      if (begins) {
+      if (begins || team.size() == 1) {  // A lone thread may write ahead, which spares it a branch it cannot predict.
         word_firsts[start + word] = int32_t(rank);
         picks[start + word] = strategy == kWord ? word : 0;
       }

@@ -36,7 +36,10 @@ def find_spans(labels: Tensor, capacity: int) -> Spans:
 
 
 def rows_of(batch: Batch, selected: Tensor, entries: Tensor) -> Tensor:
-    """Entries may repeat. An embedding's backward pass sums repeats in a fixed order, and indexing's does not."""
+    """Entries may repeat. Indexing's backward pass sums repeats in any order, and an embedding's in a fixed one.
+
+    On a card that holds only for a table with about as many rows as there are indices, as this one has.
+    """
     return F.embedding(batch.packed.slot_of_row[batch.packed.row_of_entry[entries].clamp(min=0)].clamp(min=0), selected)
 
 
@@ -55,7 +58,10 @@ class SpanBoundaryHead(nn.Module):
     def forward(self, batch: Batch, selected: Tensor, spans: Spans) -> Tensor:
         """What the word embeddings then project, with `bias`."""
         outside = rows_of(batch, selected, spans.outside).flatten(1)
-        features = torch.cat([outside, self.positions(spans.offsets).to(outside.dtype)], 1)
+        # A product, because on a card the gradient of so small a table would be summed by atomics, in any order.
+        one_hot = spans.offsets[:, None] == torch.arange(SPAN_TARGETS, device=outside.device)
+        positions = one_hot.to(self.positions.weight.dtype) @ self.positions.weight
+        features = torch.cat([outside, positions.to(outside.dtype)], 1)
         for linear, norm in zip(self.linears, self.norms, strict=True):
             activated = batch.backend.bias_gelu(project(linear, features), None, False)
             features = batch.backend.residual_norm(activated, None, norm_of(norm), Dropout())  # type: ignore[arg-type]

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlmfast.data.batches import Batches, Examples, to_device
+from mlmfast.data.batches import Batches, Examples, Packed, to_device
+from mlmfast.data.tokens import Example
 from mlmfast.errors import UsageError
 from mlmfast.kernels import native
 from mlmfast.ops.backend import backend_name
@@ -127,23 +128,23 @@ class Loop:
         """Returns the signal that stopped them, or 0."""
         settings, progress, device = self.settings, self.progress, self.ranks.device
         take = GraphedStep(self.step) if self.graphed else self.step
-        own = range(self.ranks.rank * self.accumulation, (self.ranks.rank + 1) * self.accumulation)
         seed_dropout = (
             torch.default_generator if device.type == "cpu" else torch.get_device_module(device)
         ).manual_seed
         eval_every = settings.eval_every or max(100, -(-self.steps // 10))
         if progress.step == 0:
             self._evaluate()
+        if self.ranks.count > 1:
+            self.step.rehearse(self._own_parts(self.batches.take(0))[0])
         self._mark = time.perf_counter(), progress.tokens
         while progress.step < self.steps:
             examples = self.batches.take(progress.cursor)
-            parts = self.batches.parts(examples, self.ranks.count * self.accumulation, own, self.graphed)
             progress.step, progress.cursor = progress.step + 1, progress.cursor + len(examples)
             progress.tokens += sum(len(example.input_ids) for example in examples)
             set_learning_rate(self.step.optimizer, learning_rate(settings, progress.step, self.steps))
             # Seeded afresh, so that no generator's state has to be saved.
             seed_dropout(int(random.Random(f"{settings.seed} {progress.step} {self.ranks.rank}").random() * 2**53))
-            self._unread.append(take([to_device(part, device) for part in parts]))
+            self._unread.append(take(self._own_parts(examples)))
             last = progress.step == self.steps
             if last or progress.step % settings.log_every == 0:
                 self._log_losses()
@@ -155,6 +156,11 @@ class Loop:
                 if stopped_by:
                     return stopped_by
         return 0
+
+    def _own_parts(self, examples: list[Example]) -> list[Packed]:
+        own = range(self.ranks.rank * self.accumulation, (self.ranks.rank + 1) * self.accumulation)
+        parts = self.batches.parts(examples, self.ranks.count * self.accumulation, own, self.graphed)
+        return [to_device(part, self.ranks.device) for part in parts]
 
     def _read_losses(self) -> None:
         """The only wait for the card."""

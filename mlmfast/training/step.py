@@ -26,7 +26,7 @@ class TrainingStep:
         self.loss, self.optimizer, self.ranks, self.dtype, self.clip = loss, optimizer, ranks, dtype, clip
         self.number = torch.zeros((), dtype=torch.int64, device=ranks.device)
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=dtype == torch.float16)
-        self._module: Any = loss if ranks.count == 1 else DistributedDataParallel(loss, broadcast_buffers=False)
+        self._module: Any = loss if ranks.count == 1 else DistributedDataParallel(loss)
 
     def __call__(self, parts: list[Packed]) -> Tensor:
         """Each term's mean over the whole step. All masks are drawn first, since their count divides every part."""
@@ -47,6 +47,14 @@ class TrainingStep:
         self.scaler.update()
         self.number += 1
         return self.ranks.sum_(torch.stack(shares).sum(0))
+
+    def rehearse(self, part: Packed) -> None:
+        """DDP regroups gradients after its first backward pass, which changes the order in which three ranks or more
+        add them. With that pass thrown away, the step after a resume adds as every other does.
+        """
+        with autocast(self.ranks.device, self.dtype):
+            sums = self._module(self.loss.prepare(part, self.number)[0])
+        sums.sum().backward()
 
 
 class GraphedStep:
