@@ -1,26 +1,61 @@
-"""The examples in the README and the manual run, and their links lead somewhere."""
+"""The examples and commands in the README and the manual run, and their links lead somewhere."""
 
+import logging
+import os
 import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+import transformers
 
-from tests.support import ROOT, fast_path_only
+from tests.corpora import command
+from tests.support import DEVICE, ROOT, downloading, fast_path_only, without
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{number}")
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-]
+BLOCKS = {page: re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_example(code, request, launched):
-    if "from_pretrained" in code:
-        request.getfixturevalue("small_checkpoint")  # Skips where it cannot be downloaded.
-    with fast_path_only():
-        exec(code, {})
-    assert launched or "assert" in code
+def run_line(line, capsys):
+    """Lines that install, or start the suite or the benchmarks, are only checked for their targets."""
+    words = shlex.split(line, comments=True)
+    environment = without(os.environ, "TRITON_INTERPRET", "PYTEST_XDIST_WORKER")
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
+    if words[0] == "mlmfast":
+        command(capsys, *words[1:])
+    elif words[0] == "make":
+        subprocess.run(["make", "--dry-run", *words[1:]], cwd=ROOT, check=True)
+    elif words[0] == "pip":  # test_project.py builds and uses the wheel.
+        assert re.fullmatch(r"\.(\[all])?", words[-1]) and "\nall = " in (ROOT / "pyproject.toml").read_text()
+    elif not (words[0] == "torchrun" and DEVICE.type == "cuda"):  # It would want two cards.
+        subprocess.run(line, shell=True, env=environment, check=True)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCKS[page]], ids=lambda page: page.stem)
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys, launched):
+    for name in set(re.findall(r"(?:google|google-bert|sentence-transformers)/[\w-]+", str(BLOCKS[page]))):
+        with downloading(name):
+            transformers.AutoConfig.from_pretrained(name)
+    shutil.copytree(ROOT / "docs/examples", tmp_path / "docs/examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging, "basicConfig", lambda **options: None)
+    names = {}
+    try:
+        for language, code in BLOCKS[page]:
+            launched.clear()
+            if language == "python":
+                with fast_path_only():
+                    exec(code, names)
+                assert launched or "assert" in code
+            else:
+                assert language == "sh"
+                for line in code.splitlines():
+                    run_line(line, capsys)
+    finally:
+        logging.getLogger("mlmfast").setLevel(logging.NOTSET)
 
 
 @pytest.mark.host
