@@ -1,6 +1,6 @@
 """The held-out loss of `mlmfast train` beside that of a plain transformers loop with the same settings.
 
-    python -m benchmarks.convergence [--text FILE] [--from-scratch] [--steps N] [--lr RATE]
+    python -m benchmarks.convergence [--text FILE] [--from-scratch] [--steps N] [--lr RATE] [--seeds N] [--objective NAME]
 
 The plain loop has stock's model, padding, collator and schedule, and its own order and masks. The two share the
 tokenizer and the examples, and are judged on the same held-out masks. The default text is the demo's.
@@ -57,24 +57,27 @@ def plain_loop(model: Any, examples: Chunks, masking: Masking, steps: int, rate:
         optimizer.zero_grad()
 
 
-def compare(options: argparse.Namespace, text: Path, output: Path, objective: Objective, masking: Masking) -> str:
+def compare(
+    options: argparse.Namespace, text: Path, output: Path, objective: Objective, masking: Masking, seed: int
+) -> tuple[float, float, float]:
+    """The loss before, after mlmfast, and after the plain loop."""
     settings = {"objective": objective, "masking": masking, "steps": options.steps, "lr": options.lr, "device": "cpu"}
     settings |= {"from_scratch": True, "vocab_size": VOCAB_SIZE} if options.from_scratch else {}
-    ours = mlmfast.train(MODEL, text, output, batch_size=BATCH, max_length=LENGTH, **settings)["loss"]
+    ours = mlmfast.train(MODEL, text, output, batch_size=BATCH, max_length=LENGTH, seed=seed, **settings)["loss"]
     before = json.loads((output / "metrics.jsonl").read_text().splitlines()[0])["eval_loss"]
 
     framer, pairs = Framer(transformers.AutoTokenizer.from_pretrained(output), LENGTH), objective is Objective.NSP
     store = open_store([text], TableOptions(), framer, text_fingerprint([text], TableOptions()))
     examples, held_out = examples_of(store, framer, pairs, split=True)
     kind = transformers.AutoModelForPreTraining if pairs else transformers.AutoModelForMaskedLM
-    transformers.set_seed(1)
+    transformers.set_seed(seed + 1)
     config = transformers.AutoConfig.from_pretrained(output)
     model = kind.from_config(config) if options.from_scratch else kind.from_pretrained(MODEL)
     plain_loop(model.train(), examples, masking, options.steps, options.lr)
     sampler = make_sampler(framer.tokenizer, store, masking, 0.15, seed=0)
     loss = MaskedLoss(mlmfast.optimize(model).eval(), LENGTH, sampler, objective)
     stock = masked_scores(loss, held_out, sampler, Ranks(torch.device("cpu")), torch.float32)["loss"]
-    return f"| `{objective}`, `{masking}` | {before:.3f} | {ours:.3f} | {stock:.3f} | {ours / stock - 1:+.1%} |"
+    return before, ours, stock
 
 
 def main() -> None:
@@ -83,14 +86,22 @@ def main() -> None:
     parser.add_argument("--from-scratch", action="store_true", help=f"with a new vocabulary of {VOCAB_SIZE}")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--lr", type=float, default=5e-4)
+    parser.add_argument("--seeds", type=int, default=1, help="runs of each, whose mean is given")
+    parser.add_argument("--objective", choices=["mlm", "mlm+nsp"], help="default: both")
     options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     print("| Objective, masking | Before | mlmfast | Plain loop | Difference |\n|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         text = options.text or Path(folder, "help.txt")
         if options.text is None:
             text.write_text("\n\n".join(paragraphs()))
-        for index, case in enumerate(CASES):
-            print(compare(options, text, Path(folder, str(index)), *case), flush=True)
+        for objective, masking in (own for own in CASES if options.objective in (None, own[0])):
+            outputs = [Path(folder, f"{objective}-{masking}-{seed}") for seed in range(options.seeds)]
+            runs = torch.tensor([compare(options, text, own, objective, masking, at) for at, own in enumerate(outputs)])
+            cells = [f"{own.mean():.3f} ± {own.std():.3f}" if len(own) > 1 else f"{own[0]:.3f}" for own in runs.T]
+            difference = runs[:, 1].mean() / runs[:, 2].mean() - 1
+            print(f"| `{objective}`, `{masking}` | {' | '.join(cells)} | {difference:+.1%} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -157,6 +157,7 @@ def test_mistakes_get_one_line_and_leave_no_output(model, tmp_path, capsys):
         rows_file(tmp_path / "b.csv", [("text", "label"), ("ba", "x"), ("be", "z")]),
     )
     assert "b.csv:3: the label 'z' was not seen in training, which had x, y" in refusal(good, eval_data=other)
+    assert "a.csv:2: the label 'x' looks like 'X.' (" in refusal([*good, ("bi", "X.")])
     assert "every label is 'x'" in refusal(good[:1])
     assert "suits --task regress" in refusal([("ba", at / 7) for at in range(30)])
     assert "--keep-best needs something to evaluate on" in refusal(good, keep_best=True)

@@ -78,6 +78,7 @@ def test_quotes_in_a_tsv_that_does_not_quote_are_text(tmp_path):
     ("content", "options"),
     [
         ("A cat,A dog,4.5\nA man,A boy,1\n", {}),
+        ("A cat,A dog,4.5,\nA man,A boy,1,\n", {}),
         ("A cat;A dog;4,5\nA man;A boy;1,0\n", {}),
         ("score,sentence2,sentence1\n4.5,A dog,A cat\n1,A boy,A man\n", {}),
         ("x,y,z,w\n9,A dog,A cat,4.5\n8,A boy,A man,1\n", {"text_column": "Z", "pair_column": 2, "label_column": "w"}),
@@ -144,6 +145,7 @@ BAD = [
     ("a.csv", "text,label\n", {}, r"a.csv: holds no labelled text"),
     ("a.csv", "text,label\na,\n", {}, r"a.csv:2: the label is empty"),
     ("a.csv", table(), {"text_column": "body"}, r"a.csv:1: --text-column 'body' matches no column; .* 'text', 'label'"),
+    ("a.csv", "a b c d,N/A\ne f,1\n", {}, r"a.csv:1: the first row may be names or data"),
     ("a.csv", "a b,c d\ne f,g h\n", {}, r"a.csv:1: .* give --header or --no-header"),
     ("a.csv", "title,body,label\na b,c d,1\n", {}, r"the text could be any of 'title', 'body'; give --text-column"),
     ("a.csv", "text,stars,useful\na b,1,0\n", {}, r"the label could be any of 'stars', 'useful'; give --label-column"),

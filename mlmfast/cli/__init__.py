@@ -1,5 +1,7 @@
 """The command line: argument parsing and display. Commands import torch only when they run, so `--help` is quick."""
 
+import sys
+
 import typer
 
 from mlmfast.cli.answers import embed, fill, predict
@@ -21,6 +23,7 @@ for command in (demo, check, train, evaluate, fill, embed, finetune, predict):
 
 
 def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         app(prog_name="mlmfast")
     except (UsageError, OSError) as error:

@@ -52,6 +52,9 @@ def choose_columns(table: Table, options: TableOptions, wanted: Wanted) -> Colum
     def free() -> list[int]:
         return [own for own in range(width) if own not in chosen.values() and not (names and names[own] in ID_NAMES)]
 
+    def filled() -> list[int]:
+        return [own for own in free() if any(str(value or "").strip() or value == 0 for value in table.sample[own])]
+
     def settle(role: str, candidates: list[int]) -> None:
         if len(candidates) > 1:
             listed = ", ".join(map(table.column_name, candidates))
@@ -69,9 +72,9 @@ def choose_columns(table: Table, options: TableOptions, wanted: Wanted) -> Colum
     if wanted is not Wanted.TEXT and "pair" not in chosen and (found := named(PAIR_NAMES)):
         settle("pair", found)
     if wanted is Wanted.LABELLED and "label" not in chosen:
-        settle("label", named(LABEL_NAMES) or [own for own in free() if are_labels(table.sample[own])])
+        settle("label", named(LABEL_NAMES) or [own for own in filled() if are_labels(table.sample[own])])
     if "text" not in chosen:
-        texts = [own for own in free() if own not in named(LABEL_NAMES)]
+        texts = [own for own in filled() or free() if own not in named(LABEL_NAMES)]
         texts = [own for own in texts if not are_labels(table.sample[own])] or texts
         if wanted is not Wanted.TEXT and names is None and len(texts) == 2 and "pair" not in chosen:
             chosen["pair"] = texts.pop()

@@ -1,5 +1,6 @@
 """Reading texts, pairs and tagged sentences, with their labels where a task needs them."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from mlmfast.data.files import format_of, read_lines
 from mlmfast.data.tables import Table, as_number
 from mlmfast.errors import UsageError
 from mlmfast.settings import Format, TableOptions, Task
+
+_log = logging.getLogger("mlmfast")
 
 
 class Record(NamedTuple):
@@ -45,6 +48,8 @@ def labelled_records(files: list[Path], options: TableOptions, task: Task) -> li
     records = [own for own in read_records(files, options, task, labelled=True) if own.words != []]
     if not records:
         raise UsageError(f"{files[0]}: holds no labelled text")
+    if empty := [own.place for own in records if not own.text.strip() or own.pair == ""]:
+        _log.warning("%s: a text is empty, as in %d row(s) in all; they are used as they are", empty[0], len(empty))
     return records
 
 

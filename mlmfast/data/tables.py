@@ -79,7 +79,7 @@ class Table:
             return True
         elif any(top and top in below and are_labels([top, *below]) for top, below in columns):
             return False
-        elif any(top and _are_numbers(below) for top, below in columns):
+        elif any(top and _are_numbers(below) for top, below in columns) and _are_short(rows[0]):
             return True
         raise UsageError(f"{self.path}:1: the first row may be names or data; give --header or --no-header")
 
@@ -150,8 +150,11 @@ def _are_numbers(values: Sequence[str]) -> bool:
     return bool(values) and all(as_number(value.replace(",", ".")) is not None for value in values)
 
 
+def _are_short(values: Sequence[str]) -> bool:
+    return all(len(value.split()) <= 3 for value in values)
+
+
 def are_labels(values: Sequence[Any]) -> bool:
     """Numbers, or a few short values that recur."""
     texts = [str(value).strip() for value in values]
-    short = all(len(text.split()) <= 3 for text in texts)
-    return _are_numbers(texts) or (short and 2 * len(set(texts)) <= len(texts))
+    return _are_numbers(texts) or (_are_short(texts) and 2 * len(set(texts)) <= len(texts))

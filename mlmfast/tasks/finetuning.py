@@ -1,6 +1,7 @@
 """`mlmfast.finetune`: teaching a checkpoint to classify, score or tag."""
 
 import logging
+import unicodedata
 from functools import partial
 from typing import Any
 
@@ -68,8 +69,14 @@ def _job(settings: FinetuneSettings, run: Run) -> Job:
 
 def _label_names(records: list[Record], task: Task) -> list[str]:
     """Numbers in their own order, so that label 1 is class 1, and O first."""
-    names = {name for own in records for name in (own.label if task is Task.TAG else [own.label])}
-    place = records[0].place
+    names = {name: own.place for own in records[::-1] for name in (own.label if task is Task.TAG else [own.label])}
+    place, spellings = records[0].place, dict[str, str]()
+    for name in names:
+        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().removesuffix("."), name)
+        if other != name:
+            raise UsageError(
+                f"{names[name]}: the label {name!r} looks like {other!r} ({names[other]}); spell them alike"
+            )
     if len(names) < 2:
         raise UsageError(f"{place}: every label is {min(names)!r}, so there is nothing to learn; choose --label-column")
     if task is Task.CLASSIFY and len(names) > 20:
