@@ -1,11 +1,12 @@
 """Results as JSON, Markdown and a plot.
 
-python -m benchmarks.report RESULTS.json [--beside COMMITTED.json] [--plot FILE.png]
+python -m benchmarks.report RESULTS.json [--beside COMMITTED.json] [--plot FILE.png] [--only REGEX]
 """
 
 import argparse
 import json
 import platform
+import re
 from pathlib import Path
 from typing import Any
 
@@ -83,8 +84,9 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("--beside", type=Path, help="print the ratios to stock beside those of another run")
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--only", default="", help="a regular expression for the titles to keep")
     options = parser.parse_args()
-    cases = json.loads(options.results.read_text())["cases"]
+    cases = [own for own in json.loads(options.results.read_text())["cases"] if re.search(options.only, own["title"])]
     print(beside(cases, json.loads(options.beside.read_text())["cases"]) if options.beside else markdown(cases))
     if options.plot:
         plot(options.plot, cases)

@@ -130,7 +130,7 @@ def test_each_line_of_a_text_file_is_a_text_blank_ones_too(tmp_path):
 
 
 def test_a_folder_gives_its_data_files_in_order(tmp_path):
-    for name in ("b.txt", "a/z.jsonl.gz", ".git/c.txt", "LICENSE", "._b.txt"):
+    for name in ("b.txt", "a/z.jsonl.gz", ".git/c.txt", "LICENSE.txt", "README.md", "notes", "._b.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert files.list_files(tmp_path) == [tmp_path / "a/z.jsonl.gz", tmp_path / "b.txt"]

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 import mlmfast
 from mlmfast.errors import UsageError
@@ -165,6 +167,35 @@ def test_a_signal_saves_first(options, tmp_path, monkeypatch, number, changes):
     at_step(monkeypatch, 5, lambda: pytest.fail("the step was taken twice"))
     mlmfast.train(**options, resume=True)
     assert_same_run(options["output"], tmp_path / "whole")
+
+
+@pytest.mark.host
+def test_the_stored_state_is_format_version_1_and_a_newer_one_is_refused(options, monkeypatch):
+    """docs/formats.md describes it. Changing any of this needs a new version, and a way to read this one."""
+    at_step(monkeypatch, 4, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        mlmfast.train(**options, save_every=3, keep_best=True)
+    with safe_open(path := options["output"] / "training_state.safetensors", "pt") as file:
+        facts, tensors = (
+            json.loads(file.metadata()["mlmfast"]),
+            {own: file.get_tensor(own) for own in file.offset_keys()},
+        )
+    kinds = {name.partition("/")[0] for name in tensors if name.endswith("/model.bert.embeddings.LayerNorm.bias")}
+    assert kinds == {"weight", "best", "step", "exp_avg", "exp_avg_sq"}
+    assert list(facts["progress"]) == [
+        "step",
+        "cursor",
+        "tokens",
+        "unlogged",
+        "metrics_bytes",
+        "scores",
+        "best",
+        "scaler",
+    ]
+    assert facts["format_version"] == json.loads(path.with_name("run.json").read_text())["format_version"] == 1
+    save_file(tensors, path, {"mlmfast": json.dumps(facts | {"format_version": 2})})
+    with pytest.raises(UsageError, match="its format is version 2"):
+        mlmfast.train(**options, keep_best=True, resume=True)
 
 
 @pytest.mark.parametrize("fault", ["full disk", "nan"])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mlmfast.data.tables import ID_NAMES, LABEL_NAMES, PAIR_NAMES, TEXT_NAMES, Table, are_labels, plain_name
 from mlmfast.errors import UsageError
-from mlmfast.settings import TableOptions
+from mlmfast.settings import Format, TableOptions
 
 _log = logging.getLogger("mlmfast")
 
@@ -86,5 +86,6 @@ def choose_columns(table: Table, options: TableOptions, wanted: Wanted) -> Colum
     ]
     used = {role: chosen[role] for role in roles if role in chosen}
     described = ", ".join(f"{role} from {table.column_name(index)}" for role, index in used.items())
-    _log.info("%s: %s; %s", table.path, table.description, described)
+    if table.format is not Format.TEXT:
+        _log.info("%s: %s; %s", table.path, table.description, described)
     return Columns(used["text"], used.get("pair"), used.get("label"))

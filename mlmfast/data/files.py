@@ -28,7 +28,7 @@ def as_paths(paths: Paths) -> list[Path]:
 
 
 def list_files(paths: Paths) -> list[Path]:
-    """A folder gives the files of known formats under it, in order of name. Hidden ones are left out."""
+    """A folder gives the files of known formats under it, in order of name. Not hidden ones, READMEs or licences."""
     files: list[Path] = []
     for path in as_paths(paths):
         if not path.exists():
@@ -48,7 +48,8 @@ def list_files(paths: Paths) -> list[Path]:
 
 def _is_data(path: Path, folder: Path) -> bool:
     hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-    return path.is_file() and not hidden and _suffix(path) in _FORMATS
+    about = path.name.lower().partition(".")[0] in ("readme", "license", "licence")
+    return path.is_file() and not (hidden or about) and _suffix(path) in _FORMATS
 
 
 def _suffix(path: Path) -> str:

@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import re
-import shutil
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from pathlib import Path
@@ -71,11 +70,7 @@ def open_store(files: list[Path], options: TableOptions, framer: Framer, fingerp
         if (folder / "store.json").exists():
             _log.info("Reusing the token store in %s", folder)
         else:
-            try:
-                _write(folder, files, options, framer)
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
+            _write(folder, files, options, framer)
     return TokenStore(folder)
 
 

@@ -135,11 +135,13 @@ def _draw(file: IO[bytes], format: str, vectors: np.ndarray, first: list[Record]
     figure = Figure(figsize=(9, 5.5), layout="constrained")
     axes = figure.subplots()
     axes.scatter(points[:, 0], points[:, 1], s=18 if len(first) <= _NAMED_ROWS else 5)
-    for record, (x, y) in zip(first if len(first) <= _NAMED_ROWS else [], points, strict=False):
-        side: Any = {"xytext": (-5, 0), "ha": "right"} if x > points[:, 0].mean() else {"xytext": (5, 0), "ha": "left"}
-        axes.annotate(
-            record.text[:60], (x, y), textcoords="offset points", size=8, va="center", parse_math=False, **side
-        )
+    lowest, gap = {True: -np.inf, False: -np.inf}, np.ptp(points[:, 1]) / 36  # Names on one side keep a line apart.
+    for index in points[:, 1].argsort() if len(first) <= _NAMED_ROWS else []:
+        (x, y), text = points[index], first[index].text[:60]
+        on_right = bool(x > points[:, 0].mean())
+        lowest[on_right] = max(y, lowest[on_right] + gap)
+        align = "right" if on_right else "left"
+        axes.text(x, lowest[on_right], f"  {text}  ", size=8, ha=align, va="center", parse_math=False)
     axes.set(xlabel="first principal component", ylabel="second principal component")
     axes.spines[["top", "right"]].set_visible(False)
     try:

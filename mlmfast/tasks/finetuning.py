@@ -10,7 +10,7 @@ from mlmfast.data.labelled import Record, labelled_records
 from mlmfast.data.tables import as_number
 from mlmfast.data.tokens import Example
 from mlmfast.errors import UsageError
-from mlmfast.models.loading import load_config, load_model, load_tokenizer, set_dropout, writer_of
+from mlmfast.models.loading import length_limit, load_config, load_model, load_tokenizer, set_dropout, writer_of
 from mlmfast.settings import FinetuneSettings, PathLike, Paths, Task
 from mlmfast.tasks.task_model import TaskModel, auto_class
 from mlmfast.training.loop import Job, Loop
@@ -47,7 +47,8 @@ def _job(settings: FinetuneSettings, run: Run) -> Job:
         load_tokenizer(settings.model, config),
         load_model(settings.model, auto_class(task), config).model,
     )
-    learner = TaskModel(model, tokenizer, task, settings.max_length, run.dtype)
+    max_length = length_limit(model, tokenizer, settings.max_length, settings.batch_tokens)
+    learner = TaskModel(model, tokenizer, task, max_length, run.dtype)
 
     if run.eval_data is None:
         parts = Subset.split(len(records))

@@ -195,7 +195,7 @@ class Loop:
 
     def _headline(self, scores: Scores) -> str:
         value = scores[self.job.headline]
-        return f"held-out {self.job.headline} {'undefined' if value is None else format(value, '.3f')}"
+        return f"{self.job.headline} {'undefined' if value is None else format(value, '.3f')}"
 
     def _record(self, record: dict[str, Any]) -> None:
         if self._metrics is not None:
