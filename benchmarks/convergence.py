@@ -1,6 +1,6 @@
 """The held-out loss of `mlmfast train` beside that of a plain transformers loop with the same settings.
 
-    python -m benchmarks.convergence [--text FILE] [--from-scratch] [--steps N] [--lr RATE] [--seeds N] [--objective NAME]
+    python -m benchmarks.convergence [--text FILE] [--from-scratch] [--steps N] [--lr RATE] [--seeds N]
 
 The plain loop has stock's model, padding, collator and schedule, and its own order and masks. The two share the
 tokenizer and the examples, and are judged on the same held-out masks. The default text is the demo's.

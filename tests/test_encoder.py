@@ -1,6 +1,7 @@
 """Encoder, and the commands `fill` and `embed`."""
 
 import json
+import os
 import weakref
 
 import numpy as np
@@ -73,7 +74,9 @@ def test_inference_runs_the_kernels_and_saves_nothing(model, dtype, triton_backe
 
 
 @pytest.mark.host
-def test_a_stream_is_read_a_stretch_at_a_time(model):
+@pytest.mark.filterwarnings("ignore:mlmfast")
+@pytest.mark.parametrize(("count", "length", "at_once"), [(20_000, 2, 4096), (50, 2**17, 8)])
+def test_a_stream_is_read_a_stretch_at_a_time(model, count, length, at_once):
     class Text(str):
         pass
 
@@ -81,12 +84,12 @@ def test_a_stream_is_read_a_stretch_at_a_time(model):
 
     def stream():
         nonlocal most
-        for index in range(20_000):
+        for index in range(count):
             most = max(most, len(alive))
-            yield alive.setdefault(index, Text("ba"))
+            yield alive.setdefault(index, Text("ba".ljust(length)))
 
-    assert len(Encoder.from_pretrained(model).embed(stream())) == 20_000
-    assert most <= 2 * 4096
+    assert len(Encoder.from_pretrained(model).embed(stream())) == count
+    assert most <= 2 * at_once + 1
 
 
 def test_truncation_is_counted_and_reported(model):
@@ -210,6 +213,7 @@ def test_what_an_encoder_refuses(model, tmp_path):
         (lambda: encoder.fill("ba be"), r"no mask; write \[MASK\]"),
         (lambda: encoder.fill("ba " * 70 + "[MASK]"), "71 tokens, but the limit is 62"),
         (lambda: encoder.embed(["ba"], pooling="sum"), "pooling is 'sum', but must be one of cls, mean, max"),
+        (lambda: encoder.fill("\udce9 [MASK]"), "is not a character"),
         (lambda: encoder.embed(["ba"], layers=[-4]), "numbers from -3 to 2"),
         (lambda: Encoder.from_pretrained(dense).embed(["ba"]), "its modules are Transformer, Pooling, Dense"),
         (lambda: Encoder.from_pretrained(last).embed(["ba"]), "it pools by lasttoken"),
@@ -245,5 +249,8 @@ def test_the_embed_command_writes_a_row_for_each_line_or_nothing(model, tmp_path
     before = {path: path.read_bytes() for path in tmp_path.glob("*a.*")}
     assert "a.txt:2: the text does not hold --word 'BA'" in command(capsys, "embed", **given, word="BA", code=2)
     assert "is an input file" in command(capsys, "embed", **given | {"output": source}, code=2)
+    assert "one of the model's" in command(capsys, "embed", **given | {"output": f"{model}/config.json"}, code=2)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    assert "an ordinary file" in command(capsys, "embed", **given | {"output": pipe}, code=2)
     assert "cannot make 9 dimensions of 5 texts" in command(capsys, "embed", **given, dimensions=9, code=2)
     assert before == {path: path.read_bytes() for path in tmp_path.glob("*a.*")}

@@ -84,6 +84,12 @@ def test_chunks_end_between_words_and_a_last_short_one_is_kept_and_framed(tmp_pa
     assert chunks.example(1, "").word_ids.tolist() == [-1, 1, 1, 1, 2, -1]
 
 
+def test_in_a_script_without_spaces_each_token_is_a_word(tmp_path):
+    pieces = [*corpora.VOCABULARY, "ね", "##こ"]
+    tokenizer = transformers.BertTokenizer({token: index for index, token in enumerate(pieces)})
+    assert store_of(tmp_path, "ねここ bats", tokenizer=tokenizer)[0].starts.tolist() == [3, 1, 1, 1, 0]
+
+
 def test_ready_made_ids_are_framed_once(tmp_path):
     store, framer = store_of(tmp_path, '{"input_ids": [2, 9, 7, 3, 0]}\n{"input_ids": [10]}', name="a.jsonl")
     assert texts_of(examples_of(store, framer, False, False)[0]) == ["[CLS] ba ##ts [SEP]", "[CLS] be [SEP]"]
@@ -144,6 +150,7 @@ def test_two_long_sentences_fit_as_a_pair_and_lone_ones_are_reported(tmp_path, c
 def test_held_out_and_training_items_partition_the_data(total):
     kept, held = ([own.item(at) for at in range(own.size)] for own in Subset.split(total))
     assert sorted(kept + held) == list(range(total))
+    assert total < 1000 or len({own % Subset.split(total)[0].stride for own in held}) == Subset.split(total)[0].stride
     assert len(held) == total // 20 if total < 1000 else 1900 < len(held) <= 2000
 
 

@@ -72,6 +72,9 @@ def test_regression_on_pairs_reads_both_texts_and_keeps_the_pooling_files(tmp_pa
     expected = transformers.AutoModelForSequenceClassification.from_pretrained(out)(**batch).logits.item()
     answer = mlmfast.predict(out, data, precision="fp32")[0]
     assert answer == {"text": rows[0][0], "pair": rows[0][1], "score": pytest.approx(expected, abs=1e-4)}
+    (tmp_path / "single.txt").write_text("ba be")
+    with pytest.raises(UsageError, match=r"single.txt:1: the model is trained on pairs.*--pair-column"):
+        mlmfast.predict(out, tmp_path / "single.txt")
     for name in ("modules.json", "1/config.json", "sentence_bert_config.json"):
         assert (out / name).read_bytes() == (tmp_path / "model" / name).read_bytes()
 
@@ -142,6 +145,19 @@ def test_a_table_of_answers_is_inert_and_written_whole_or_not_at_all(tmp_path):
         with pytest.raises(UsageError, match=message):
             mlmfast.predict(model, source, output)
     assert out.read_bytes() == before and {path.name for path in tmp_path.iterdir()} == {"model", "a.csv", "out.csv"}
+
+
+@pytest.mark.host
+def test_a_folders_evaluation_file_is_not_trained_on_and_an_unused_text_is_named(model, tmp_path, caplog):
+    (folder := tmp_path / "data").mkdir()
+    for name, count in (("train.csv", 6), ("dev.csv", 2)):
+        rows = [(f"ba {STEMS[at]}", f"ka {STEMS[at]}", at % 2) for at in range(count)]
+        rows_file(folder / name, [("question", "sentence", "label"), *rows])
+    mlmfast.finetune(
+        model, folder, tmp_path / "out", task="classify", eval_data=folder / "dev.csv", steps=1, batch_size=3
+    )
+    assert corpora.metrics(tmp_path / "out", "epoch") == [(1, 0.5)]
+    assert "'question' is not used; --pair-column" in caplog.text
 
 
 @pytest.mark.host

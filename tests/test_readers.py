@@ -70,7 +70,7 @@ def test_every_form_of_a_table_reads_alike(tmp_path, name):
 
 def test_quotes_in_a_tsv_that_does_not_quote_are_text(tmp_path):
     rows = [('"Open only', "1"), ('"whole"', "0"), ('closed only"', "1")]
-    path = written(tmp_path, "a.tsv", "sentence\tlabel\n" + "".join(f"{a}\t{b}\n" for a, b in rows))
+    path = written(tmp_path, "a.tsv", "sentence\tlabel\n" + "".join(f"{a}\t{b}\t\n" for a, b in rows))
     assert [(own.text, own.label) for own in read(path)] == rows
 
 
@@ -94,6 +94,8 @@ TAGGED = {
     "tabs.conll": '#tag\tO\n"\tB-X\n\t\n#\tO\n',
     "spaces.txt": '-DOCSTART- -X- O O\n\n#tag NN B-NP O\n" NN I-NP B-X\n\n# NN O O',
     "header.tsv": 'Word\tTag\r\n#tag\tO\r\n"\tB-X\r\n\r\n\r\n#\tO\r\n',
+    "named.conll": 'sent word tag\ns0 #tag O\ns0 " B-X\n\ns1 # O\n',
+    "ids.tsv": 'id\ttokens\ttags\n1\t#tag "\tO B-X\n2\t#\tO\n',
     "numbered.iob2": '# text = a\n1\t#tag\tO\t-\t-\n2\t"\tB-X\t-\t-\n\n# sent_id = 2\n1\t#\tO\t-\t-\n',
     "ranges.conllu": "# newdoc\n"
     + "".join(
@@ -124,6 +126,13 @@ def test_where_documents_start(tmp_path, name, content, starts):
     assert [own.starts_document for own in read_passages(written(tmp_path, name, content), TableOptions())] == starts
 
 
+def test_a_decimal_comma_is_no_separator_and_a_quoted_empty_text_is_a_row(tmp_path):
+    records = read(written(tmp_path, "a.csv", "a b;2,7\nc d;-1,5\n"), Task.REGRESS)
+    assert [(own.text, own.label) for own in records] == [("a b", 2.7), ("c d", -1.5)]
+    records = read_records([written(tmp_path, "b.csv", 'text\na\n""\n\nb\n')], TableOptions(), None, False)
+    assert [own.text for own in records] == ["a", "", "b"]
+
+
 def test_each_line_of_a_text_file_is_a_text_blank_ones_too(tmp_path):
     records = read_records([written(tmp_path, "a.txt", "a, b\r\n\r\nc\u2028d\n")], TableOptions(), None, False)
     assert [own.text for own in records] == ["a, b", "", "c\u2028d"]
@@ -134,6 +143,8 @@ def test_a_folder_gives_its_data_files_in_order(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert files.list_files(tmp_path) == [tmp_path / "a/z.jsonl.gz", tmp_path / "b.txt"]
+    (tmp_path / "a/up").symlink_to(tmp_path)
+    assert [own.name for own in files.list_files(tmp_path / "a")] == ["b.txt", "z.jsonl.gz"]
 
 
 BAD = [
@@ -157,6 +168,10 @@ BAD = [
     ("a.jsonl", '{"text": "\\ud83d", "label": 1}', {}, r"a.jsonl:1: .* is not a character"),
     ("a.jsonl", '{"text": {}, "label": 1}', {}, r"a.jsonl:1: the text is a dict"),
     ("a.parquet", "text,label\n", {}, r"a.parquet: .*Parquet"),
+    ("a.csv", "text,2020\na b,1\n", {}, r"a.csv:1: the first row may be names"),
+    ("a.tsv", 'text\n"a\nb"\n', {"format": "tsv"}, r"a.tsv:2: the quote may be text or span lines"),
+    ("a.csv", "words,tags\na,O\nb,B-X\n", {"task": Task.TAG}, r"each row has one word"),
+    ("a.csv", "words,tags\n['a'],['O']\n", {"task": Task.TAG}, r"lists written as text"),
     ("a.xlsx", "", {}, r"a.xlsx: .* give --format"),
     ("a.conll", "a\tO\nb\n", {"task": Task.TAG}, r"a.conll:2: the row has 1 columns"),
     ("a.conll", "a NN x\nb VB y\n", {"task": Task.TAG}, r"a.conll:1: .* any of columns 2, 3; give --label-column"),

@@ -170,6 +170,17 @@ def test_a_signal_saves_first(options, tmp_path, monkeypatch, number, changes):
 
 
 @pytest.mark.host
+def test_a_signal_during_the_last_save_lets_the_run_end(options, monkeypatch):
+    move = folders.move_into_place
+    monkeypatch.setattr(folders, "move_into_place", lambda *paths: (signal.raise_signal(signal.SIGTERM), move(*paths)))
+    before = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("the signal was not deferred"))
+    try:
+        assert mlmfast.train(**options)["step"] == 8 and weights(options["output"])
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@pytest.mark.host
 def test_the_stored_state_is_format_version_1_and_a_newer_one_is_refused(options, monkeypatch):
     """docs/formats.md describes it. Changing any of this needs a new version, and a way to read this one."""
     at_step(monkeypatch, 4, lambda: 1 / 0)
@@ -264,6 +275,14 @@ def test_a_folder_that_is_not_this_runs_is_refused_with_the_difference(options, 
     assert "no such file" in refusal(**new, data="absent.txt")
     assert "is inside the data" in refusal(**new, data=tmp_path)
     assert "holds no config.json" in refusal(**new, model=tmp_path)
+    transformers.BertConfig(hidden_act="gleu", num_hidden_layers=1, vocab_size=49).save_pretrained(tmp_path / "odd")
+    assert "could not load its config: KeyError" in refusal(
+        **new, model=tmp_path / "odd", from_scratch=True, vocab_size=60
+    )
+    (ids := tmp_path / "ids.jsonl").write_text('{"input_ids": [1, 4]}')
+    assert "ids.jsonl:1: token id 4 needs a --vocab-size above 4" in refusal(
+        **new, data=ids, from_scratch=True, vocab_size=4
+    )
     assert not new["output"].exists()
 
 

@@ -13,13 +13,14 @@ from mlmfast.data.store import FORMAT_VERSION, Start, TokenStore, mapped
 from mlmfast.data.tokens import Example, Framer
 from mlmfast.errors import UsageError
 
+_GOLDEN_RATIO = 0.6180339887498949
 _SHORT_PAIRS = 0.1
 _TRIES_FOR_LENGTH = 16
 _log = logging.getLogger("mlmfast")
 
 
 class Subset(NamedTuple):
-    """Some of `total` items, in constant memory: every `stride`-th is held out, and the rest are for training."""
+    """Some of `total` items, in constant memory: one of each `stride` is held out, and the rest are for training."""
 
     total: int
     stride: int = 0  # 0 holds nothing out
@@ -37,9 +38,14 @@ class Subset(NamedTuple):
         return held if self.held_out else self.total - held
 
     def item(self, index: int) -> int:
-        if self.held_out:
-            return (index + 1) * self.stride - 1
-        return index + min(index // (self.stride - 1), self.total // self.stride) if self.stride else index
+        """In rising order. The held-out place moves from block to block, or it could fall in step with the labels."""
+        if not self.stride:
+            return index
+        block, place = (index, None) if self.held_out else divmod(index, self.stride - 1)
+        if block >= self.total // self.stride:
+            return index + self.total // self.stride
+        held = int((block + 1) * _GOLDEN_RATIO % 1 * self.stride)
+        return block * self.stride + (held if place is None else place + (place >= held))
 
 
 def chunk_table(store: TokenStore, framer: Framer, pairs: bool) -> np.ndarray:

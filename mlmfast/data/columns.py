@@ -79,6 +79,12 @@ def choose_columns(table: Table, options: TableOptions, wanted: Wanted) -> Colum
         if wanted is not Wanted.TEXT and names is None and len(texts) == 2 and "pair" not in chosen:
             chosen["pair"] = texts.pop()
         settle("text", texts)
+    unused = [own for own in filled() if any(" " in str(value).strip() for value in table.sample[own])]
+    unused = [own for own in unused if not are_labels(table.sample[own])]
+    if wanted is not Wanted.TEXT and "pair" not in chosen and options.text_column is None and unused:
+        _log.warning(
+            "%s: %s is not used; --pair-column would pair it with the text", place, table.column_name(unused[0])
+        )
     roles = [
         "text",
         *(["pair"] if wanted is not Wanted.TEXT else []),

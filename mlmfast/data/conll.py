@@ -72,13 +72,15 @@ class _Layout:
         self.numbered = self.width > 1 and bool(rows) and all(_INDEX.fullmatch(row[0]) for row in rows)
         names = list(_CONLLU_NAMES) if names is None and self.numbered and self.width == 10 else names
         place = f"{path}:{sample[0][0] if sample else 1}"
-        self.word, self.tag = int(self.numbered), None
+        plain = list(map(plain_name, names or []))
+        self.word, self.tag = next((at for at, own in enumerate(plain) if own in _WORD_NAMES), int(self.numbered)), None
         if options.text_column is not None:
             self.word = find_column(place, names, self.width, "--text-column", options.text_column)
         if tagged and options.label_column is not None:
             self.tag = find_column(place, names, self.width, "--label-column", options.label_column)
         elif tagged and sample:
-            self.tag = names.index("upos") if names == list(_CONLLU_NAMES) else self._tag_column(place, rows)
+            named = [at for at, own in enumerate(plain) if own in LABEL_NAMES]
+            self.tag = named[0] if len(named) == 1 else self._tag_column(place, rows)
         found = f", tags from column {self.tag + 1}" if self.tag is not None else ""
         _log.info("%s: a word on each line; words from column %d%s", path, self.word + 1, found)
 

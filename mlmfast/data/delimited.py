@@ -11,6 +11,7 @@ from mlmfast.errors import UsageError
 
 SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _SAMPLE_LINES = 200
+_DECIMAL_COMMA = re.compile(r"(?<=;)-?\d+,\d+(?=;|$)|^-?\d+,\d+(?=;)")
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 
@@ -22,20 +23,24 @@ class Delimited:
         if sample and (hint := re.fullmatch(r"sep=(.)\n?", sample[0])):  # Excel's way to name it
             self.separator, self._skipped = hint.group(1), 1
         else:
+            sample = [_DECIMAL_COMMA.sub("0", line) for line in sample]
             self.separator = max([usual, *SEPARATORS], key=lambda separator: _fitness(sample, separator))
         self._unquoted = self.separator == "\t" and self._quotes_are_text()
 
     def _quotes_are_text(self) -> bool:
         """So in most TSV files: every line is one row, and some cell starts with a quote that does not enclose it."""
-        widths, stray = set(), False
-        for _, line in read_lines(self.path):
+        width, stray = 0, 0
+        for number, line in read_lines(self.path):
             if line.strip():
                 cells = line.removesuffix("\n").split("\t")
-                widths.add(len(cells))
-                stray = stray or any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
-            if len(widths) > 1:
-                return False
-        return stray and widths != {1}
+                width = width or len(cells)
+                if len(cells) < width or any(map(str.strip, cells[width:])):
+                    return False
+                if any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells):
+                    stray = stray or number
+        if stray and width == 1:
+            raise UsageError(f"{self.path}:{stray}: the quote may be text or span lines; give --format text or csv")
+        return stray > 0
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not blank, with the number of its first line. All have the first row's width."""
@@ -51,7 +56,7 @@ class Delimited:
             for cells in reader:
                 if skipped and cells:
                     skipped = 0
-                elif any(map(str.strip, cells)):
+                elif any(map(str.strip, cells)) or (cells == [""] and width == 1):  # That is "", an empty text.
                     width = width or len(cells)
                     if len(cells) < width or any(map(str.strip, cells[width:])):
                         raise UsageError(

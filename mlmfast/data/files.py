@@ -20,6 +20,7 @@ _FORMATS = {f".{own}": own for own in Format} | {
     **dict.fromkeys((".iob", ".iob2", ".bio"), Format.CONLL),
     ".tab": Format.TSV,
 }
+SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, and what `surrogateescape` makes of a bad byte
 
 
@@ -37,7 +38,7 @@ def list_files(paths: Paths) -> list[Path]:
             files.append(path)
         elif not path.is_dir():
             raise UsageError(f"{path}: is a pipe or a device; save it as a file, since it is read more than once")
-        elif found := sorted(own for own in path.rglob("*") if _is_data(own, path)):
+        elif found := sorted(own for own in _walk(path, set()) if _is_data(own)):
             files += found
         else:
             raise UsageError(f"{path}: holds no file that ends in {', '.join(_FORMATS)}; name the files themselves")
@@ -46,10 +47,18 @@ def list_files(paths: Paths) -> list[Path]:
     return files
 
 
-def _is_data(path: Path, folder: Path) -> bool:
-    hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-    about = path.name.lower().partition(".")[0] in ("readme", "license", "licence")
-    return path.is_file() and not (hidden or about) and _suffix(path) in _FORMATS
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links, but enters no folder twice."""
+    seen.add(folder.resolve())
+    for path in sorted(own for own in folder.iterdir() if not own.name.startswith(".")):
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in seen:
+            yield from _walk(path, seen)
+
+
+def _is_data(path: Path) -> bool:
+    return _suffix(path) in _FORMATS and path.name.lower().partition(".")[0] not in ("readme", "license", "licence")
 
 
 def _suffix(path: Path) -> str:
@@ -79,11 +88,11 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         raise UsageError(f"{path}:{number + 1}: the gzip data is damaged ({error})") from error
 
 
-def check_output(path: Path, inputs: Iterable[Path], option: str = "--output") -> None:
-    if path.is_dir() or not path.parent.is_dir():
-        raise UsageError(f"{option} {path} must name a file in a folder that exists")
-    if path.exists() and any(path.samefile(own) for own in inputs):
-        raise UsageError(f"{option} {path} is an input file; choose another name")
+def check_output(path: Path, inputs: Iterable[Path], model: str, option: str = "--output") -> None:
+    if (path.exists() and not path.is_file()) or not path.parent.is_dir():
+        raise UsageError(f"{option} {path} must name an ordinary file in a folder that exists")
+    if path.exists() and any(path.samefile(own) for own in [*inputs, *filter(Path.is_file, Path(model).glob("*"))]):
+        raise UsageError(f"{option} {path} is an input file, or one of the model's; choose another name")
 
 
 def partial_name(path: Path) -> Path:
@@ -99,6 +108,7 @@ def move_into_place(source: Path, target: Path) -> None:
 
 @contextmanager
 def whole_file(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]:
+    path = path.resolve()  # A link stays one.
     partial = partial_name(path)
     try:
         with partial.open(mode, **options) as file:

@@ -1,7 +1,8 @@
 """Reading texts, pairs and tagged sentences, with their labels where a task needs them."""
 
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,10 +55,10 @@ def labelled_records(files: list[Path], options: TableOptions, task: Task) -> li
 
 
 def _has_a_word_a_line(path: Path, options: TableOptions, task: Task | None, labelled: bool) -> bool:
-    """Tagged files are often named .txt or .tsv. Such a .tsv has no space in its first column."""
+    """Tagged files are often named .txt or .tsv. Such a .tsv has no space inside a cell."""
     format = format_of(path, options.format)
     if task is Task.TAG and options.format is None and format is Format.TSV:
-        cells = (line.split("\t")[0].strip() for _, line in read_lines(path) if not line.startswith("#"))
+        cells = (own.strip() for _, line in read_lines(path) if not line.startswith("#") for own in line.split("\t"))
         return not any(" " in cell for cell in cells)
     return format in (Format.CONLL, Format.CONLLU) or (task is Task.TAG and labelled and format is Format.TEXT)
 
@@ -68,6 +69,8 @@ def _from_table(table: Table, options: TableOptions, task: Task | None, labelled
     wanted = Wanted.LABELLED if labelled else Wanted.TEXTS if task in (Task.CLASSIFY, Task.REGRESS) else Wanted.TEXT
     columns = choose_columns(table, options, wanted)._asdict()
     used = {role: index for role, index in columns.items() if index is not None}
+    if task is Task.TAG and labelled:
+        _check_tag_cells(table, table.sample[used["label"]])
     for number, values in table.rows(list(used.values())):
         row, place = dict(zip(used, values, strict=True)), f"{table.path}:{number}"
         if task is Task.TAG and (labelled or isinstance(row["text"], list)):
@@ -84,8 +87,17 @@ def _from_table(table: Table, options: TableOptions, task: Task | None, labelled
         yield Record(place, table.text(number, row["text"]), pair, None, label)
 
 
+def _check_tag_cells(table: Table, cells: Sequence[Any]) -> None:
+    if any(isinstance(own, str) and re.fullmatch(r"\[.*]", own.strip(), re.DOTALL) for own in cells):
+        raise UsageError(f"{table.path}: its tags are lists written as text; save the table as JSON Lines or Parquet")
+    if len(cells) > 1 and all(len(_items(own)) <= 1 for own in cells):
+        raise UsageError(
+            f"{table.path}: each row has one word; save it as CoNLL, with a blank line after each sentence"
+        )
+
+
 def _items(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else str(value or "").split()
+    return value if isinstance(value, list) else ("" if value is None else str(value)).split()
 
 
 def _name(place: str, value: Any) -> str:

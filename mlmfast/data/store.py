@@ -22,6 +22,8 @@ from mlmfast.settings import TableOptions
 FORMAT_VERSION = 1
 _BATCH_CHARACTERS = 2**19
 _SENTENCE_END = re.compile(r"""[.!?…]["'”’)\]]*\s+(?=[^\s.!?,;:)\]])|[。！？][”’」』）]*(?=[^”’」』）])""")
+# Thai, Lao, Burmese, Khmer, Chinese and Japanese, in which a tokenizer may take a whole line for one word
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
 _log = logging.getLogger("mlmfast")
 
 
@@ -130,6 +132,10 @@ def _tokenised(batch: list[Passage], framer: Framer) -> Iterator[tuple[np.ndarra
             yield _given_ids(passage.content, passage.place, framer)
             continue
         starts = (np.diff(np.array(encoding.word_ids, np.int32), prepend=-1) != 0).astype("u1")
+        if _UNSPACED.search(text):  # The bytes of one character share its offsets, and stay together.
+            offsets = [start for start, _ in encoding.offsets]
+            is_unspaced = np.array([bool(_UNSPACED.match(text, start)) for start in offsets], bool)
+            starts |= is_unspaced & (np.diff(offsets, prepend=-1) > 0)
         lower_only = text.islower()
         ends = [own.end() for own in _SENTENCE_END.finditer(text) if lower_only or not text[own.end()].islower()]
         if ends:

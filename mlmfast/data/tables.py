@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlmfast.data.delimited import SEPARATORS, Delimited
-from mlmfast.data.files import RECORD_LIMIT, format_of, read_lines
+from mlmfast.data.files import RECORD_LIMIT, SURROGATE, format_of, read_lines
 from mlmfast.errors import UsageError, first_line
 from mlmfast.settings import Format, TableOptions
 
@@ -72,10 +72,11 @@ class Table:
         given = [own for own in (options.text_column, options.pair_column, options.label_column) if own is not None]
         known = {*TEXT_NAMES, *PAIR_NAMES, *LABEL_NAMES, *(plain_name(own) for own in given if not own.isdecimal())}
         columns = [(top.strip(), [own.strip() for own in below]) for top, *below in zip(*rows, strict=True)]
+        named = known.intersection(map(plain_name, rows[0]))
         if any(_are_numbers([top, *below]) for top, below in columns) and len(rows) > 1:
-            if [top for top, _ in columns] != list(map(str, range(len(columns)))):  # pandas' names for columns
+            if not named and [top for top, _ in columns] != list(map(str, range(len(columns)))):  # as pandas names them
                 return False
-        elif known.intersection(map(plain_name, rows[0])):
+        elif named:
             return True
         elif any(top and top in below and are_labels([top, *below]) for top, below in columns):
             return False
@@ -109,10 +110,8 @@ class Table:
         text = "" if value is None else str(value)
         if len(text) > RECORD_LIMIT:
             raise UsageError(f"{self.path}:{number}: the text is past the limit of {RECORD_LIMIT:,} characters")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:  # JSON can spell half of a surrogate pair.
-            raise UsageError(f"{self.path}:{number}: {text[error.start]!r} is not a character") from error
+        if bad := SURROGATE.search(text):  # JSON can spell half of a pair.
+            raise UsageError(f"{self.path}:{number}: {bad.group()!r} is not a character")
         return text
 
     def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:

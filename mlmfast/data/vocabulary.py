@@ -20,6 +20,9 @@ def new_tokenizer(like: Any | None, files: list[Path], options: TableOptions, si
     if first is None:
         raise UsageError(f"{files[0]}: the corpus holds no text")
     if isinstance(first.content, list):
+        for ids, _, (path, line) in chain([first], passages):
+            if isinstance(ids, list) and max(ids, default=0) >= size:
+                raise UsageError(f"{path}:{line}: token id {max(ids)} needs a --vocab-size above {size}")
         tokens = [*map(str, range(size)), *_SPECIAL_TOKENS]
         return transformers.BertTokenizer({token: index for index, token in enumerate(tokens)})
     like, failure = like or transformers.BertTokenizer(do_lower_case=False), []

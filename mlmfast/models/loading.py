@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from safetensors import SafetensorError
 
 from mlmfast.errors import UsageError, first_line
 from mlmfast.models.auto import optimize
@@ -39,25 +38,28 @@ def quietly() -> Iterator[None]:
             log.enable_progress_bar()
 
 
-def _from_pretrained(kind: Any, name: str, what: str, **options: Any) -> Any:
+@contextmanager
+def _loading(name: str, what: str) -> Iterator[None]:
     try:
         with quietly():
-            return kind.from_pretrained(name, **options)
-    except (OSError, ValueError, SafetensorError) as error:
-        raise UsageError(f"{name}: could not load its {what}: {first_line(error)}") from error
+            yield
+    except Exception as error:  # A damaged file or a hand-written config fails in many classes.
+        raise UsageError(f"{name}: could not load its {what}: {type(error).__name__}: {first_line(error)}") from error
 
 
 def load_config(name: str) -> Any:
     if Path(name).is_dir() and not Path(name, "config.json").exists():
         raise UsageError(f"{name}: the folder holds no config.json, so it is not a checkpoint")
-    config = _from_pretrained(transformers.AutoConfig, name, "config")
+    with _loading(name, "config"):
+        config = transformers.AutoConfig.from_pretrained(name)
     if config.model_type not in _MODEL_TYPES:
         raise UsageError(f"{name}: its family is {config.model_type}, but must be one of {', '.join(_MODEL_TYPES)}")
     return config
 
 
 def load_tokenizer(name: str, config: Any = None) -> Any:
-    tokenizer = _from_pretrained(transformers.AutoTokenizer, name, "tokenizer")
+    with _loading(name, "tokenizer"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes up where the files are missing
         raise UsageError(f"{name}: holds no tokenizer; save one there, or train one with --from-scratch --vocab-size")
     if config is not None and len(tokenizer) > config.vocab_size:
@@ -69,10 +71,12 @@ def load_model(name: str, kind: Any, config: Any, from_scratch: bool = False) ->
     """In fp32, on the CPU. A head that is missing, or of another size, is made afresh."""
     missing: list[str] = []
     if from_scratch:
-        model = kind.from_config(config, dtype=torch.float32)
+        with _loading(name, "config"):
+            model = kind.from_config(config, dtype=torch.float32)
     else:
         options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
-        model, report = _from_pretrained(kind, name, "weights", config=config, **options)
+        with _loading(name, "weights"):
+            model, report = kind.from_pretrained(name, config=config, **options)
         missing = [*report["missing_keys"], *(own[0] for own in report["mismatched_keys"])]
     inside = [key for key in missing if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]
     if inside:

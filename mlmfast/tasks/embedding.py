@@ -35,9 +35,9 @@ def embed_file(settings: EmbedSettings) -> tuple[int, int]:
     """Returns the shape that was written."""
     files, output = list_files(settings.input), Path(settings.output)
     plot = None if settings.plot is None else Path(settings.plot)
-    check_output(output, files)
+    check_output(output, files, settings.model)
     if plot is not None:
-        check_output(plot, files, "--plot")
+        check_output(plot, files, settings.model, "--plot")
         if plot.resolve() == output.resolve() or find_spec("matplotlib") is None:
             raise UsageError("--plot needs matplotlib, and a name other than --output's")
     layers, encoder = _layers(settings.layers), encoder_for(settings)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mlmfast.checks import check_integer
 from mlmfast.data.batches import Packed, by_tokens
+from mlmfast.data.files import SURROGATE
 from mlmfast.data.tokens import Example, Framer
 from mlmfast.data.words import found_words, windows
 from mlmfast.devices import inference_tokens, resolve_device
@@ -235,4 +236,6 @@ def _checked(texts: Texts) -> Iterator[str]:
     for index, text in enumerate([texts] if isinstance(texts, str) else texts):
         if not isinstance(text, str):
             raise TypeError(f"text {index} must be a string, not {type(text).__name__}")
+        if bad := SURROGATE.search(text):
+            raise UsageError(f"text {index} holds {bad.group()!r}, which is not a character; give it as UTF-8")
         yield text

@@ -41,7 +41,7 @@ def _job(settings: FinetuneSettings, run: Run) -> Job:
     if set(labels) == set(config.id2label.values()):  # A head that knows these labels keeps their order.
         labels = [config.id2label[index] for index in range(len(labels))]
     config.id2label, config.label2id = dict(enumerate(labels)), {name: index for index, name in enumerate(labels)}
-    config.problem_type = _PROBLEMS[task]
+    config.problem_type, config.takes_pairs = _PROBLEMS[task], records[0].pair is not None
     set_dropout(config, settings.dropout)
     tokenizer, model = (
         load_tokenizer(settings.model, config),
@@ -55,8 +55,6 @@ def _job(settings: FinetuneSettings, run: Run) -> Job:
         records, held_out = ([records[own.item(index)] for index in range(own.size)] for own in parts)
     else:
         held_out = labelled_records(run.eval_data.files, settings, task)
-        if (held_out[0].pair is None) != (records[0].pair is None):
-            raise UsageError(f"{held_out[0].place}: one of --data and --eval-data holds pairs; give --pair-column")
     examples = _Listed(own for group in learner.examples(records) for own in group)
     evaluate = partial(learner.scores, held_out, learner.examples(held_out)) if held_out else None
     learner.cutter.report()

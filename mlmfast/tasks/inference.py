@@ -2,23 +2,27 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
 from typing import TypeVar
 
 import numpy as np
 import torch
 
 from mlmfast.data.batches import Packed, by_tokens, pack, to_device
+from mlmfast.data.labelled import Record
 from mlmfast.data.tokens import Example, Framer
 
-Item = TypeVar("Item")
-_STRETCH = 4096
+Item = TypeVar("Item", str, Record)
+_STRETCH_CHARACTERS = 2**20
 
 
-def stretches(items: Iterable[Item], size: int = _STRETCH) -> Iterator[list[Item]]:
-    source = iter(items)
-    while stretch := list(islice(source, size)):
-        yield stretch
+def stretches(items: Iterable[Item], most: int = 4096) -> Iterator[list[Item]]:
+    """Runs of at most this many texts, and of fewer where they are long."""
+
+    def weight(item: Item) -> int:
+        characters = len(item) if isinstance(item, str) else len(item.text) + len(item.pair or "")
+        return max(characters, _STRETCH_CHARACTERS // most)
+
+    return by_tokens(items, weight, _STRETCH_CHARACTERS)
 
 
 @torch.inference_mode()

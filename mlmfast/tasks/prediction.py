@@ -32,7 +32,7 @@ def predict(model: PathLike, input: Paths, output: PathLike | None = None, **opt
     if output is None:
         return list(answers(settings))
     path = Path(output)
-    check_output(path, list_files(input))
+    check_output(path, list_files(input), settings.model)
     if path.suffix.lower() not in _SEPARATORS:
         raise UsageError(f"--output {path} must end in .jsonl, .csv or .tsv")
     with whole_file(path, "w", encoding="utf-8", newline="") as file:

@@ -42,6 +42,8 @@ def _job(settings: TrainSettings, run: Run) -> Job:
     config, pairs = load_config(settings.model), settings.objective is Objective.NSP
     if pairs and config.model_type != "bert":
         raise UsageError(f"--objective mlm+nsp needs BERT's next-sentence head, but the model is {config.model_type}")
+    if pairs and config.type_vocab_size < 2:
+        raise UsageError(f"--objective mlm+nsp needs a type_vocab_size of 2, but {settings.model} has one of 1")
     tokenizer = run.ranks.on_first(lambda: _tokenizer(settings, run, config))
     if settings.vocab_size is not None:
         fit_config(config, tokenizer)

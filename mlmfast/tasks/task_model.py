@@ -87,6 +87,10 @@ class TaskModel:
                 )
                 for own, words in zip(records, self.words(records), strict=True)
             ]
+        takes_pairs = getattr(self.model.config, "takes_pairs", None)  # Only `finetune` records it.
+        if takes_pairs not in (None, records[0].pair is not None):
+            kind, remedy = ("pairs", "give --pair-column") if takes_pairs else ("single texts", "leave one column out")
+            raise UsageError(f"{records[0].place}: the model is trained on {kind}, and this is not one; {remedy}")
         examples = self.cutter([own.text for own in records], [own.pair for own in records])
         named = self.task is Task.CLASSIFY
         labels = [self.label_ids(own)[0] if named and own.label is not None else own.label for own in records]

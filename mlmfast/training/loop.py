@@ -111,11 +111,11 @@ class Loop:
         try:
             with _deferred_signals() as received:
                 stopped_by = self._take_steps(received)
-            if stopped_by:
-                _log.warning("Stopped and saved at step %d; add --resume to go on.", self.progress.step)
-                signal.raise_signal(stopped_by)
-                raise SystemExit(128 + stopped_by)
-            return self._finish()
+                if not stopped_by:
+                    return self._finish()
+            _log.warning("Stopped and saved at step %d; add --resume to go on.", self.progress.step)
+            signal.raise_signal(stopped_by)
+            raise SystemExit(128 + stopped_by)
         finally:
             if self._metrics is not None:
                 self._metrics.close()
@@ -171,7 +171,7 @@ class Loop:
         self.progress.unlogged += losses
 
     def _diverged(self, what: str) -> UsageError:
-        return UsageError(f"{what}, so the run stops, and what was saved before is untouched; try a lower --lr")
+        return UsageError(f"{what}, so the run stops and saves nothing; try a lower --lr in another --output")
 
     def _off_the_clock(self, action: Callable[[], None]) -> None:
         self._read_losses()

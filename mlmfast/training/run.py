@@ -1,7 +1,7 @@
 """What `train` and `finetune` do before they load anything: join the other ranks and claim the output folder."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from importlib.util import find_spec
@@ -29,8 +29,12 @@ class Source:
     fingerprint: str
 
     @classmethod
-    def of(cls, paths: Paths, settings: Any) -> "Source":
-        files = list_files(paths)
+    def of(cls, paths: Paths, settings: Any, held_out: Sequence[Path] = ()) -> "Source":
+        """A folder that also holds the evaluation files does not give them. A file that is named is always read."""
+        unwanted = {own.resolve() for own in held_out} - {own.resolve() for own in as_paths(paths)}
+        files = [own for own in list_files(paths) if own.resolve() not in unwanted]
+        if not files:
+            raise UsageError("--data holds only the files of --eval-data")
         return cls(files, text_fingerprint(files, settings))
 
 
@@ -49,8 +53,8 @@ class Run:
 def opened(settings: FitSettings, command: str) -> Iterator[Run]:
     if settings.tensorboard and find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs the tensorboard package; install it")
-    output, data = Path(settings.output), Source.of(settings.data, settings)
     eval_data = None if settings.eval_data is None else Source.of(settings.eval_data, settings)
+    output, data = Path(settings.output), Source.of(settings.data, settings, eval_data.files if eval_data else [])
     for paths in filter(None, (settings.data, settings.eval_data)):
         if any(output.resolve().is_relative_to(own.resolve()) for own in as_paths(paths)):
             raise UsageError(f"--output {output} is inside the data, where its logs would be read as text")
