@@ -7,6 +7,10 @@ FLOOR = torch==2.11.0 transformers==5.17.0 'numpy<2.4'
 SOURCES = pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
 
+# glibc otherwise returns freed memory at once, and the suite spends a fifth of its time faulting it back in.
+test test-floor: export MALLOC_TRIM_THRESHOLD_ = 1000000000
+test test-floor: export MALLOC_MMAP_THRESHOLD_ = 33554432
+
 .PHONY: demo test test-floor lint bench bench-short gpu-report
 
 demo: $(VENV)/installed
@@ -29,7 +33,7 @@ bench: $(VENV)/installed
 # The CPU comparison that CI prints. It never fails on a time.
 bench-short: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -q benchmarks/test_step.py::test_forward_and_backward --benchmark-quiet \
-		--device=cpu --rounds=3 --report=reports/short
+		--device=cpu --rounds=2 --report=reports/short
 	$(VENV)/bin/python -m benchmarks.report reports/short.json --beside benchmarks/results/cpu.json
 
 # Installs nothing: it uses the Python and the packages that the machine has.

@@ -9,16 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
 import mlmfast
 from benchmarks.comparison import Contender, Setup, compare
 from mlmfast.data.labelled import labelled_records
+from mlmfast.errors import first_line
 from mlmfast.settings import TableOptions, Task
 from mlmfast.tasks.demo import MODEL
 
 EMBEDDER, ONNX_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
+
+
+def _skip_without(name: str) -> None:
+    try:
+        transformers.AutoConfig.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"could not download {name}: {first_line(error)}")
 
 
 def _onnx(setup: Setup, texts: list[str], batch: int) -> Any:
@@ -50,6 +59,7 @@ def _onnx(setup: Setup, texts: list[str], batch: int) -> Any:
 def test_embed(benchmark: Any, setup: Setup, labelled_file: Path) -> None:
     from sentence_transformers import SentenceTransformer
 
+    _skip_without(EMBEDDER)
     on_card = setup.device.type == "cuda"
     records = labelled_records([labelled_file], TableOptions(), Task.CLASSIFY)
     texts = [text for own in records for text in (own.text, own.pair) if text][: 20_000 if on_card else 1500]
@@ -73,6 +83,7 @@ def test_embed(benchmark: Any, setup: Setup, labelled_file: Path) -> None:
 
 def test_finetune(benchmark: Any, setup: Setup, labelled_file: Path, tmp_path: Path) -> None:
     """One epoch at 64 texts a step. Neither evaluates, but for the single text that mlmfast is given."""
+    _skip_without(MODEL)
     records = labelled_records([labelled_file], TableOptions(), Task.CLASSIFY)[:12_800]
     labels, tokenizer = sorted({own.label for own in records}), transformers.AutoTokenizer.from_pretrained(MODEL)
     rows = [f"{json.dumps({'text': own.text, 'label': own.label})}\n" for own in records]

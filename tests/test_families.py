@@ -92,6 +92,12 @@ def test_modernbert_with_a_short_text_in_a_long_batch_past_its_configs_length(ba
     assert_same_step(*with_ours(tiny_stock(ModernBertForMaskedLM, num_hidden_layers=2)), batch)
 
 
+def test_modernbert_at_its_full_length_and_window():
+    sizes = {"hidden_size": 16, "num_attention_heads": 1, "num_hidden_layers": 2, "local_attention": 128}
+    stock, ours = with_ours(tiny_stock(ModernBertForMaskedLM, max_position_embeddings=8192, **sizes))
+    assert_same_step(stock, ours, ragged_batch((8192,)))
+
+
 def test_modernbert_with_a_hole_in_its_mask():
     batch = ragged_batch()
     batch["attention_mask"][0, 4:7] = 0
