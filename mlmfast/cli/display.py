@@ -43,7 +43,7 @@ class _Handler(logging.Handler):
             detail += f"  {timedelta(seconds=round((now - start) * (total - done) / (done - done_at_start)))} left"
         if messages.is_terminal:
             row = Table.grid(padding=(0, 1))
-            row.add_row(label, ProgressBar(total or None, done, width=10), detail)
+            row.add_row(label, ProgressBar(total or None, done, width=8), detail)
             self._live.update(row)
         elif now - self._printed >= _SECONDS_BETWEEN_LINES or 0 < total == done:
             messages.print(f"{label}  {detail}")

@@ -30,6 +30,8 @@ class Subset(NamedTuple):
     def split(cls, total: int) -> tuple["Subset", "Subset"]:
         """One in twenty, and at most 2,000. Of fewer than twenty, none."""
         stride = max(20, -(-total // 2000))
+        if total >= stride:
+            _log.info("Holding out %s of %s examples for evaluation.", f"{total // stride:,}", f"{total:,}")
         return cls(total, stride), cls(total, stride, held_out=True)
 
     @property

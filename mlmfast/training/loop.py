@@ -189,7 +189,7 @@ class Loop:
         record |= {f"{name}_loss": mean for name, mean in zip(names, means, strict=True) if len(names) > 1}
         record["lr"] = learning_rate(self.settings, progress.step, self.steps)
         self._record(record | {"epoch": progress.cursor / len(self.job.examples), "tokens_per_second": round(rate)})
-        score = "" if progress.scores is None else f"  {self._headline(progress.scores)}"
+        score = "" if progress.scores is None else f"  eval {self._headline(progress.scores)}"
         extra = {"activity": "step", "done": progress.step, "total": self.steps}
         _log.info("loss %.3f%s  %s tokens/s", sum(means), score, f"{rate:,.0f}", extra=extra)
 
