@@ -7,10 +7,6 @@ FLOOR = torch==2.11.0 transformers==5.17.0 'numpy<2.4'
 SOURCES = pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-# glibc otherwise returns freed memory at once, and the suite spends a fifth of its time faulting it back in.
-test test-floor: export MALLOC_TRIM_THRESHOLD_ = 1000000000
-test test-floor: export MALLOC_MMAP_THRESHOLD_ = 33554432
-
 .PHONY: demo test test-floor lint bench bench-short gpu-report
 
 demo: $(VENV)/installed

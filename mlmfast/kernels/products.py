@@ -50,12 +50,13 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torc
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """total += left @ right, where `total` may be fp32 beside 16-bit factors."""
+    """total + left @ right, in `total`'s memory where it can be. That may be fp32 beside 16-bit factors."""
+    compiling = torch.compiler.is_dynamo_compiling()  # There torch 2.11 loses the gradient of a result made in place.
     if total.dtype == left.dtype:
-        return total.addmm_(left, right)
-    if torch.compiler.is_dynamo_compiling():  # torch 2.11 cannot trace `addmm(out_dtype=)`.
-        return total.add_(product(left, right, None, total.dtype))
-    if left.is_cuda or left.is_meta:
+        return total.addmm(left, right) if compiling else total.addmm_(left, right)
+    if compiling or left.is_meta:  # torch 2.11 cannot run `addmm(out_dtype=)` on tensors without data.
+        return total + product(left, right, None, total.dtype)
+    if left.is_cuda:
         return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     return total.addmm_(left.to(total.dtype), right.to(total.dtype))
 

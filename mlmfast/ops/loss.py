@@ -174,7 +174,7 @@ def _losses_and_gradients(
         if wanted[1] and grad_weight is None:
             grad_weight = product(logits.T, chunk, None, sum_dtype)
         elif grad_weight is not None:
-            add_product_(grad_weight, logits.T, chunk)
+            grad_weight = add_product_(grad_weight, logits.T, chunk)
         if wanted[2]:
             grad_bias = backend.column_sum(logits) if grad_bias is None else grad_bias + backend.column_sum(logits)
         del logits  # Or it would still be there while the next chunk's are made.

@@ -62,7 +62,7 @@ def entity_scores(truth: Sequence[Sequence[str]], guesses: Sequence[Sequence[str
 def _by_class(truth: Sequence[str], guesses: Sequence[str], labels: list[str]) -> dict[str, dict[str, Any]]:
     from sklearn.metrics import precision_recall_fscore_support
 
-    columns = precision_recall_fscore_support(truth, guesses, labels=labels, zero_division=0)
+    columns = precision_recall_fscore_support(truth, guesses, labels=labels, average=None, zero_division=0)
     return {
         label: {"precision": float(precision), "recall": float(recall), "f1": float(f1), "support": int(support)}
         for label, precision, recall, f1, support in zip(labels, *columns, strict=True)
