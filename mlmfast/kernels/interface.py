@@ -1,0 +1,192 @@
+"""The one interface that the Triton, CPU and torch backends implement, with its arguments and results.
+
+Everything here is the work between two matrix products, on packed [rows, width] tensors and without autograd. A
+backend is a module with these names. Each kernel reads any mix of float dtypes, accumulates in fp32 (float64 in the
+torch backend, if it is given that), and changes no argument unless it says so. Sums over rows come back in fp32.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Dropout(NamedTuple):
+    """The mask is a function of the seed, the site and the position, so a backward pass makes it again."""
+
+    seed: Tensor | None = None  # one int64; None means no dropout
+    site: int = 0  # tells apart the dropouts that share a seed
+    rate: float = 0.0
+
+
+NO_DROPOUT = Dropout()
+
+
+class Sequences(NamedTuple):
+    """Which queries attend to which keys. The tensors are contiguous int32."""
+
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    seqused_k: Tensor | None
+    max_seqlen_q: int
+    max_seqlen_k: int
+    window: int | None = None
+
+
+class Norm(NamedTuple):
+    gain: Tensor
+    shift: Tensor | None
+    eps: float
+
+
+class Rotation(NamedTuple):
+    """[rows, head_dim] each, with two equal halves."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+class Heads(NamedTuple):
+    """[tokens, heads, head_dim] each. They may be views of one projection."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+class Attended(NamedTuple):
+    output: Tensor  # [queries, heads, head_dim], contiguous
+    log_sum_exp: Tensor  # [heads, queries]; only the same backend's backward pass can read it
+
+
+class NormState(NamedTuple):
+    """What a norm's backward pass needs."""
+
+    normalized: Tensor  # before gain and shift, in the output's dtype
+    inverse_deviation: Tensor  # [rows]
+
+
+class Normed(NamedTuple):
+    output: Tensor
+    state: NormState | None  # if `save` was set
+    total: Tensor | None  # the sum that was normalised, in fp32 or wider, if `keep_total` was set
+
+
+class NormGradients(NamedTuple):
+    total: Tensor  # of the sum, and so of the residual
+    branch: Tensor | None  # of the values before their dropout, if `branch_dtype` was given
+    sums: Tensor  # [3, width]: of the gain, the shift and the bias
+
+
+class GeluGradients(NamedTuple):
+    values: Tensor
+    bias: Tensor
+
+
+class Kernels(Protocol):
+    NAME: str
+    CLASS_ALIGNMENT: int  # The loss pads the vocabulary to a multiple of this.
+    WIDE_STREAM: bool  # Under autocast, a post-norm residual stream keeps the parameters' dtype, as stock's does.
+
+    def draw_seed(self, device: torch.device) -> Tensor:
+        """A seed for `Dropout` on that device, from torch's generator, so that `torch.manual_seed` sets it."""
+
+    def cast_and_join(self, tensors: list[Tensor], *, counts: list[int], dtype: torch.dtype) -> list[Tensor]:
+        """Copies in `dtype`. Each result joins the next `count` tensors, of one shape, along their rows."""
+
+    def gather_rows(self, values: Tensor, *, index: Tensor, dtype: torch.dtype) -> Tensor:
+        """values[index] in `dtype`, with zeros where the int32 index is -1."""
+
+    def column_sum(self, values: Tensor) -> Tensor:
+        """The sum of all rows."""
+
+    def embeddings(
+        self,
+        tables: list[Tensor],
+        *,
+        ids: list[Tensor | None],
+        norm: Norm,
+        dropout: Dropout,
+        dtype: torch.dtype,
+        save: bool,
+    ) -> Normed:
+        """dropout(LayerNorm(the sum of one row of each table)), for up to three tables.
+
+        The ids are int32 and already checked. A table without ids has one row for each token.
+        """
+
+    def table_gradients(
+        self, gradient: Tensor, *, ids: list[Tensor], sizes: list[int], padding_ids: list[int]
+    ) -> list[Tensor]:
+        """For each table, its [size, width] gradient: the rows of `gradient` summed by id. A padding id may be -1."""
+
+    def residual_norm(
+        self,
+        values: Tensor,
+        *,
+        bias: Tensor | None,
+        dropout: Dropout,
+        residual: Tensor | None,
+        norm: Norm,
+        dtype: torch.dtype,
+        keep_total: bool,
+        save: bool,
+    ) -> Normed:
+        """LayerNorm(total) in `dtype`, where total = dropout(values + bias) + residual."""
+
+    def norm_backward(
+        self,
+        grad_output: Tensor,
+        *,
+        state: NormState,
+        gain: Tensor,
+        dropout: Dropout,
+        dropout_after: bool,
+        grad_kept_total: Tensor | None,
+        total_dtype: torch.dtype,
+        branch_dtype: torch.dtype | None,
+    ) -> NormGradients:
+        """The backward pass of `residual_norm`, or with `dropout_after` that of `embeddings`.
+
+        `branch_dtype` must be given if there is a dropout before the norm. Without one, the branch's gradient equals
+        the total's, and is worth asking for only in another dtype.
+        """
+
+    def bias_gelu(self, values: Tensor, *, bias: Tensor | None, tanh: bool) -> Tensor:
+        """GELU(values + bias), in its exact form or its tanh form."""
+
+    def bias_gelu_backward(
+        self, grad_output: Tensor, *, values: Tensor, bias: Tensor | None, tanh: bool
+    ) -> GeluGradients: ...
+
+    def gated_gelu(self, values: Tensor, *, tanh: bool, dropout: Dropout) -> Tensor:
+        """dropout(GELU(x) y), where a row of the values is x and then y."""
+
+    def gated_gelu_backward(self, grad_output: Tensor, *, values: Tensor, tanh: bool, dropout: Dropout) -> Tensor: ...
+
+    def rotate_(self, qkv: Tensor, *, rotation: Rotation, back: bool) -> None:
+        """Turns the queries and keys of a contiguous [rows, 3, heads, head_dim] in place. `back` is the gradient."""
+
+    def attention(self, heads: Heads, *, sequences: Sequences, scale: float, dropout: Dropout) -> Attended:
+        """dropout(softmax(scale q k^T)) v. A query without keys, or after the last boundary, gives zeros."""
+
+    def attention_backward(
+        self,
+        grad_output: Tensor,
+        *,
+        heads: Heads,
+        attended: Attended,
+        sequences: Sequences,
+        scale: float,
+        dropout: Dropout,
+        joined: bool,
+    ) -> list[Tensor]:
+        """A [tokens, parts, heads, head_dim] gradient for each product: [QKV] if `joined`, or else [Q, KV]."""
+
+    def cross_entropy_rows(
+        self, logits: Tensor, *, labels: Tensor, classes: int, smoothing: float, gradient: bool, upstream: Tensor | None
+    ) -> Tensor:
+        """Each row's loss over its first `classes` logits, or 0 where its int32 label is -1.
+
+        With `gradient`, the contiguous logits become their own gradient, times each row's `upstream` if there is one.
+        """
