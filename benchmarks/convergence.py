@@ -62,6 +62,7 @@ def compare(
 ) -> tuple[float, float, float]:
     """The loss before, after mlmfast, and after the plain loop."""
     settings = {"objective": objective, "masking": masking, "steps": options.steps, "lr": options.lr, "device": "cpu"}
+    settings["precision"] = "fp32"  # as the plain loop's
     settings |= {"from_scratch": True, "vocab_size": VOCAB_SIZE} if options.from_scratch else {}
     ours = mlmfast.train(MODEL, text, output, batch_size=BATCH, max_length=LENGTH, seed=seed, **settings)["loss"]
     before = json.loads((output / "metrics.jsonl").read_text().splitlines()[0])["eval_loss"]

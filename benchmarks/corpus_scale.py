@@ -31,6 +31,7 @@ def measure(text: bytes, copies: int, folder: Path) -> str:
         "train",
         f"--model={MODEL}",
         "--steps=10",
+        "--precision=fp32",
         "--batch-tokens=1024",
         *paths,
     ]

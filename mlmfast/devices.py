@@ -4,6 +4,7 @@ import torch
 
 from mlmfast.errors import UsageError, first_line
 from mlmfast.kernels.native import is_ampere_or_newer
+from mlmfast.kernels.processor import has_bf16_products
 from mlmfast.settings import Precision
 
 _DTYPES = {Precision.FP32: torch.float32, Precision.BF16: torch.bfloat16, Precision.FP16: torch.float16}
@@ -24,8 +25,19 @@ def has_our_kernels(device: torch.device) -> bool:
 
 
 def dtype_of(precision: Precision, device: torch.device) -> torch.dtype:
+    """Here `auto` is the choice for inference, which keeps a CPU in fp32."""
     if precision is Precision.AUTO:
         return torch.bfloat16 if has_our_kernels(device) else torch.float32
+    return _DTYPES[precision]
+
+
+def multiplies_in_bf16(device: torch.device) -> bool:
+    return has_bf16_products() if device.type == "cpu" else has_our_kernels(device)
+
+
+def training_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    if precision is Precision.AUTO:
+        return torch.bfloat16 if multiplies_in_bf16(device) else torch.float32
     return _DTYPES[precision]
 
 

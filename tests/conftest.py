@@ -73,3 +73,9 @@ def small_checkpoint():
 @pytest.fixture(autouse=True)
 def token_stores(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("MLMFAST_CACHE", str(tmp_path_factory.getbasetemp() / "stores"))
+
+
+@pytest.fixture(autouse=True)
+def auto_is_fp32_on_every_cpu(monkeypatch):
+    """The kernels still see the real processor. So does a subprocess, which needs `--precision` where that matters."""
+    monkeypatch.setattr("mlmfast.devices.has_bf16_products", lambda: False)

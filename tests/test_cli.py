@@ -37,6 +37,7 @@ def test_check_fails_when_a_kernel_is_wrong_or_raises(monkeypatch):
 )
 def test_a_short_demo_lowers_the_held_out_loss(small_checkpoint, backend, options):
     variables = {"MLMFAST_BACKEND": backend} | ({"TRITON_INTERPRET": "1"} if DEVICE.type == "cpu" else {})
+    options = [*options, "--precision=fp32"] if DEVICE.type == "cpu" else options
     report = json.loads(output_of("-m", "mlmfast", "demo", "--json", *options, **variables))
     assert (report["model"], report["backend"]) == (SMALL_MODEL, backend)
     assert report["held_out_loss"]["after"] < report["held_out_loss"]["before"]
@@ -45,9 +46,8 @@ def test_a_short_demo_lowers_the_held_out_loss(small_checkpoint, backend, option
 
 @pytest.mark.host
 def test_without_the_download_the_demo_says_so_and_trains_from_scratch(tmp_path):
-    result = run_python(
-        "-m", "mlmfast", "demo", "--steps=10", "--batch-size=8", HF_HOME=str(tmp_path), HF_HUB_OFFLINE="1"
-    )
+    options = ["--steps=10", "--batch-size=8", "--precision=fp32"]
+    result = run_python("-m", "mlmfast", "demo", *options, HF_HOME=str(tmp_path), HF_HUB_OFFLINE="1")
     assert result.returncode == 0, result.stderr
     assert f"Could not download {SMALL_MODEL}" in result.stderr
     assert "step 10/10" in result.stderr

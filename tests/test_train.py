@@ -203,7 +203,7 @@ def test_the_stored_state_is_format_version_1_and_a_newer_one_is_refused(options
         "best",
         "scaler",
     ]
-    assert facts["format_version"] == json.loads(path.with_name("run.json").read_text())["format_version"] == 1
+    assert facts["format_version"] == 1
     save_file(tensors, path, {"mlmfast": json.dumps(facts | {"format_version": 2})})
     with pytest.raises(UsageError, match="its format is version 2"):
         mlmfast.train(**options, keep_best=True, resume=True)

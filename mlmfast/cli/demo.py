@@ -23,14 +23,14 @@ def demo(
     """Adapt a small pretrained BERT to Python's help topics, and compare the speed with stock transformers."""
     import transformers
 
-    from mlmfast.devices import dtype_of, resolve_device
+    from mlmfast.devices import resolve_device, training_dtype
     from mlmfast.ops.backend import select_backend
     from mlmfast.tasks import demo as task
 
     target = resolve_device(device)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    dtype, name = dtype_of(precision, target), task.MODEL
+    dtype, name = training_dtype(precision, target), task.MODEL
     try:
         backend = select_backend(target, dtype).NAME
     except (ValueError, RuntimeError) as error:

@@ -50,7 +50,7 @@ _HELP: dict[str, tuple[str, str | None]] = {
     "dimensions": ("Reduce the vectors to this many, by PCA.", "all"),
     "plot": ("Draw the first two principal components in this image file.", "none"),
     "device": ("cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one.", None),
-    "precision": ("Of the arithmetic; auto is bf16 on a GPU and fp32 elsewhere.", None),
+    "precision": ("Of the arithmetic; auto is bf16 on a GPU and for training on a CPU that has it, else fp32.", None),
     "max_length": ("The most tokens in a sequence.", "the model's limit; at most 512 for masked training"),
     "format": ("Of the input files.", "by each file's name"),
     "header": ("Whether a table's first row names its columns.", "inferred"),

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from mlmfast.data.files import move_into_place, partial_name, whole_file
 from mlmfast.errors import UsageError, first_line
+from mlmfast.settings import Precision
 
-FORMAT_VERSION = 1
+RUN_VERSION, STATE_VERSION = 2, 1
 RUN, STATE, METRICS, _LOCK = "run.json", "training_state.safetensors", "metrics.jsonl", ".lock"
 
 
@@ -24,15 +25,21 @@ class State(NamedTuple):
     facts: dict[str, Any]
 
 
+class EarlierRun(NamedTuple):
+    precision: Precision | None  # what it computes in, which version 1 did not record
+    results: dict[str, Any] | None  # once it has ended
+
+
 class RunFolder:
     """`identity` is what must not change between the start of a run and its end, by the name a user knows it by."""
 
     def __init__(self, path: Path, identity: dict[str, Any], resume: bool) -> None:
         self.path, self.identity, self._resume = path, json.loads(json.dumps(identity)), resume
         self._lock = FileLock(path / _LOCK, timeout=0)
+        self.precision: Precision | None = None  # Set before `begin`, from what `inspect` finds. Never `auto`.
 
-    def inspect(self) -> dict[str, Any] | None:
-        """Refuses a folder that is not this run's. Returns the results if the run has ended. Writes nothing."""
+    def inspect(self) -> EarlierRun | None:
+        """Refuses a folder that is not this run's. Returns None if the run has not begun. Writes nothing."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"--output {self.path} is a file, but must be a folder")
         if not (self.path / RUN).exists():
@@ -41,9 +48,12 @@ class RunFolder:
             return None
         try:
             run = json.loads((self.path / RUN).read_text())
-            _check_version(self.path / RUN, run["format_version"])
+            _check_version(self.path / RUN, run["format_version"], RUN_VERSION)
             before = run["identity"]
-        except (json.JSONDecodeError, KeyError, TypeError) as error:
+            precision = None if run["format_version"] == 1 else Precision(run["precision"])
+        except UsageError:
+            raise
+        except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"--output {self.path} holds something else ({RUN}); choose an empty folder") from error
         changes = [
             _difference(name, before[name], now) for name, now in self.identity.items() if before.get(name, now) != now
@@ -53,7 +63,7 @@ class RunFolder:
             raise UsageError(f"--output {self.path} holds another run: {'; '.join(changes)}; {remedy} another folder")
         if not self._resume:
             raise UsageError(f"--output {self.path} already holds this run; add --resume, or choose another folder")
-        return run.get("results")
+        return EarlierRun(precision, run.get("results"))
 
     def begin(self) -> State | None:
         """Takes the folder. Returns the saved state, if there is one."""
@@ -62,8 +72,11 @@ class RunFolder:
             self._lock.acquire()
         except Timeout:
             raise UsageError(f"--output {self.path} is in use by another process") from None
-        if self.inspect() is not None:
+        earlier = self.inspect()
+        if earlier is not None and earlier.results is not None:
             raise UsageError(f"--output {self.path} holds a run that has ended meanwhile")
+        if earlier is not None and earlier.precision not in (None, self.precision):
+            raise UsageError(f"--output {self.path} holds a run that has begun meanwhile in {earlier.precision}")
         for leftover in self.path.glob(".*.partial"):
             _remove(leftover)
         self._write_run()
@@ -72,7 +85,7 @@ class RunFolder:
         try:
             with safe_open(self.path / STATE, "pt") as file:
                 facts = json.loads(file.metadata()["mlmfast"])
-                _check_version(self.path / STATE, facts["format_version"])
+                _check_version(self.path / STATE, facts["format_version"], STATE_VERSION)
                 return State({name: file.get_tensor(name) for name in file.keys()}, facts)  # noqa: SIM118
         except SafetensorError as error:
             raise UsageError(f"{self.path / STATE}: the training state is damaged ({first_line(error)})") from error
@@ -87,7 +100,7 @@ class RunFolder:
             aside.mkdir()
             export(aside)
             if state is not None:
-                metadata = {"mlmfast": json.dumps({"format_version": FORMAT_VERSION} | state.facts)}
+                metadata = {"mlmfast": json.dumps({"format_version": STATE_VERSION} | state.facts)}
                 save_file(state.tensors, aside / STATE, metadata)
             last = {aside / "config.json": 1, aside / STATE: 2}
             for path in sorted(filter(Path.is_file, aside.rglob("*")), key=lambda own: last.get(own, 0)):
@@ -113,8 +126,9 @@ class RunFolder:
             self._lock.release()
 
     def _write_run(self, **more: Any) -> None:
+        run = {"format_version": RUN_VERSION, "identity": self.identity, "precision": self.precision}
         with whole_file(self.path / RUN, "w") as file:
-            json.dump({"format_version": FORMAT_VERSION, "identity": self.identity} | more, file, indent=2)
+            json.dump(run | more, file, indent=2)
 
 
 def _is_ours(path: Path) -> bool:
@@ -135,8 +149,8 @@ def _flush_names(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _check_version(path: Path, version: int) -> None:
-    if version != FORMAT_VERSION:
+def _check_version(path: Path, version: int, newest: int) -> None:
+    if version not in range(1, newest + 1):
         raise UsageError(f"{path}: its format is version {version}, which needs a newer mlmfast")
 
 

@@ -12,10 +12,10 @@ import torch
 
 from mlmfast.data.files import as_paths, list_files
 from mlmfast.data.store import text_fingerprint
-from mlmfast.devices import dtype_of
+from mlmfast.devices import dtype_of, has_our_kernels, multiplies_in_bf16
 from mlmfast.errors import UsageError
-from mlmfast.settings import FitSettings, Paths, option_name
-from mlmfast.training.folder import STATE, RunFolder
+from mlmfast.settings import FitSettings, Paths, Precision, option_name
+from mlmfast.training.folder import STATE, EarlierRun, RunFolder
 from mlmfast.training.ranks import Ranks, joined
 
 # A run may be resumed with other values of these.
@@ -65,11 +65,29 @@ def opened(settings: FitSettings, command: str) -> Iterator[Run]:
         folder = RunFolder(output, identity, settings.resume)
         if ranks.greatest(ranks.on_first(lambda: folder.identity) != folder.identity):
             raise UsageError("the ranks were given different data or settings")
-        results, has_state = ranks.on_first(lambda: (folder.inspect(), (output / STATE).exists()))
+        earlier, has_state = ranks.on_first(lambda: (folder.inspect(), (output / STATE).exists()))
+        folder.precision = _agreed_precision(settings.precision, earlier, ranks)
+        dtype, results = dtype_of(folder.precision, ranks.device), earlier.results if earlier else None
         if results is not None:
             _log.info("The run in %s has already ended.", output)
+        elif earlier is not None and dtype == torch.bfloat16 and not multiplies_in_bf16(ranks.device):
+            _log.warning("The run began in bf16 and keeps to it, which is slow on this device.")
         torch.manual_seed(settings.seed)  # for new weights
         try:
-            yield Run(ranks, dtype_of(settings.precision, ranks.device), folder, data, eval_data, has_state, results)
+            yield Run(ranks, dtype, folder, data, eval_data, has_state, results)
         finally:
             folder.close()
+
+
+def _agreed_precision(asked: Precision, earlier: EarlierRun | None, ranks: Ranks) -> Precision:
+    """What the run began in. For a new run, `auto` is bf16 if that suits every rank."""
+    if asked is not Precision.AUTO:
+        return asked
+    if earlier is None:
+        in_bf16 = multiplies_in_bf16(ranks.device)
+    elif earlier.precision is None:  # Under version 1 of run.json, `auto` was fp32 on every CPU.
+        in_bf16 = has_our_kernels(ranks.device)
+    else:
+        return earlier.precision
+    some_rank_needs_fp32 = ranks.greatest(not in_bf16)
+    return Precision.FP32 if some_rank_needs_fp32 else Precision.BF16
