@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(mlmfast LANGUAGES CXX)
 
 set(MLMFAST_CUDA AUTO CACHE STRING "Build the device half: ON, OFF, or AUTO for wherever nvcc is found")
+option(MLMFAST_SANITIZE "Build with AddressSanitizer and UBSan, for `make test-sanitized`" OFF)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
@@ -9,9 +10,39 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-pybind11_add_module(_native NO_EXTRAS csrc/module.cpp csrc/host.cpp)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+if(MLMFAST_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+pybind11_add_module(_native NO_EXTRAS csrc/module.cpp csrc/host.cpp csrc/cpu/binding.cpp csrc/cpu/threads.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
-target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+
+# The CPU kernels are built once for each instruction set, and the module picks one at run time. Nothing else gets
+# these flags, so a wheel runs on any processor of its architecture.
+function(add_cpu_kernels table lanes)
+  add_library(${table} OBJECT csrc/cpu/kernels.cpp)
+  set_target_properties(${table} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  target_compile_definitions(${table} PRIVATE MLMFAST_TABLE=${table} MLMFAST_LANES=${lanes})
+  target_compile_options(${table} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_link_libraries(_native PRIVATE ${table})
+endfunction()
+
+add_cpu_kernels(kBaseline 4)
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" MLMFAST_X86)
+if(MLMFAST_X86)
+  target_compile_definitions(_native PRIVATE MLMFAST_X86)
+  add_cpu_kernels(kAvx2 8 -mavx2 -mfma)
+  if(MLMFAST_SANITIZE)
+    # Sixteen lanes in AVX2's instructions: the same accesses, on a processor without AVX-512 too.
+    target_compile_definitions(_native PRIVATE MLMFAST_EMULATE_AVX512)
+    add_cpu_kernels(kAvx512 16 -mavx2 -mfma -Wno-psabi)
+  else()
+    add_cpu_kernels(kAvx512 16 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma)
+  endif()
+endif()
 
 if(MLMFAST_CUDA STREQUAL "AUTO")
   include(CheckLanguage)

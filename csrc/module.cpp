@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "cpu/binding.h"
 #include "runners.h"
 
 namespace py = pybind11;
@@ -93,4 +94,5 @@ PYBIND11_MODULE(_native, module) {
   module.def("check_layout", &mlmfast::check_layout);
   module.def("sample", &mlmfast::sample);
   module.def("pack", &mlmfast::pack);
+  mlmfast::cpu::bind(module.def_submodule("cpu"));
 }

@@ -1,0 +1,121 @@
+// Bidirectional attention over packed sequences: the forward pass.
+//
+// output = dropout(softmax(scale q k^T)) v. A task copies one head's keys and values into the caches, and walks each
+// tile of queries over them with an online softmax, so memory is linear in the length. It also writes each query's
+// log-sum-exp, in base 2. A query without keys gets +inf there, and a zero output.
+#pragma once
+
+#include "attention_tiles.h"
+
+namespace mlmfast::cpu {
+namespace {
+
+struct ForwardTiles {
+  ForwardTiles(Scratch& scratch, int64_t keys, int64_t dims)
+      : k(scratch.tile(keys, dims)),
+        v(scratch.tile(keys, dims)),
+        key_words(scratch.words(keys)),
+        q(scratch.tile(kTileQueries, dims)),
+        q_by_dim(scratch.tile(whole_vectors(dims), kTileQueries)),
+        scores(scratch.tile(kTileKeys, kTileQueries)),
+        weighted(scratch.tile(kTileQueries, dims)) {}
+
+  Tile k, v;
+  uint32_t* key_words;
+  Tile q, q_by_dim, scores, weighted;
+};
+
+// The state of a tile of queries, over the keys so far.
+struct Softmax {
+  float peak[kTileQueries];   // the greatest score, times scale log2(e)
+  float total[kTileQueries];  // of 2^(score - peak)
+  float decay[kTileQueries];  // by how much the latest keys shrank the earlier weights
+  uint32_t words[kTileQueries];
+};
+
+// Turns a tile of scores into weights that are dropped but not yet divided by their total.
+inline void weigh(const Attention& job, const ForwardTiles& tiles, Range keys, int64_t queries, Softmax& softmax) {
+  const float scale = job.scale * kLog2E;
+  const Dropout dropout = job.dropout;
+  const Tile scores = tiles.scores;
+  const uint32_t* const key_words = tiles.key_words + keys.first;
+  for (int64_t query = 0; query < queries; query += kLanes) {
+    Floats greatest = broadcast(-kInfinity);
+    for (int64_t key = 0; key < keys.count; ++key) greatest = maximum(load(scores.row(key) + query), greatest);
+    // The scale is positive, so it can follow the maximum and share one instruction with the subtraction.
+    const Floats old_peak = load(softmax.peak + query);
+    const Floats peak = maximum(greatest * scale, old_peak);
+    const Words query_words = read<Words>(softmax.words + query);
+
+    Floats total{};
+    for (int64_t key = 0; key < keys.count; ++key) {
+      float* const place = scores.row(key) + query;
+      Floats weights = exp2(load(place) * scale - peak);
+      total += weights;
+      if (dropout.active) weights = Ints(query_words * key_words[key]) >= dropout.threshold ? weights : Floats{};
+      store(place, weights);
+    }
+    const Floats decay = exp2(old_peak - peak);
+    store(softmax.peak + query, peak);
+    store(softmax.total + query, load(softmax.total + query) * decay + total);
+    store(softmax.decay + query, decay);
+  }
+}
+
+inline void attend(const Attention& job, const Head& head, const ForwardTiles& tiles, Range queries) {
+  const Range rows{head.query_rows.first + queries.first, queries.count};
+  head.read_queries(job.q, rows, tiles.q, tiles.q_by_dim);
+  Softmax softmax{};
+  for (float& peak : softmax.peak) peak = kLowest;
+  if (job.dropout.active) position_words(head.random_key, kQueries, queries.first, queries.count, softmax.words);
+
+  Into into = Into::kOverwrite;
+  head.for_each_key_tile(queries, [&](Range keys) {
+    head.score(tiles.k, keys, tiles.q_by_dim, queries, tiles.scores);
+    weigh(job, tiles, keys, queries.count, softmax);
+    for (int64_t query = 0; into == Into::kAdd && query < queries.count; ++query) {
+      float* const weighted = tiles.weighted.row(query);
+      const float decay = softmax.decay[query];
+      for (int64_t dim = 0; dim < head.dims; dim += kLanes) store(weighted + dim, load(weighted + dim) * decay);
+    }
+    const ProductShape shape{queries.count, keys.count, head.dims};
+    multiply(transposed(tiles.scores), tiles.v.from(keys.first), shape, tiles.weighted, into);
+    into = Into::kAdd;
+  });
+
+  float* const log_sum_exp = job.log_sum_exp + head.number * job.queries.rows + rows.first;
+  for (int64_t query = 0; query < queries.count; ++query) {
+    const float total = softmax.total[query];
+    if (total == 0) {
+      head.clear_rows(job.output, {rows.first + query, 1});
+      log_sum_exp[query] = kInfinity;
+    } else {
+      head.write_row(tiles.weighted.row(query), job.dropout.keep_scale / total, job.output, rows.first + query);
+      log_sum_exp[query] = softmax.peak[query] + __builtin_log2f(total);
+    }
+  }
+}
+
+void attention(const Attention& job, int threads) {
+  // Where heads are too few to keep the threads busy, several tasks share each head's tiles of queries.
+  const int64_t heads = (job.sequences + 1) * job.heads;
+  const int64_t shares = ceil_div(2 * threads, larger(job.sequences * job.heads, 1));
+  const int64_t floats = scratch_floats<ForwardTiles>(most_keys(job), job.head_dim);
+  for_each_task(heads * shares, threads, floats, [&](int64_t task, float* memory) {
+    const Head head(job, task / shares);
+    const int64_t first_query = task % shares * kTileQueries;
+    if (first_query >= head.query_rows.count) return;
+
+    Scratch scratch(memory);
+    const ForwardTiles tiles(scratch, head.keys, head.dims);
+    head.read_rows(job.k, {head.key_rows.first, head.keys}, tiles.k);
+    head.read_rows(job.v, {head.key_rows.first, head.keys}, tiles.v);
+    if (job.dropout.active) position_words(head.random_key, kKeys, 0, head.keys, tiles.key_words);
+    for (int64_t first = first_query; first < head.query_rows.count; first += shares * kTileQueries) {
+      attend(job, head, tiles, {first, smaller(kTileQueries, head.query_rows.count - first)});
+    }
+  });
+}
+
+}  // namespace
+}  // namespace mlmfast::cpu

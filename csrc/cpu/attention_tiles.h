@@ -1,0 +1,135 @@
+// What attention's two passes share: one head of one sequence, and its tiles in scratch memory.
+//
+// Scores are [keys, queries], so a vector holds one key's scores for several queries. The softmax then needs no sum
+// across lanes, its statistics are vectors, and only the queries' side is ever transposed. All arithmetic is fp32.
+#pragma once
+
+#include "dropout.h"
+#include "tasks.h"
+#include "tile_product.h"
+
+namespace mlmfast::cpu {
+namespace {
+
+constexpr int64_t kTileQueries = 64;
+constexpr int64_t kTileKeys = 128;
+
+// Rows, or positions in a sequence.
+struct Range {
+  int64_t first, count;
+};
+
+// Never leaves the side's rows, whatever the boundaries hold. The rows after the last count as one more sequence.
+inline Range rows_of(const Attention& job, const Side& side, int64_t sequence) {
+  const int64_t first = smaller(larger(side.boundaries[sequence], 0), side.rows);
+  const int64_t end = sequence < job.sequences ? smaller(side.boundaries[sequence + 1], side.rows) : side.rows;
+  return {first, larger(end - first, 0)};
+}
+
+inline int64_t key_count(const Attention& job, int64_t sequence) {
+  if (sequence == job.sequences) return 0;
+  const int64_t rows = rows_of(job, job.keys, sequence).count;
+  return job.key_counts ? smaller(larger(job.key_counts[sequence], 0), rows) : rows;
+}
+
+inline int64_t most_keys(const Attention& job) {
+  int64_t most = 0;
+  for (int64_t sequence = 0; sequence < job.sequences; ++sequence) most = larger(most, key_count(job, sequence));
+  return most;
+}
+
+// One head of one sequence.
+struct Head {
+  Head(const Attention& job, int64_t index)
+      : number(index % job.heads),
+        dims(job.head_dim),
+        query_rows(rows_of(job, job.queries, index / job.heads)),
+        key_rows(rows_of(job, job.keys, index / job.heads)),
+        keys(key_count(job, index / job.heads)),
+        window(job.window),
+        random_key(job.dropout, uint32_t(index)) {}
+
+  Row row(const Matrix& matrix, int64_t index) const { return Row(matrix, index).from(number * dims); }
+
+  // Copies rows into a tile, with zeros up to whole vectors.
+  void read_rows(const Matrix& matrix, Range rows, Tile tile) const {
+    for (int64_t offset = 0; offset < rows.count; ++offset) {
+      const Row source = row(matrix, rows.first + offset);
+      float* const target = tile.row(offset);
+      for_each_span(dims, [&](Span span) { store(target + span.column, source.load(span)); });
+    }
+  }
+
+  // The same for up to kTileQueries rows, and their transpose. Lanes past the last query hold zeros.
+  void read_queries(const Matrix& matrix, Range rows, Tile tile, Tile transpose_of_tile) const {
+    read_rows(matrix, rows, tile);
+    Row(tile.row(rows.count)).clear((whole_vectors(rows.count) - rows.count) * tile.stride);
+    transpose(tile, whole_vectors(rows.count), dims, transpose_of_tile);
+  }
+
+  void write_row(const float* source, float factor, const Matrix& matrix, int64_t index) const {
+    const Row target = row(matrix, index);
+    for_each_span(dims, [&](Span span) { target.store(span, load(source + span.column) * factor); });
+  }
+
+  void clear_rows(const Matrix& matrix, Range rows) const {
+    for (int64_t offset = 0; offset < rows.count; ++offset) row(matrix, rows.first + offset).clear(dims);
+  }
+
+  // Calls body(keys) for each tile of the keys that some of these queries see.
+  template <class Body>
+  void for_each_key_tile(Range queries, const Body& body) const {
+    const int64_t begin = window < 0 ? 0 : larger(queries.first - window, 0);
+    const int64_t end = window < 0 ? keys : smaller(queries.first + queries.count + window, keys);
+    for (int64_t first = begin; first < end; first += kTileKeys) body(Range{first, smaller(kTileKeys, end - first)});
+  }
+
+  // scores = K Q^T, with -inf outside the window.
+  void score(Tile all_keys, Range tile_keys, Tile queries_by_dim, Range queries, Tile scores) const {
+    const ProductShape shape{tile_keys.count, dims, queries.count};
+    multiply(plain(all_keys.from(tile_keys.first)), queries_by_dim, shape, scores, Into::kOverwrite);
+    if (window < 0) return;
+    const int32_t reach = int32_t(window);
+    for (int64_t key = 0; key < tile_keys.count; ++key) {
+      for (int64_t query = 0; query < queries.count; query += kLanes) {
+        const Ints distance = lane_numbers() + int32_t(queries.first + query - tile_keys.first - key);
+        float* const place = scores.row(key) + query;
+        store(place, (distance < 0 ? -distance : distance) > reach ? broadcast(-kInfinity) : load(place));
+      }
+    }
+  }
+
+  const int64_t number, dims;
+  const Range query_rows, key_rows;
+  const int64_t keys;  // The first of the key rows. The others are not attended to.
+  const int64_t window;
+  const RandomKey random_key;
+};
+
+// Hands out a thread's scratch memory. Without any, it only counts how much is needed.
+class Scratch {
+ public:
+  explicit Scratch(float* memory = nullptr) : memory_(memory) {}
+
+  Tile tile(int64_t rows, int64_t columns) {
+    const Tile result{memory_ ? memory_ + floats_ : nullptr, whole_vectors(columns)};
+    floats_ += rows * result.stride;
+    return result;
+  }
+  uint32_t* words(int64_t count) { return reinterpret_cast<uint32_t*>(tile(1, count).data); }
+  int64_t floats() const { return floats_; }
+
+ private:
+  float* memory_;
+  int64_t floats_ = 0;
+};
+
+template <class Tiles>
+int64_t scratch_floats(int64_t keys, int64_t dims) {
+  Scratch counter;
+  Tiles(counter, keys, dims);
+  return counter.floats();
+}
+
+}  // namespace
+}  // namespace mlmfast::cpu

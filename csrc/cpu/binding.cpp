@@ -1,0 +1,224 @@
+// Each kernel as a Python function of (arguments by name, instruction set, threads).
+#include "binding.h"
+
+#include <vector>
+
+#include "arguments.h"
+#include "threads.h"
+
+namespace mlmfast::cpu {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+};
+
+// Those that this processor and its operating system support, narrowest first.
+std::vector<InstructionSet> usable_instruction_sets() {
+  std::vector<InstructionSet> sets{{"baseline", &kBaseline}};
+#ifdef MLMFAST_X86
+  if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))) return sets;
+  sets.push_back({"avx2", &kAvx2});
+#ifdef MLMFAST_EMULATE_AVX512
+  const bool has_avx512 = true;
+#else
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+#endif
+  if (has_avx512) sets.push_back({"avx512", &kAvx512});
+#endif
+  return sets;
+}
+
+Shape one_row(Shape shape) { return {1, shape.width}; }
+
+CopyRows read_copy_rows(const Arguments& given) {
+  CopyRows job{};
+  job.shape = given.shape("output");
+  const int64_t source_rows = given.has("index") ? given.shape("values").rows : job.shape.rows;
+  job.values = given.matrix("values", {source_rows, job.shape.width});
+  job.index = given.indices("index", job.shape.rows, -1, source_rows, kOptional);
+  job.output = given.matrix("output", job.shape);
+  return job;
+}
+
+ColumnSum read_column_sum(const Arguments& given) {
+  const Shape shape = given.shape("values");
+  return {shape, given.matrix("values", shape), given.floats("sums", shape.width)};
+}
+
+AddRows read_add_rows(const Arguments& given) {
+  AddRows job{};
+  job.shape = given.shape("values");
+  const int64_t table_rows = given.shape("table").rows;
+  job.values = given.matrix("values", job.shape);
+  job.ids = given.indices("ids", job.shape.rows, 0, table_rows);
+  job.padding_id = given.number<int32_t>("padding_id");
+  job.table = given.matrix("table", {table_rows, job.shape.width});
+  return job;
+}
+
+Norm read_norm(const Arguments& given, Shape shape) {
+  Norm norm{};
+  norm.gain = given.matrix("gain", one_row(shape));
+  norm.shift = given.matrix("shift", one_row(shape), kOptional);
+  norm.eps = given.number<float>("eps");
+  norm.output = given.matrix("output", shape);
+  norm.normalized = given.matrix("normalized", shape, kOptional);
+  norm.inverse_deviation = given.floats("inverse_deviation", shape.rows, kOptional);
+  return norm;
+}
+
+Embeddings read_embeddings(const Arguments& given) {
+  constexpr const char* kTables[kMostTables] = {"table_0", "table_1", "table_2"};
+  constexpr const char* kIds[kMostTables] = {"ids_0", "ids_1", "ids_2"};
+  Embeddings job{};
+  job.shape = given.shape("output");
+  for (int table = 0; table < kMostTables && given.has(kTables[table]); ++table) {
+    const int64_t table_rows = given.has(kIds[table]) ? given.shape(kTables[table]).rows : job.shape.rows;
+    job.tables[table] = given.matrix(kTables[table], {table_rows, job.shape.width});
+    job.ids[table] = given.indices(kIds[table], job.shape.rows, 0, table_rows, kOptional);
+  }
+  job.norm = read_norm(given, job.shape);
+  job.dropout = given.dropout();
+  return job;
+}
+
+ResidualNorm read_residual_norm(const Arguments& given) {
+  ResidualNorm job{};
+  job.shape = given.shape("values");
+  job.values = given.matrix("values", job.shape);
+  job.bias = given.matrix("bias", one_row(job.shape), kOptional);
+  job.residual = given.matrix("residual", job.shape, kOptional);
+  job.dropout = given.dropout();
+  job.total = given.matrix("total", job.shape, kOptional);
+  job.norm = read_norm(given, job.shape);
+  return job;
+}
+
+NormBackward read_norm_backward(const Arguments& given) {
+  NormBackward job{};
+  job.shape = given.shape("normalized");
+  job.grad_output = given.matrix("grad_output", job.shape);
+  job.normalized = given.matrix("normalized", job.shape);
+  job.gain = given.matrix("gain", one_row(job.shape));
+  job.grad_kept_total = given.matrix("grad_kept_total", job.shape, kOptional);
+  job.inverse_deviation = given.floats("inverse_deviation", job.shape.rows);
+  job.dropout = given.dropout();
+  job.dropout_after = given.number<bool>("dropout_after");
+  job.grad_total = given.matrix("grad_total", job.shape);
+  job.grad_branch = given.matrix("grad_branch", job.shape, kOptional);
+  job.sums = given.floats("sums", 3 * job.shape.width);
+  return job;
+}
+
+template <bool kGated, bool kBackward>
+Gelu read_gelu(const Arguments& given) {
+  Gelu job{};
+  job.shape = given.shape(kBackward ? "grad_output" : "output");
+  const Shape of_values{job.shape.rows, kGated ? 2 * job.shape.width : job.shape.width};
+  job.values = given.matrix("values", of_values);
+  job.bias = given.matrix("bias", one_row(of_values), kOptional);
+  job.tanh = given.number<bool>("tanh");
+  job.dropout = given.dropout();
+  if (kBackward) {
+    job.grad_output = given.matrix("grad_output", job.shape);
+    job.grad_values = given.matrix("grad_values", of_values);
+    if (!kGated) job.grad_bias = given.floats("grad_bias", job.shape.width);
+  } else {
+    job.output = given.matrix("output", job.shape);
+  }
+  return job;
+}
+
+Rotate read_rotate(const Arguments& given) {
+  Rotate job{};
+  job.rows = given.shape("qkv").rows;
+  job.heads = given.number<int64_t>("heads");
+  job.head_dim = given.number<int64_t>("head_dim");
+  job.qkv = given.matrix("qkv", {job.rows, 3 * job.heads * job.head_dim});
+  job.cos = given.matrix("cos", {job.rows, job.head_dim});
+  job.sin = given.matrix("sin", {job.rows, job.head_dim});
+  job.back = given.number<bool>("back");
+  return job;
+}
+
+template <bool kBackward>
+Attention read_attention(const Arguments& given) {
+  Attention job{};
+  job.sequences = given.shape("cu_seqlens_q").width - 1;
+  if (job.sequences < 0) throw py::value_error("cu_seqlens_q needs at least one boundary");
+  job.heads = given.number<int64_t>("heads");
+  job.head_dim = given.number<int64_t>("head_dim");
+  job.queries = {given.shape("q").rows, given.integers("cu_seqlens_q", job.sequences + 1)};
+  job.keys = {given.shape("k").rows, given.integers("cu_seqlens_k", job.sequences + 1)};
+  job.key_counts = given.integers("seqused_k", job.sequences, kOptional);
+  job.window = given.has("window") ? given.number<int32_t>("window") : -1;
+  job.scale = given.number<float>("scale");
+  job.dropout = given.dropout();
+
+  const Shape of_queries{job.queries.rows, job.heads * job.head_dim}, of_keys{job.keys.rows, of_queries.width};
+  job.q = given.matrix("q", of_queries);
+  job.k = given.matrix("k", of_keys);
+  job.v = given.matrix("v", of_keys);
+  job.output = given.matrix("output", of_queries);
+  job.log_sum_exp = given.floats("log_sum_exp", job.heads * job.queries.rows);
+  if (kBackward) {
+    job.grad_output = given.matrix("grad_output", of_queries);
+    job.grad_q = given.matrix("grad_q", of_queries);
+    job.grad_k = given.matrix("grad_k", of_keys);
+    job.grad_v = given.matrix("grad_v", of_keys);
+  }
+  return job;
+}
+
+CrossEntropy read_cross_entropy(const Arguments& given) {
+  CrossEntropy job{};
+  job.shape = given.shape("logits");
+  job.classes = given.number<int64_t>("classes");
+  if (job.classes < 1 || job.classes > job.shape.width) throw py::value_error("classes must be from 1 to the width");
+  job.logits = given.matrix("logits", job.shape);
+  job.labels = given.indices("labels", job.shape.rows, -1, job.classes);
+  job.upstream = given.floats("upstream", job.shape.rows, kOptional);
+  job.smoothing = given.number<float>("smoothing");
+  job.gradient = given.number<bool>("gradient");
+  job.losses = given.floats("losses", job.shape.rows);
+  return job;
+}
+
+template <class Job>
+void define(py::module_& module, const char* name, Kernel<Job> Kernels::*kernel, Job (*read)(const Arguments&)) {
+  module.def(name, [=, sets = usable_instruction_sets()](const py::dict& fields, size_t instruction_set, int threads) {
+    const Kernels& kernels = *sets.at(instruction_set).kernels;
+    const Job job = read(Arguments(fields));
+    const py::gil_scoped_release release;
+    (kernels.*kernel)(job, threads);
+  });
+}
+
+}  // namespace
+
+void bind(py::module_ module) {
+  py::list names;
+  for (const InstructionSet& set : usable_instruction_sets()) names.append(set.name);
+  module.attr("instruction_sets") = py::tuple(names);
+  module.def("use_openmp", [](uintptr_t address) { use_openmp(reinterpret_cast<OpenMpParallel>(address)); });
+
+  define(module, "copy_rows", &Kernels::copy_rows, read_copy_rows);
+  define(module, "column_sum", &Kernels::column_sum, read_column_sum);
+  define(module, "add_rows", &Kernels::add_rows, read_add_rows);
+  define(module, "embeddings", &Kernels::embeddings, read_embeddings);
+  define(module, "residual_norm", &Kernels::residual_norm, read_residual_norm);
+  define(module, "norm_backward", &Kernels::norm_backward, read_norm_backward);
+  define(module, "bias_gelu", &Kernels::bias_gelu, read_gelu<false, false>);
+  define(module, "bias_gelu_backward", &Kernels::bias_gelu_backward, read_gelu<false, true>);
+  define(module, "gated_gelu", &Kernels::gated_gelu, read_gelu<true, false>);
+  define(module, "gated_gelu_backward", &Kernels::gated_gelu_backward, read_gelu<true, true>);
+  define(module, "rotate", &Kernels::rotate, read_rotate);
+  define(module, "attention", &Kernels::attention, read_attention<false>);
+  define(module, "attention_backward", &Kernels::attention_backward, read_attention<true>);
+  define(module, "cross_entropy", &Kernels::cross_entropy, read_cross_entropy);
+}
+
+}  // namespace mlmfast::cpu

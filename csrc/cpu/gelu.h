@@ -1,0 +1,91 @@
+// GELU with a bias, and gated GELU with its dropout, each in one pass over memory, forward and backward.
+#pragma once
+
+#include "dropout.h"
+#include "tasks.h"
+
+namespace mlmfast::cpu {
+namespace {
+
+struct Activation {
+  Floats value, derivative;
+};
+
+inline Activation gelu(Floats x, bool tanh) {
+  Floats gate, slope;  // GELU(x) / x, and the derivative of that
+  if (tanh) {          // (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x³)
+    constexpr float kSteepness = 1.5957691216057308f;
+    const Floats exponent = x * (1.0f + 0.044715f * x * x) * (-kSteepness * kLog2E);
+    gate = exponent > 100.0f ? Floats{} : 1.0f / (1.0f + exp2(exponent));
+    slope = gate * (1.0f - gate) * kSteepness * (1.0f + 0.134145f * x * x);
+  } else {  // Abramowitz and Stegun's 26.2.17 is within 7.5e-8 of the normal distribution, and shares the density.
+    slope = exp2(x * x * (-0.5f * kLog2E)) * 0.3989422804014327f;
+    const Floats t = 1.0f / (1.0f + 0.2316419f * absolute(x));
+    const Floats series = 0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
+    const Floats tail = slope * t * series;
+    gate = x > 0.0f ? 1.0f - tail : tail;
+  }
+  return {x * gate, gate + x * slope};
+}
+
+// output = GELU(values + bias)
+void bias_gelu(const Gelu& job, int threads) {
+  for_each_row(job.shape, threads, 0, [&](int64_t row, float*) {
+    const Row values(job.values, row), bias(job.bias, 0), output(job.output, row);
+    const bool tanh = job.tanh;
+    for_each_span(job.shape.width, [&](Span span) {
+      Floats x = values.load(span);
+      if (bias) x += bias.load(span);
+      output.store(span, gelu(x, tanh).value);
+    });
+  });
+}
+
+// grad_values = grad_output GELU'(values + bias), and its sum over the rows is the bias's gradient.
+void bias_gelu_backward(const Gelu& job, int threads) {
+  sum_over_rows(job.shape, 1, job.grad_bias, threads, 0, [&](int64_t row, float* partial, float*) {
+    const Row values(job.values, row), bias(job.bias, 0);
+    const Row grad_output(job.grad_output, row), grad_values(job.grad_values, row);
+    const bool tanh = job.tanh;
+    for_each_span(job.shape.width, [&](Span span) {
+      Floats x = values.load(span);
+      if (bias) x += bias.load(span);
+      const Floats gradient = grad_output.load(span) * gelu(x, tanh).derivative;
+      grad_values.store(span, gradient);
+      add_to(partial + span.column, gradient);
+    });
+  });
+}
+
+// output = dropout(GELU(x) y), where a row of the values is x and then y.
+void gated_gelu(const Gelu& job, int threads) {
+  const int64_t width = job.shape.width;
+  for_each_row(job.shape, threads, 0, [&](int64_t row, float*) {
+    const Row x(job.values, row), y = x.from(width), output(job.output, row);
+    const RowDropout drop(job.dropout, row);
+    const bool tanh = job.tanh;
+    for_each_span(width, [&](Span span) {
+      output.store(span, drop(span, gelu(x.load(span), tanh).value * y.load(span)));
+    });
+  });
+}
+
+// With g = dropout(grad_output): grad x = g y GELU'(x) and grad y = g GELU(x).
+void gated_gelu_backward(const Gelu& job, int threads) {
+  const int64_t width = job.shape.width;
+  for_each_row(job.shape, threads, 0, [&](int64_t row, float*) {
+    const Row x(job.values, row), y = x.from(width), grad_output(job.grad_output, row);
+    const Row grad_x(job.grad_values, row), grad_y = grad_x.from(width);
+    const RowDropout drop(job.dropout, row);
+    const bool tanh = job.tanh;
+    for_each_span(width, [&](Span span) {
+      const Floats upstream = drop(span, grad_output.load(span));
+      const Activation activation = gelu(x.load(span), tanh);
+      grad_x.store(span, upstream * y.load(span) * activation.derivative);
+      grad_y.store(span, upstream * activation.value);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace mlmfast::cpu

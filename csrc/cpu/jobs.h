@@ -1,0 +1,156 @@
+// The CPU kernels' arguments, and the table through which one instruction set's build is called.
+//
+// This is all that the builds share with the rest of the module, and it holds no code: the linker keeps one copy of
+// an inline function, and could keep the one with instructions that the processor lacks.
+#pragma once
+
+#include <cstdint>
+
+namespace mlmfast::cpu {
+
+// In the order of mlmfast/kernels/cpu_backend/calls.py.
+enum class Dtype { kFloat32, kBfloat16, kFloat16, kInt32 };
+
+// Rows of adjacent elements. A vector is a single row. An absent matrix has no data.
+struct Matrix {
+  char* data;
+  int64_t row_bytes;  // from one row's start to the next
+  Dtype dtype;
+};
+
+struct Dropout {
+  bool active;
+  uint64_t seed;
+  uint32_t site;
+  int32_t threshold;  // that a random word must reach for its element to survive
+  float keep_scale;
+};
+
+struct Shape {
+  int64_t rows;
+  int64_t width;
+};
+
+struct CopyRows {
+  Shape shape;  // of the output
+  Matrix values;
+  const int32_t* index;  // absent: row i comes from row i
+  Matrix output;
+};
+
+struct ColumnSum {
+  Shape shape;
+  Matrix values;
+  float* sums;
+};
+
+struct AddRows {
+  Shape shape;  // of the values
+  Matrix values;
+  const int32_t* ids;
+  int32_t padding_id;
+  Matrix table;
+};
+
+// The LayerNorm that ends a kernel, and where its results go.
+struct Norm {
+  Matrix gain, shift;
+  float eps;
+  Matrix output, normalized;
+  float* inverse_deviation;
+};
+
+constexpr int kMostTables = 3;
+
+struct Embeddings {
+  Shape shape;
+  Matrix tables[kMostTables];
+  const int32_t* ids[kMostTables];
+  Norm norm;
+  Dropout dropout;
+};
+
+struct ResidualNorm {
+  Shape shape;
+  Matrix values, bias, residual;
+  Dropout dropout;
+  Matrix total;
+  Norm norm;
+};
+
+struct NormBackward {
+  Shape shape;
+  Matrix grad_output, normalized, gain, grad_kept_total;
+  const float* inverse_deviation;
+  Dropout dropout;
+  bool dropout_after;
+  Matrix grad_total, grad_branch;
+  float* sums;  // [3, width]
+};
+
+// A forward pass writes `output`. A backward pass reads `grad_output` and writes the other gradients.
+struct Gelu {
+  Shape shape;  // of the output
+  Matrix values, bias;
+  bool tanh;
+  Dropout dropout;
+  Matrix output, grad_output, grad_values;
+  float* grad_bias;
+};
+
+struct Rotate {
+  int64_t rows, heads, head_dim;
+  Matrix qkv, cos, sin;
+  bool back;
+};
+
+// One side of attention. Sequence s has the rows from boundaries[s] to boundaries[s + 1].
+struct Side {
+  int64_t rows;
+  const int32_t* boundaries;
+};
+
+struct Attention {
+  int64_t sequences, heads, head_dim;
+  Side queries, keys;
+  const int32_t* key_counts;  // absent: all of a sequence's rows are keys
+  int64_t window;             // negative for none
+  float scale;
+  Dropout dropout;
+  Matrix q, k, v, output;
+  float* log_sum_exp;  // [heads, queries.rows], in base 2
+  Matrix grad_output, grad_q, grad_k, grad_v;
+};
+
+struct CrossEntropy {
+  Shape shape;
+  int64_t classes;
+  Matrix logits;
+  const int32_t* labels;
+  const float* upstream;
+  float smoothing;
+  bool gradient;
+  float* losses;
+};
+
+// `threads` is the most that a kernel may use. No result depends on it.
+template <class Job>
+using Kernel = void (*)(const Job& job, int threads);
+
+struct Kernels {
+  Kernel<CopyRows> copy_rows;
+  Kernel<ColumnSum> column_sum;
+  Kernel<AddRows> add_rows;
+  Kernel<Embeddings> embeddings;
+  Kernel<ResidualNorm> residual_norm;
+  Kernel<NormBackward> norm_backward;
+  Kernel<Gelu> bias_gelu, bias_gelu_backward, gated_gelu, gated_gelu_backward;
+  Kernel<Rotate> rotate;
+  Kernel<Attention> attention, attention_backward;
+  Kernel<CrossEntropy> cross_entropy;
+};
+
+// Each is kernels.cpp, built for one instruction set. Only x86-64 has the last two.
+extern const Kernels kBaseline, kAvx2, kAvx512;
+
+}  // namespace mlmfast::cpu

@@ -1,0 +1,42 @@
+"""The backend for processors: the C++ vector kernels of csrc/cpu/, on torch's own threads."""
+
+import torch
+from torch import Tensor
+
+from mlmfast.kernels.cpu_backend.layer_norm import embeddings, norm_backward, residual_norm
+from mlmfast.kernels.cpu_backend.packed_attention import attention, attention_backward
+from mlmfast.kernels.cpu_backend.pointwise import (
+    bias_gelu,
+    bias_gelu_backward,
+    gated_gelu,
+    gated_gelu_backward,
+    rotate_,
+)
+from mlmfast.kernels.cpu_backend.rows import cast_and_join, column_sum, cross_entropy_rows, gather_rows, table_gradients
+
+__all__ = [
+    "attention",
+    "attention_backward",
+    "bias_gelu",
+    "bias_gelu_backward",
+    "cast_and_join",
+    "column_sum",
+    "cross_entropy_rows",
+    "draw_seed",
+    "embeddings",
+    "gated_gelu",
+    "gated_gelu_backward",
+    "gather_rows",
+    "norm_backward",
+    "residual_norm",
+    "rotate_",
+    "table_gradients",
+]
+
+NAME = "cpu"
+CLASS_ALIGNMENT = 1
+WIDE_STREAM = True
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    return torch.randint(2**63 - 1, (1,), device=device)

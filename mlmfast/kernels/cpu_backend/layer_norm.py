@@ -1,0 +1,81 @@
+"""The launchers of csrc/cpu/layer_norm.h."""
+
+import torch
+from torch import Tensor
+
+from mlmfast.kernels.cpu_backend import calls
+from mlmfast.kernels.interface import Dropout, Norm, Normed, NormGradients, NormState
+from mlmfast.kernels.memory import empty
+from mlmfast.kernels.opaque import opaque
+
+
+def _new_results(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, keep_total: bool, save: bool) -> Normed:
+    return Normed(
+        output=empty(like, shape, dtype),
+        state=NormState(empty(like, shape, dtype), empty(like, shape[:1], torch.float32)) if save else None,
+        total=empty(like, shape, torch.float32) if keep_total else None,
+    )
+
+
+def _by_name(results: Normed) -> dict[str, Tensor | None]:
+    state = {} if results.state is None else results.state._asdict()
+    return {"output": results.output, "total": results.total} | state
+
+
+@opaque
+def embeddings(
+    tables: list[Tensor], *, ids: list[Tensor | None], norm: Norm, dropout: Dropout, dtype: torch.dtype, save: bool
+) -> Normed:
+    rows = (tables[0] if ids[0] is None else ids[0]).shape[0]
+    results = _new_results(norm.gain, (rows, norm.gain.shape[0]), dtype, keep_total=False, save=save)
+    inputs = {"gain": norm.gain, "shift": norm.shift}
+    for place, (table, table_ids) in enumerate(zip(tables, ids, strict=True)):
+        inputs |= {f"table_{place}": table, f"ids_{place}": table_ids}
+    calls.run("embeddings", inputs, _by_name(results), eps=norm.eps, dropout=dropout)
+    return results
+
+
+@opaque
+def residual_norm(
+    values: Tensor,
+    *,
+    bias: Tensor | None,
+    dropout: Dropout,
+    residual: Tensor | None,
+    norm: Norm,
+    dtype: torch.dtype,
+    keep_total: bool,
+    save: bool,
+) -> Normed:
+    results = _new_results(values, values.shape, dtype, keep_total, save)
+    inputs = {"values": values, "bias": bias, "residual": residual, "gain": norm.gain, "shift": norm.shift}
+    calls.run("residual_norm", inputs, _by_name(results), eps=norm.eps, dropout=dropout)
+    return results
+
+
+@opaque
+def norm_backward(
+    grad_output: Tensor,
+    *,
+    state: NormState,
+    gain: Tensor,
+    dropout: Dropout,
+    dropout_after: bool,
+    grad_kept_total: Tensor | None,
+    total_dtype: torch.dtype,
+    branch_dtype: torch.dtype | None,
+) -> NormGradients:
+    shape = state.normalized.shape
+    gradients = NormGradients(
+        total=empty(grad_output, shape, total_dtype),
+        branch=None if branch_dtype is None else empty(grad_output, shape, branch_dtype),
+        sums=empty(grad_output, (3, shape[1]), torch.float32),
+    )
+    calls.run(
+        "norm_backward",
+        {"grad_output": grad_output, "gain": gain, "grad_kept_total": grad_kept_total} | state._asdict(),
+        {"grad_total": gradients.total, "grad_branch": gradients.branch, "sums": gradients.sums.view(-1)},
+        dropout=dropout,
+        dropout_after=dropout_after,
+    )
+    return gradients

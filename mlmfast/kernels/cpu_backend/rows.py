@@ -1,0 +1,60 @@
+"""The launchers of csrc/cpu/rows.h and csrc/cpu/cross_entropy.h."""
+
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from mlmfast.kernels.cpu_backend import calls
+from mlmfast.kernels.memory import empty
+from mlmfast.kernels.opaque import opaque
+
+
+@opaque
+def cast_and_join(tensors: list[Tensor], *, counts: list[int], dtype: torch.dtype) -> list[Tensor]:
+    remaining, results = iter(tensors), []
+    for count in counts:
+        group = list(islice(remaining, count))
+        rows = group[0].shape[0]
+        joined = empty(group[0], (count * rows, *group[0].shape[1:]), dtype)
+        for place, tensor in enumerate(group):
+            calls.run("copy_rows", {"values": tensor}, {"output": joined.narrow(0, place * rows, rows)})
+        results.append(joined)
+    return results
+
+
+@opaque
+def gather_rows(values: Tensor, *, index: Tensor, dtype: torch.dtype) -> Tensor:
+    output = empty(values, (index.shape[0], values.shape[1]), dtype)
+    calls.run("copy_rows", {"values": values, "index": index}, {"output": output})
+    return output
+
+
+@opaque
+def column_sum(values: Tensor) -> Tensor:
+    sums = empty(values, values.shape[1:], torch.float32)
+    calls.run("column_sum", {"values": values}, {"sums": sums})
+    return sums
+
+
+@opaque
+def table_gradients(gradient: Tensor, *, ids: list[Tensor], sizes: list[int], padding_ids: list[int]) -> list[Tensor]:
+    tables = [empty(gradient, (size, gradient.shape[1]), torch.float32).zero_() for size in sizes]
+    for table, table_ids, padding_id in zip(tables, ids, padding_ids, strict=True):
+        calls.run("add_rows", {"values": gradient, "ids": table_ids}, {"table": table}, padding_id=padding_id)
+    return tables
+
+
+def cross_entropy_rows(
+    logits: Tensor, *, labels: Tensor, classes: int, smoothing: float, gradient: bool, upstream: Tensor | None
+) -> Tensor:
+    losses = empty(logits, logits.shape[:1], torch.float32)
+    calls.run(
+        "cross_entropy",
+        {"labels": labels, "upstream": upstream},
+        {"logits": logits, "losses": losses},
+        classes=classes,
+        smoothing=smoothing,
+        gradient=gradient,
+    )
+    return losses
