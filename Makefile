@@ -26,11 +26,11 @@ lint: $(VENV)/installed
 bench: $(VENV)/installed
 	$(VENV)/bin/python -m pytest benchmarks --benchmark-quiet $(ARGS)
 
-# The CPU comparison that CI prints. It never fails on a time.
+# The CPU comparison that CI prints. It never fails on a time, and leaves out compiled stock, which takes minutes.
 bench-short: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -q benchmarks/test_step.py::test_forward_and_backward --benchmark-quiet \
-		--device=cpu --rounds=2 --report=reports/short
-	$(VENV)/bin/python -m benchmarks.report reports/short.json --beside benchmarks/results/cpu.json
+		--device=cpu --rounds=2 --peers=transformers --report=reports/short
+	$(VENV)/bin/python -m benchmarks.report reports/short.json --beside-committed
 
 # Installs nothing: it uses the Python and the packages that the machine has.
 gpu-report:

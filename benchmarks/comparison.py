@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.footprint import footprint, live_tensor_bytes
 from benchmarks.timing import graphed, matrix_rate, wall_seconds
 from mlmfast.devices import autocast
 
@@ -17,6 +18,7 @@ from mlmfast.devices import autocast
 _DISAGREEMENT = 0.05
 _GRAPH_REPEATS = 10
 _ROUND_SECONDS = 0.05
+_LONG_RUN_SECONDS = 0.5  # Even allowing for the profiler's own time, such a run fills a round.
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,11 @@ class Setup:
         return autocast(self.device, self.dtype)
 
 
+def usual_shape(device: torch.device) -> tuple[int, int]:
+    """The default batch size and length."""
+    return (32, 512) if device.type == "cuda" else (8, 128)
+
+
 @dataclass
 class Contender:
     run: Callable[[], Any]
@@ -44,6 +51,18 @@ class Contender:
     tokens: int | None = None  # if not the case's
     replays: bool = False  # a graph's memory is set aside once, so its peak cannot be seen
     times_itself: bool = False  # `run` returns its seconds
+    compiles: bool = False  # on its first run, which the profiler had better not record
+
+
+@dataclass(frozen=True)
+class _WarmedUp:
+    """A contender, and what its untimed runs showed."""
+
+    contender: Contender
+    results: list[Tensor]
+    peak_bytes: int | None = None  # what it built, plus what one run needs
+    products_share: float | None = None
+    is_long: bool = False
 
 
 def compare(
@@ -65,19 +84,23 @@ def compare(
     expected = None
     for name, build in builders.items():
         try:
-            contender, results, peak = _warmed_up(build, setup.device)
-            as_graph = as_graphs and setup.device.type == "cuda"
-            timers[name] = contender.run if contender.times_itself else _timer(contender.run, setup.device, as_graph)
+            warm = _warmed_up(build, setup.device)
+            timers[name] = _timer(warm, setup.device, as_graph=as_graphs and setup.device.type == "cuda")
         except Exception as error:
             if not rows:
                 raise
             rows[name] = {"absent": f"{type(error).__name__}: {str(error).strip().splitlines()[0][:120]}"}
             continue
-        expected = expected or results
-        for result, wanted in zip(results, expected, strict=False):
+        expected = expected or warm.results
+        for result, wanted in zip(warm.results, expected, strict=False):
             difference = ((result - wanted).norm() / wanted.norm()).item()
             assert difference < _DISAGREEMENT, f"{name} disagrees with mlmfast by {difference:.3f}"
-        rows[name] = {"tokens": contender.tokens or tokens, "peak_bytes": peak, "seconds": []}
+        rows[name] = {
+            "tokens": warm.contender.tokens or tokens,
+            "peak_bytes": warm.peak_bytes,
+            "products_share": warm.products_share,
+            "seconds": [],
+        }
 
     ours, *peers = timers
 
@@ -97,25 +120,45 @@ def compare(
     benchmark.extra_info.update(title=title, contenders=rows)
 
 
-def _warmed_up(build: Callable[[], Contender], device: torch.device) -> tuple[Contender, list[Tensor], int | None]:
-    """The contender, its results, and its peak memory on a card: what it built, plus what one run needs."""
-    gc.collect()
-    on_card = device.type == "cuda"
-    before = torch.cuda.memory_allocated(device) if on_card else 0
+def _warmed_up(build: Callable[[], Contender], device: torch.device) -> _WarmedUp:
+    bytes_before = _held_bytes(device)
     contender = build()
-    results = [] if contender.results is None else [result.detach().float().cpu() for result in contender.results()]
+    results = [] if contender.results is None else [_copy(result) for result in contender.results()]
     if contender.times_itself:
-        return contender, results, None
-    contender.run()
-    if not on_card:
-        return contender, results, None
-    contender.run()
-    torch.cuda.reset_peak_memory_stats(device)
-    contender.run()
-    return contender, results, None if contender.replays else torch.cuda.max_memory_allocated(device) - before
+        return _WarmedUp(contender, results)
+    if device.type == "cuda":
+        contender.run()
+        contender.run()
+        torch.cuda.reset_peak_memory_stats(device)
+        contender.run()
+        peak = None if contender.replays else torch.cuda.max_memory_allocated(device) - bytes_before
+        return _WarmedUp(contender, results, peak)
+    if contender.compiles:
+        contender.run()
+    measured = footprint(contender.run)
+    kept_bytes = _held_bytes(device) - bytes_before - sum(result.nbytes for result in results)
+    uses_torch = measured.extra_bytes > 0  # ONNX Runtime's memory cannot be seen, for one.
+    peak = kept_bytes + measured.extra_bytes if uses_torch else None
+    return _WarmedUp(contender, results, peak, measured.products_share, measured.seconds > _LONG_RUN_SECONDS)
 
 
-def _timer(run: Callable[[], object], device: torch.device, as_graph: bool) -> Callable[[], float]:
+def _copy(result: Tensor) -> Tensor:
+    return result.detach().to("cpu", torch.float32, copy=True)
+
+
+def _held_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return live_tensor_bytes()
+    gc.collect()
+    return torch.cuda.memory_allocated(device)
+
+
+def _timer(warm: _WarmedUp, device: torch.device, as_graph: bool) -> Callable[[], float]:
+    run = warm.contender.run
+    if warm.contender.times_itself:
+        return run
+    if warm.is_long:
+        return functools.partial(wall_seconds, run, device)
     call, calls = (graphed(run, _GRAPH_REPEATS), _GRAPH_REPEATS) if as_graph else (run, 1)
     # Several calls in a row let the host run ahead of a card, as it does in training.
     repeats = max(5 if device.type == "cuda" else 1, round(_ROUND_SECONDS / wall_seconds(call, device)))

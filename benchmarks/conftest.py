@@ -3,6 +3,7 @@
 import gc
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ import pytest
 import torch
 
 from benchmarks import report
-from benchmarks.comparison import Setup
+from benchmarks.comparison import Setup, usual_shape
+from mlmfast.devices import dtype_of, training_dtype
+from mlmfast.settings import Precision
 from mlmfast.tasks.demo import paragraphs
 
 _cases: list[dict[str, Any]] = []
@@ -19,7 +22,7 @@ _cases: list[dict[str, Any]] = []
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("mlmfast benchmarks")
     group.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    group.addoption("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on a card, else float32")
+    group.addoption("--dtype", choices=["float32", "bfloat16"], help="of both sides; default: as --precision auto")
     group.addoption(
         "--model", default="base", help="BERT's tiny, base or large; a family; or a config's name or folder"
     )
@@ -35,16 +38,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture
 def setup(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[Setup]:
     option, device = request.config.option, torch.device(request.config.option.device)
-    dtype, batch, length = ("bfloat16", 32, 512) if device.type == "cuda" else ("float32", 8, 128)
+    dtype = getattr(torch, option.dtype) if option.dtype else training_dtype(Precision.AUTO, device)
+    batch, length = usual_shape(device)
     sizes = (option.batch or batch, option.length or length, option.rounds)
     torch.manual_seed(0)
-    yield Setup(device, getattr(torch, option.dtype or dtype), option.model, *sizes, option.peers)
+    yield Setup(device, dtype, option.model, *sizes, option.peers)
     if benchmark.extra_info:
         _cases.append(benchmark.extra_info)
         report.write(option.report, report.machine(device), _cases)  # After each case, in case time runs out.
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def inference_setup(request: pytest.FixtureRequest, setup: Setup) -> Setup:
+    return setup if request.config.option.dtype else replace(setup, dtype=dtype_of(Precision.AUTO, setup.device))
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
@@ -62,7 +71,8 @@ def _too_slow(config: pytest.Config) -> list[str]:
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if _cases:
-        terminalreporter.write_line(report.markdown(_cases))
+        facts = report.machine(torch.device(config.option.device))
+        terminalreporter.write_line(report.markdown(facts, _cases))
     for title in _too_slow(config):
         terminalreporter.write_line(f"FAILED --fail-under {config.option.fail_under}: {title}", red=True)
 

@@ -4,6 +4,7 @@ All start from the same weights, draw their masks with mlmfast's sampler, keep d
 """
 
 import copy
+import random
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -18,7 +19,6 @@ import mlmfast
 from benchmarks.comparison import Contender, Setup
 from benchmarks.workloads import spread_lengths
 from mlmfast.models.swap import fast_class
-from mlmfast.sampling.sampler import MaskedBatch
 from mlmfast.training.objectives import MaskedLoss
 from mlmfast.training.ranks import Ranks
 from mlmfast.training.step import GraphedStep, TrainingStep
@@ -37,6 +37,7 @@ _SIZES = {
     "base": {},
     "large": {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096},
 }
+_RAGGED_DRAWS = 1000
 Loss = Callable[[Any, Tensor, Tensor | None, Tensor, int], Tensor]
 
 
@@ -59,6 +60,8 @@ def config_of(model: str) -> Any:
 
 
 class Steps:
+    steps_in_a_run = 1
+
     def __init__(self, setup: Setup, full: bool, with_optimizer: bool = True) -> None:
         self.setup, self.full, self.with_optimizer = setup, full, with_optimizer
         config = config_of(setup.model)
@@ -68,7 +71,7 @@ class Steps:
             self.mask = torch.arange(setup.length) < torch.tensor(lengths)[:, None]
             self.ids = torch.randint(5, config.vocab_size, self.mask.shape).masked_fill(~self.mask, config.pad_token_id)
         self.sampler = mlmfast.MaskSampler(config.vocab_size, 2, [config.pad_token_id])
-        self.tokens, self.label_count = sum(lengths), int((self._sample(0).labels != -100).sum())
+        self.tokens, self.label_count = sum(lengths), int((self.sampler(self.ids, step=0).labels != -100).sum())
         filling, precision = "full" if full else "half-empty", str(setup.dtype).removeprefix("torch.")
         self.title = (
             f"{'BERT-' * (setup.model in _SIZES)}{setup.model}, {setup.batch}×{setup.length}, {filling}, {precision}"
@@ -104,11 +107,12 @@ class Steps:
         timed_loss = torch.compile(loss, dynamic=False) if compiled else loss
 
         def run() -> None:
-            self._backward(model, timed_loss, next(numbers))
-            if self.with_optimizer:
-                optimizer.step()
+            for _ in range(self.steps_in_a_run):
+                self._backward(model, timed_loss, next(numbers))
+                if self.with_optimizer:
+                    optimizer.step()
 
-        return Contender(run, lambda: self._results(model, loss))
+        return Contender(run, lambda: self._results(model, loss), compiles=compiled)
 
     def packed(self, graph: bool) -> Contender:
         model, setup = mlmfast.optimize(copy.deepcopy(self.weights)), self.setup
@@ -118,14 +122,16 @@ class Steps:
         parts = [{"input_ids": self.ids[self.mask][None], "cu_seqlens": F.pad(self.mask.sum(1).cumsum(0), (1, 0))}]
         return Contender(lambda: take(parts), lambda: self._results(model, _models_own_loss), replays=graph)
 
-    def _sample(self, step: int) -> MaskedBatch:
-        return self.sampler(self.ids, step=step)
+    def batch(self, step: int) -> tuple[Tensor, Tensor | None]:
+        """The ids and their mask. A full batch needs no mask, which lets stock's attention take its fastest kernel."""
+        return self.ids, None if self.full else self.mask
 
     def _backward(self, model: Any, loss: Loss, step: int) -> Tensor:
         model.zero_grad()
-        masked = self._sample(step)
-        with self.setup.autocast():  # A full batch needs no mask, which lets stock's attention take its fastest kernel.
-            value = loss(model, masked.input_ids, None if self.full else self.mask, masked.labels, self.label_count)
+        ids, mask = self.batch(step)
+        masked = self.sampler(ids, step=step)
+        with self.setup.autocast():
+            value = loss(model, masked.input_ids, mask, masked.labels, self.label_count)
         value.backward()
         return value
 
@@ -135,3 +141,33 @@ class Steps:
         model.train()
         norm = next(own for own in model.base_model.embeddings.modules() if isinstance(own, torch.nn.LayerNorm))
         return [value.detach(), norm.weight.grad]
+
+
+class RaggedSteps(Steps):
+    """Batches of random lengths, each padded to its longest, with a token count that no earlier step had.
+
+    A run is two steps. The second batch is as far below the mean count as the first is above it, or the reverse, so
+    every run has the same number of tokens. At 8×128, the counts come round again after some 400 steps.
+    """
+
+    steps_in_a_run = 2
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup, full=True)
+        shortest, generator = max(1, setup.length // 16), random.Random(0)
+        self.tokens = setup.batch * (shortest + setup.length)
+        self.title = self.title.replace(", full, ", ", ragged, ")
+        by_count: dict[int, list[int]] = {}
+        for _ in range(_RAGGED_DRAWS):
+            lengths = [generator.randint(shortest, setup.length) for _ in range(setup.batch)]
+            mirrored = [shortest + setup.length - length for length in lengths]
+            if sum(lengths) != sum(mirrored) and sum(lengths) not in by_count:
+                by_count |= {sum(lengths): lengths, sum(mirrored): mirrored}
+        self._batches = [self._padded_to_longest(lengths) for lengths in by_count.values()]
+
+    def batch(self, step: int) -> tuple[Tensor, Tensor | None]:
+        return self._batches[step % len(self._batches)]
+
+    def _padded_to_longest(self, lengths: list[int]) -> tuple[Tensor, Tensor]:
+        mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(self.setup.device)
+        return self.ids[:, : max(lengths)].masked_fill(~mask, self.weights.config.pad_token_id), mask

@@ -12,18 +12,16 @@ import torch
 from benchmarks.comparison import Contender, Setup, compare
 from benchmarks.machine_code import absent_card
 from benchmarks.report import STOCK
-from benchmarks.steps import FAMILIES, Steps
+from benchmarks.steps import FAMILIES, RaggedSteps, Steps
 from mlmfast.ops import backend, loss, triton_backend
 
 each_filling = pytest.mark.parametrize("full", [True, False], ids=["full", "half_empty"])
 
 
-def _peers(steps: Steps) -> dict[str, Any]:
-    peers = {
-        STOCK: steps.stock,
-        "stock, compiled": partial(steps.stock, compiled=True),
-        "stock, gathered head, compiled": partial(steps.stock, compiled=True, gathered=True),
-    }
+def _peers(steps: Steps, with_gathered_head: bool = True) -> dict[str, Any]:
+    peers = {STOCK: steps.stock, "stock, compiled": partial(steps.stock, compiled=True)}
+    if with_gathered_head:
+        peers["stock, gathered head, compiled"] = partial(steps.stock, compiled=True, gathered=True)
     return {name: build for name, build in peers.items() if re.search(steps.setup.peers, name)}
 
 
@@ -51,8 +49,15 @@ def test_each_family(benchmark: Any, setup: Setup, family: str, full: bool) -> N
 @each_filling
 def test_forward_and_backward(benchmark: Any, setup: Setup, full: bool) -> None:
     steps = Steps(setup, full, with_optimizer=False)
-    contenders = {"mlmfast": steps.drop_in, STOCK: steps.stock}
+    contenders = {"mlmfast": steps.drop_in} | _peers(steps, with_gathered_head=False)
     compare(benchmark, setup, f"Forward and backward: {steps.title}", contenders, tokens=steps.tokens, flop=steps.flop)
+
+
+def test_ragged_batches(benchmark: Any, setup: Setup) -> None:
+    """oneDNN builds a kernel for each new shape, a cost that a repeated batch hides."""
+    steps = RaggedSteps(setup)
+    contenders = {"mlmfast": steps.drop_in, STOCK: steps.stock}
+    compare(benchmark, setup, f"Two steps: {steps.title}", contenders, tokens=steps.tokens)
 
 
 def test_what_each_saving_adds(benchmark: Any, setup: Setup) -> None:
@@ -78,9 +83,8 @@ def test_cost_at_ten_times_the_tokens(benchmark: Any, setup: Setup) -> None:
 
     small = max(1, setup.batch // 2)
     sizes = {f"mlmfast, {batch}×{setup.length}": partial(build, batch) for batch in (small, 10 * small)}
-    compare(
-        benchmark, setup, f"Scaling of forward and backward: BERT-{setup.model}", sizes, tokens=small * setup.length
-    )
+    title = f"Scaling of forward and backward: BERT-{setup.model}, {setup.precision}"
+    compare(benchmark, setup, title, sizes, tokens=small * setup.length)
 
 
 def test_host_time(benchmark: Any, setup: Setup) -> None:

@@ -5,6 +5,7 @@ Every time includes tokenising. Fine-tuning also includes loading the model and 
 
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,27 +57,32 @@ def _onnx(setup: Setup, texts: list[str], batch: int) -> Any:
     return run
 
 
-def test_embed(benchmark: Any, setup: Setup, labelled_file: Path) -> None:
+def test_embed(benchmark: Any, inference_setup: Setup, labelled_file: Path) -> None:
     from sentence_transformers import SentenceTransformer
 
     _skip_without(EMBEDDER)
-    on_card = setup.device.type == "cuda"
+    setup, on_card = inference_setup, inference_setup.device.type == "cuda"
     records = labelled_records([labelled_file], TableOptions(), Task.CLASSIFY)
     texts = [text for own in records for text in (own.text, own.pair) if text][: 20_000 if on_card else 1500]
-    encoder = mlmfast.Encoder.from_pretrained(EMBEDDER, device=setup.device, dtype=setup.dtype)
-    peer = SentenceTransformer(EMBEDDER, device=str(setup.device)).to(setup.dtype)
 
     def contender(run: Any) -> Contender:
         return Contender(run, lambda: [torch.from_numpy(run())])
 
-    contenders = {"mlmfast": lambda: contender(lambda: encoder.embed(texts))}
+    def ours() -> Contender:
+        encoder = mlmfast.Encoder.from_pretrained(EMBEDDER, device=setup.device, dtype=setup.dtype)
+        return contender(partial(encoder.embed, texts))
+
+    def peer(size: int) -> Contender:
+        model = SentenceTransformer(EMBEDDER, device=str(setup.device)).to(setup.dtype)
+        return contender(partial(model.encode, texts, batch_size=size))
+
+    contenders = {"mlmfast": ours}
     for size in (128, 1024) if on_card else (32, 128):
-        contenders[f"sentence-transformers, {size} a batch"] = lambda size=size: contender(
-            lambda: peer.encode(texts, batch_size=size)
-        )
+        contenders[f"sentence-transformers, {size} a batch"] = partial(peer, size)
     for size in (8, 32):
         contenders[f"ONNX Runtime, {size} a batch"] = lambda size=size: contender(_onnx(setup, texts, size))
-    tokens = sum(map(len, peer.tokenizer(texts, truncation=True, max_length=256).input_ids))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(EMBEDDER)
+    tokens = sum(map(len, tokenizer(texts, truncation=True, max_length=256).input_ids))
     title = f"Embedding: all-MiniLM-L6-v2, {len(texts):,} sentences of {labelled_file.name}, {setup.precision}"
     compare(benchmark, setup, title, contenders, tokens=tokens)
 

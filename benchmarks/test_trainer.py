@@ -54,4 +54,4 @@ def test_trainer(benchmark: Any, setup: Setup, tmp_path: Path, full: bool) -> No
     compare(benchmark, setup, f"Trainer: {steps.title}", contenders, tokens=steps.tokens)
     rounds = zip(*(row["seconds"] for row in benchmark.extra_info["contenders"].values()), strict=True)
     kept = statistics.median(stock / ours / (bare_stock / bare_ours) for ours, stock, bare_ours, bare_stock in rounds)
-    benchmark.extra_info["title"] += f"; {kept:.0%} of the bare step's speed-up survives"
+    benchmark.extra_info["note"] = f"{kept:.0%} of the bare step's speed-up survives."

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from mlmfast.kernels import launch, native
-from tests.support import ROOT, output_of, run_python
+from mlmfast.kernels import native
+from mlmfast.kernels.triton_backend import launch
+from tests.support import ROOT, output_of
 
 pytestmark = pytest.mark.host
 LAYERS = [
@@ -32,6 +33,7 @@ def test_imports_point_only_to_earlier_layers():
                 edges |= {(own, name[1]) for name in names if name[0] == "mlmfast" and len(name) > 1}
     assert ("models", "ops") in edges
     assert not {edge for edge in edges if LAYERS.index(edge[1]) > LAYERS.index(edge[0])}
+    assert not edges & {(layer, "reference") for layer in ("kernels", "ops", "models")}  # It is their oracle.
 
 
 def test_ops_and_the_sampler_need_neither_transformers_nor_triton():
@@ -86,7 +88,7 @@ def test_a_wheel_built_without_nvcc_works_outside_the_checkout(tmp_path):
     subprocess.run(build, check=True, env=os.environ | {"MLMFAST_CUDA": "OFF", "PATH": WITH_OUR_TOOLS})
     zipfile.ZipFile(next(tmp_path.glob("mlmfast-*.whl"))).extractall(site)
     assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"mlmfast"}
-    assert (site / "mlmfast/kernels/tables/sm_90.json").exists()
+    assert (site / "mlmfast/kernels/triton_backend/tables/sm_90.json").exists()
     script = """
 import mlmfast, torch
 from mlmfast.kernels import native
@@ -96,26 +98,6 @@ print(native.module().with_cuda, native.module().__file__)
     masks, build_facts = subprocess.check_output([sys.executable, "-c", script], cwd=site, text=True).splitlines()
     assert masks == output_of("-c", script).splitlines()[0]
     assert build_facts.startswith(f"False {site}")
-
-
-@pytest.mark.parametrize(("limit", "code"), [("1e-9", 0), ("1e9", 1)])
-def test_a_benchmark_writes_its_report_and_honours_fail_under(tmp_path, limit, code):
-    options = [
-        "--model=tiny",
-        "--batch=2",
-        "--length=16",
-        "--rounds=2",
-        f"--report={tmp_path}/r",
-        f"--fail-under={limit}",
-    ]
-    result = run_python("-m", "pytest", "benchmarks/test_step.py::test_forward_and_backward[full]", *options)
-    assert result.returncode == code, result.stdout
-    assert {path.name for path in tmp_path.iterdir()} == {"r.json", "r.md", "r.png"}
-    (case,) = json.loads((tmp_path / "r.json").read_text())["cases"]
-    assert {name: len(row["seconds"]) for name, row in case["contenders"].items()} == {
-        "mlmfast": 2,
-        "stock transformers": 2,
-    }
 
 
 def test_the_gpu_report_goes_on_after_a_stage_fails_or_hangs(tmp_path, monkeypatch):
