@@ -39,8 +39,8 @@ def test_peak_memory_is_each_contenders_own():
         weight = torch.nn.Parameter(torch.zeros(weight_megabytes * MEGABYTE // 4))
 
         def run():
+            torch.empty(scratch_megabytes * MEGABYTE, dtype=torch.uint8)  # beside the last run's gradient
             weight.grad = None
-            torch.empty(scratch_megabytes * MEGABYTE, dtype=torch.uint8)
             weight.sum().backward()
 
         return Contender(run, lambda: [torch.ones(MEGABYTE)])
@@ -49,7 +49,7 @@ def test_peak_memory_is_each_contenders_own():
     contenders = {"scratch": lambda: build(8, 20), "gradient": lambda: build(4, 1)}
     compare(benchmark, SETUP, "title", contenders, tokens=1)
     peaks = {name: round(row["peak_bytes"] / MEGABYTE) for name, row in benchmark.extra_info["contenders"].items()}
-    assert peaks == {"scratch": 8 + 20, "gradient": 4 + 4}
+    assert peaks == {"scratch": 8 + 8 + 20, "gradient": 4 + 4 + 1}
 
 
 def test_memory_that_a_run_leaves_to_the_garbage_collector_counts():
