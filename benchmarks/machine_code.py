@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.step_counts import Launch, count_step
 from benchmarks.steps import config_of
-from mlmfast.kernels import launch
+from mlmfast.kernels.triton_backend import launch
 
 SHARED_MEMORY_LIMITS = {"sm_80": 166_912, "sm_86": 101_376, "sm_90": 232_448}
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d+\s+)?(\S+)(.*?);", re.MULTILINE)

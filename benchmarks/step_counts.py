@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mlmfast
-from mlmfast.kernels import launch, native
+from mlmfast.kernels import native
+from mlmfast.kernels.triton_backend import launch
 
 _NATIVE_LAUNCHES = {"sample": 2, "pack": 4, "check_layout": 1}
 _FREE_OPS = ("empty", "empty_like", "new_empty", "empty_strided", "detach", "_unsafe_view", "promote_types")

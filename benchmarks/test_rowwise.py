@@ -7,13 +7,15 @@ from typing import Any
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.comparison import Contender, Setup, compare, forward_and_backward
 from benchmarks.workloads import VOCAB_SIZE, WIDTH, workload
-from mlmfast.ops import torch_backend
-from mlmfast.ops.arguments import Dropout, Norm, draw_seed
+from mlmfast.kernels.interface import Dropout, Norm
+from mlmfast.ops import differentiable
 from mlmfast.ops.backend import select_backend
+from mlmfast.reference import rowwise
 
 # The least that each must read and write, in bytes for each token, with bf16 activations.
 BYTES_PER_TOKEN = {
@@ -48,7 +50,8 @@ def test_beside_a_copy(benchmark: Any, setup: Setup, kernel: str) -> None:
 
 @pytest.mark.parametrize("op", ["residual_norm", "bias_gelu", "embeddings"])
 def test_beside_torch(benchmark: Any, setup: Setup, op: str) -> None:
-    tokens, seed, sizes = setup.batch * setup.length, draw_seed(setup.device), (VOCAB_SIZE, 2, 512)
+    kernels = select_backend(setup.device, setup.dtype)
+    tokens, seed, sizes = setup.batch * setup.length, kernels.draw_seed(setup.device), (VOCAB_SIZE, 2, 512)
     normal = partial(torch.randn, device=setup.device, dtype=setup.dtype)
     ids = [torch.randint(size, (tokens,), device=setup.device, dtype=torch.int32) for size in sizes]
     inputs = {
@@ -58,23 +61,29 @@ def test_beside_torch(benchmark: Any, setup: Setup, op: str) -> None:
     }[op]
     upstream = normal(tokens, 4 * WIDTH if op == "bias_gelu" else WIDTH)
 
-    def apply(backend: Any, rate: float, *x: Tensor) -> Tensor:
+    def ours(rate: float, *x: Tensor) -> Tensor:
         if op == "bias_gelu":
-            return backend.bias_gelu(*x, False)
+            return differentiable.bias_gelu(kernels, x[0], x[1], False)
         norm, dropout = Norm(x[-2], x[-1], 1e-12), Dropout(seed if rate else None, 0, rate)
         if op == "residual_norm":
-            return backend.residual_norm(x[0], x[1], norm, dropout)
-        return backend.embeddings(list(x[:3]), ids, [None] * 3, norm, dropout, setup.dtype).to(setup.dtype)
+            return differentiable.residual_norm(kernels, x[0], norm, dropout=dropout, residual=x[1])
+        return differentiable.embeddings(kernels, list(x[:3]), ids, [None] * 3, norm, dropout, setup.dtype)
 
-    def build(backend: Any, wrap: Callable[[Any], Any] = lambda function: function) -> Contender:
-        timed = forward_and_backward(wrap(lambda *x: apply(backend, 0.1, *x)), *inputs, upstream=upstream)
-        return replace(
-            timed, results=forward_and_backward(partial(apply, backend, 0.0), *inputs, upstream=upstream).run
-        )
+    def plain(rate: float, *x: Tensor) -> Tensor:
+        """torch's ops under autograd, which a compiler can fuse. The torch backend's launchers are opaque to it."""
+        if op == "bias_gelu":
+            return rowwise.bias_gelu(x[0], x[1])
+        if op == "residual_norm":
+            return rowwise.residual_norm(F.dropout(x[0], rate), None, x[1], x[2], x[3], 1e-12)
+        return F.dropout(rowwise.embeddings(list(x[:3]), ids, [None] * 3, x[3], x[4], 1e-12), rate).to(setup.dtype)
+
+    def build(apply: Callable[..., Tensor], wrap: Callable[[Any], Any] = lambda function: function) -> Contender:
+        timed = forward_and_backward(wrap(lambda *x: apply(0.1, *x)), *inputs, upstream=upstream)
+        return replace(timed, results=forward_and_backward(partial(apply, 0.0), *inputs, upstream=upstream).run)
 
     contenders = {
-        "mlmfast": partial(build, select_backend(setup.device, setup.dtype)),
-        "eager": partial(build, torch_backend),
-        "compiled": partial(build, torch_backend, torch.compile),
+        "mlmfast": partial(build, ours),
+        "eager": partial(build, plain),
+        "compiled": partial(build, plain, torch.compile),
     }
     compare(benchmark, setup, f"Forward and backward: {op}", contenders, tokens=tokens, as_graphs=True)

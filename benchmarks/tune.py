@@ -1,4 +1,4 @@
-"""Searches launch settings on a card, and rewrites that card's table in mlmfast/kernels/tables.
+"""Searches launch settings on a card, and rewrites that card's table in mlmfast/kernels/triton_backend/tables.
 
     python -m benchmarks.tune [--only REGEX] [--rankings FILE]
 
@@ -22,8 +22,8 @@ from benchmarks import machine_code
 from benchmarks.step_counts import recorded_launches
 from benchmarks.timing import device_seconds
 from benchmarks.workloads import Workload, workload
-from mlmfast.kernels import launch
-from mlmfast.kernels.launch import Settings
+from mlmfast.kernels.triton_backend import launch
+from mlmfast.kernels.triton_backend.launch import Settings
 
 Timer = Callable[[Workload, torch.device], float]
 Ranking = list[tuple[float, Settings]]

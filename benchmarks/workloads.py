@@ -7,10 +7,8 @@ from itertools import accumulate
 import torch
 import transformers
 
-from mlmfast.kernels import embeddings, gated_gelu, gelu, layer_norm, rotary, rows
-from mlmfast.kernels.attention_backward import attention_backward
-from mlmfast.kernels.attention_forward import attention_forward
-from mlmfast.kernels.cross_entropy import cross_entropy_rows
+from mlmfast.kernels import triton_backend as kernels
+from mlmfast.kernels.interface import NO_DROPOUT, Dropout, Heads, Norm, NormState, Rotation, Sequences
 
 WIDTH, HEADS, VOCAB_SIZE = 768, 12, 30522
 Workload = Callable[[], object]
@@ -27,44 +25,70 @@ def workload(entry: str, device: torch.device, tokens: int = 16384) -> Workload:
     normal = partial(torch.randn, device=device, dtype=torch.bfloat16)
     below = partial(torch.randint, device=device, dtype=torch.int32)
     hidden, other, vector = normal(tokens, WIDTH), normal(tokens, WIDTH), normal(4 * WIDTH).float()
-    gain, dropout, labelled = (
-        vector[:WIDTH],
-        (torch.ones(1, dtype=torch.int64, device=device), 1, 0.1),
-        tokens * 3 // 20,
+    gain, labelled = vector[:WIDTH], tokens * 3 // 20
+    norm, dropout = Norm(gain, gain, 1e-12), _dropout(device)
+    norm_backward = partial(
+        kernels.norm_backward,
+        hidden,
+        state=NormState(other, normal(tokens).float()),
+        gain=gain,
+        dropout_after=False,
+        branch_dtype=hidden.dtype,
     )
     sizes = [VOCAB_SIZE, 2, 512]
     ids = [below(size, (tokens,)) for size in sizes]
     match entry:
         case "embeddings":
             tables = [normal(size, WIDTH).float() for size in sizes]
-            return partial(embeddings.embeddings, tables, ids, gain, gain, 1e-12, *dropout, torch.bfloat16, True)
+            return partial(
+                kernels.embeddings, tables, ids=ids, norm=norm, dropout=dropout, dtype=hidden.dtype, save=True
+            )
         case "table_gradients":
-            return partial(embeddings.table_gradients, hidden, ids, sizes, [-1] * 3)
+            return partial(kernels.table_gradients, hidden, ids=ids, sizes=sizes, padding_ids=[-1] * 3)
         case "residual_norm":
-            return partial(layer_norm.residual_norm, hidden, gain, other, gain, gain, 1e-12, *dropout, True)
+            return partial(
+                kernels.residual_norm,
+                hidden,
+                bias=gain,
+                dropout=dropout,
+                residual=other,
+                norm=norm,
+                dtype=hidden.dtype,
+                keep_total=False,
+                save=True,
+            )
         case "norm_backward":
-            return partial(layer_norm.norm_backward, hidden, False, other, normal(tokens).float(), gain, *dropout)
+            return partial(norm_backward, dropout=dropout, grad_kept_total=None, total_dtype=hidden.dtype)
         case "bias_gelu":
-            return partial(gelu.bias_gelu, normal(tokens, 4 * WIDTH), vector, False)
+            return partial(kernels.bias_gelu, normal(tokens, 4 * WIDTH), bias=vector, tanh=False)
         case "bias_gelu_backward":
-            return partial(gelu.bias_gelu_backward, normal(tokens, 4 * WIDTH), normal(tokens, 4 * WIDTH), vector, False)
+            upstream, values = normal(tokens, 4 * WIDTH), normal(tokens, 4 * WIDTH)
+            return partial(kernels.bias_gelu_backward, upstream, values=values, bias=vector, tanh=False)
         case "pre_norm_backward":
-            saved = (other, normal(tokens).float(), gain)
-            return partial(layer_norm.pre_norm_backward, hidden, other.float(), True, *saved, None, 0, 0.0)
+            return partial(norm_backward, dropout=NO_DROPOUT, grad_kept_total=other.float(), total_dtype=torch.float32)
         case "gated_gelu":
-            return partial(gated_gelu.gated_gelu, normal(tokens, 3 * WIDTH), False, None, 0, 0.0)
+            return partial(kernels.gated_gelu, normal(tokens, 3 * WIDTH), tanh=False, dropout=NO_DROPOUT)
         case "gated_gelu_backward":
             upstream, values = normal(tokens, 3 * WIDTH // 2), normal(tokens, 3 * WIDTH)
-            return partial(gated_gelu.gated_gelu_backward, upstream, values, False, None, 0, 0.0)
+            return partial(kernels.gated_gelu_backward, upstream, values=values, tanh=False, dropout=NO_DROPOUT)
         case "rotary":
             table = normal(tokens, 64).float().cos()
-            return partial(rotary.rotate_, normal(tokens, 3, HEADS, 64), table, table, False)
+            return partial(kernels.rotate_, normal(tokens, 3, HEADS, 64), rotation=Rotation(table, table), back=False)
         case "gather_rows":
-            return partial(rows.gather_rows, hidden, torch.randperm(tokens, device=device).int(), torch.float32)
+            index = torch.randperm(tokens, device=device).int()
+            return partial(kernels.gather_rows, hidden, index=index, dtype=torch.float32)
         case "column_sum":
-            return partial(rows.column_sum, normal(tokens, 3 * WIDTH))
+            return partial(kernels.column_sum, normal(tokens, 3 * WIDTH))
         case "cross_entropy":
-            return partial(cross_entropy_rows, normal(labelled, 30528), ids[0][:labelled], VOCAB_SIZE, 0.0, True)
+            return partial(
+                kernels.cross_entropy_rows,
+                normal(labelled, 30528),
+                labels=ids[0][:labelled],
+                classes=VOCAB_SIZE,
+                smoothing=0.0,
+                gradient=True,
+                upstream=None,
+            )
     raise ValueError(f"no workload for the table entry {entry!r}")
 
 
@@ -76,12 +100,21 @@ def _attention(entry: str, device: torch.device, tokens: int) -> Workload:
     cu_seqlens = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
     head_dim, dtype = 128 if case == "wide" else 64, torch.float32 if case == "fp32" else torch.bfloat16
     q, k, v = torch.randn(sum(lengths), 3, WIDTH // head_dim, head_dim, device=device, dtype=dtype).unbind(1)
-    dropout = (None, 1, 0.0) if kind == ["plain"] else (torch.ones(1, dtype=torch.int64, device=device), 1, 0.1)
-    arguments = (q, k, v, cu_seqlens, cu_seqlens, cu_seqlens.diff(), longest, longest, None, head_dim**-0.5, *dropout)
+    heads, sequences = Heads(q, k, v), Sequences(cu_seqlens, cu_seqlens, cu_seqlens.diff(), longest, longest)
+    options = {
+        "sequences": sequences,
+        "scale": head_dim**-0.5,
+        "dropout": NO_DROPOUT if kind == ["plain"] else _dropout(device),
+    }
     if kernel == "attention_forward":
-        return partial(attention_forward, *arguments)
-    output, log_sum_exp = attention_forward(*arguments)
-    return partial(attention_backward, torch.randn_like(output), True, output, log_sum_exp, *arguments)
+        return partial(kernels.attention, heads, **options)
+    attended = kernels.attention(heads, **options)
+    upstream = torch.randn_like(attended.output)
+    return partial(kernels.attention_backward, upstream, heads=heads, attended=attended, joined=True, **options)
+
+
+def _dropout(device: torch.device) -> Dropout:
+    return Dropout(torch.ones(1, dtype=torch.int64, device=device), 1, 0.1)
 
 
 def numbered_tokenizer(size: int = VOCAB_SIZE) -> transformers.BertTokenizer:

@@ -45,7 +45,8 @@ def triton_backend(monkeypatch):
 @pytest.fixture
 def launched(monkeypatch):
     """Counts the Triton kernels and native jobs that run, by name."""
-    from mlmfast.kernels import launch, native
+    from mlmfast.kernels import native
+    from mlmfast.kernels.triton_backend import launch
 
     counts, run_kernel, run_job = Counter(), launch.run, native.run
 

@@ -112,11 +112,12 @@ def test_bad_input(change, error, message):
 
 @pytest.mark.parametrize("boundaries", [[0, 90, 20], [-50, 7, 10**9], [15, 3, -1]])
 def test_kernels_stay_in_bounds_until_a_bad_boundary_is_reported(boundaries):
-    from mlmfast.ops import triton_backend
-    from mlmfast.ops.arguments import Dropout, Sequences
+    from mlmfast.kernels import triton_backend
+    from mlmfast.kernels.interface import Dropout, Heads, Sequences
+    from mlmfast.ops import differentiable
     from tests.guards import GuardBands
 
     with GuardBands() as bands:
         sequences = Sequences(integers(boundaries), integers(boundaries), integers([99, -4]), 20, 20)
-        triton_backend.attention(*inputs(20), sequences, 1.0, Dropout()).sum().backward()
+        differentiable.attention(triton_backend, Heads(*inputs(20)), sequences, 1.0, Dropout()).sum().backward()
     bands.assert_untouched()

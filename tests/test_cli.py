@@ -18,11 +18,11 @@ def test_check_proves_every_kernel_in_every_precision():
 
 @pytest.mark.host
 def test_check_fails_when_a_kernel_is_wrong_or_raises(monkeypatch):
-    from mlmfast.kernels import gelu
+    from mlmfast.kernels import triton_backend
     from mlmfast.tasks.proofs import Prover
 
-    right = gelu.bias_gelu
-    monkeypatch.setattr(gelu, "bias_gelu", lambda *args: right(*args) * 1.03)
+    right = triton_backend.bias_gelu
+    monkeypatch.setattr(triton_backend, "bias_gelu", lambda *args, **kwargs: right(*args, **kwargs) * 1.03)
     monkeypatch.setattr(Prover, "attention", lambda *args, **kwargs: 1 / 0)
     result = CliRunner().invoke(app, ["check"])
     failed = {line[:24].strip() for line in result.stdout.splitlines() if "FAILED" in line}

@@ -6,7 +6,8 @@ import pytest
 import torch
 from scipy import stats
 
-from mlmfast.ops.torch_dropout import drop
+from mlmfast.kernels.interface import Dropout
+from mlmfast.kernels.torch_backend.dropout import drop
 from mlmfast.reference.dropout import attention_keep_mask, hidden_keep_mask
 
 pytestmark = pytest.mark.host
@@ -22,9 +23,8 @@ def hidden_mask(seed=1, site=0, rate=0.1):
     return hidden_keep_mask(seed, site, rate, SIZE, SIZE)
 
 
-def torch_backends_mask(seed=1, rate=0.1):
-    torch.manual_seed(seed)
-    return drop(torch.ones(SIZE, SIZE), rate) != 0
+def torch_backends_mask(seed=1, site=0, rate=0.1):
+    return drop(torch.ones(SIZE, SIZE), Dropout(torch.tensor([seed]), site, rate)) != 0
 
 
 each_kind = pytest.mark.parametrize("draw", [attention_mask, hidden_mask, torch_backends_mask])
@@ -84,7 +84,7 @@ def test_hidden_masks_of_neighbouring_steps_and_layers_are_independent(what):
 
 
 def test_the_torch_backend_scales_what_survives_and_draws_anew_for_each_head():
-    dropped = drop(torch.ones(4, SIZE, SIZE), 0.2)
+    dropped = drop(torch.ones(4, SIZE, SIZE), Dropout(torch.tensor([0]), 0, 0.2))
     assert dropped.unique().tolist() == [0, 1.25]
     assert_independent(list(dropped != 0), 0.2)
 

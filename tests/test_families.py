@@ -164,7 +164,7 @@ def test_each_dropout_has_stocks_rate(monkeypatch, kind, changes, rates):
 
 
 @pytest.mark.parametrize("frozen", ["embeddings", "norm", "Wqkv"])
-def test_frozen_parts_of_modernbert(triton_backend, frozen):
+def test_frozen_parts_of_modernbert(backend, frozen):
     stock = tiny_stock(ModernBertForMaskedLM, num_hidden_layers=2)
     for name, parameter in stock.named_parameters():
         parameter.requires_grad_(frozen not in name)

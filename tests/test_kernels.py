@@ -5,8 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlmfast.kernels import launch
-from mlmfast.kernels.cross_entropy import cross_entropy_rows
+from mlmfast.kernels.triton_backend import cross_entropy_rows, launch
 from mlmfast.ops import loss
 from mlmfast.tasks.proofs import Prover
 from tests.guards import guarded
@@ -101,7 +100,9 @@ def test_cross_entropy_predicts_the_first_maximum_and_never_the_padding(dtype):
     for row, columns in enumerate([[0], [classes - 1], [5, 39_000], [20_000, 20_001]]):
         logits[row, columns] = -0.5
     labels, predictions = (torch.zeros(4, dtype=torch.int32, device=DEVICE) for _ in range(2))
-    cross_entropy_rows(logits, labels, classes, 0.0, True, predictions=predictions)
+    cross_entropy_rows(
+        logits, labels=labels, classes=classes, smoothing=0.0, gradient=True, upstream=None, predictions=predictions
+    )
     assert predictions.tolist() == [0, classes - 1, 5, 20_000]
     assert not logits[:, classes:].any()
 

@@ -53,7 +53,7 @@ def test_the_tuner_writes_the_candidate_that_a_substitute_timer_favours(tmp_path
     script = f"""
 import pathlib, torch
 from benchmarks.tune import tune
-from mlmfast.kernels import launch
+from mlmfast.kernels.triton_backend import launch
 
 def timer(call, device):
     call()
@@ -63,7 +63,7 @@ def timer(call, device):
 tune(torch.device("meta"), "table_gradients", pathlib.Path({str(tmp_path / "table.json")!r}), timer)
 """
     assert "table_gradients: 0.0 us" in output_of("-c", script)
-    from mlmfast.kernels import launch
+    from mlmfast.kernels.triton_backend import launch
 
     tuned = {"table_gradients": {"CHUNK": 64, "COLUMNS": 64, "num_warps": 4}}
     assert json.loads((tmp_path / "table.json").read_text()) == launch.table("sm_90") | tuned

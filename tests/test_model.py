@@ -232,7 +232,7 @@ def test_dropout_is_set_by_the_seed_and_its_gradient_is_that_of_its_loss(backend
     assert (losses[0] - losses[1]) / (2 * size) == pytest.approx(slope, rel=5e-3)
 
 
-def test_the_fused_layer_drops_what_its_separate_kernels_drop(triton_backend, launched):
+def test_the_fused_layer_drops_what_its_separate_kernels_drop(backend, launched):
     class Linear(torch.nn.Linear):
         pass
 
@@ -313,5 +313,5 @@ def test_malformed_arguments(name, spoil, error, message):
 
 def test_an_unknown_backend(monkeypatch):
     monkeypatch.setenv("MLMFAST_BACKEND", "cuda")
-    with pytest.raises(ValueError, match="MLMFAST_BACKEND is 'cuda', but must be 'triton' or 'torch'"):
+    with pytest.raises(ValueError, match="MLMFAST_BACKEND is 'cuda', but must be 'triton', 'cpu' or 'torch'"):
         with_ours(tiny_stock())[1](**ragged_batch())

@@ -5,8 +5,8 @@ import torch
 
 from benchmarks.step_counts import count_step, recorded_launches
 from mlmfast import ops
-from mlmfast.kernels import attention_tiles, gelu, layer_norm, rows
-from mlmfast.kernels.cross_entropy import cross_entropy_rows
+from mlmfast.kernels.interface import NO_DROPOUT, Norm, NormState
+from mlmfast.kernels.triton_backend import attention_tiles, cross_entropy_rows, gelu, layer_norm, rows
 from mlmfast.ops import loss
 from mlmfast.reference.attention import attention as reference_attention
 from mlmfast.reference.loss import masked_linear_cross_entropy as reference_loss
@@ -38,7 +38,7 @@ def test_rows_that_lie_past_two_to_the_31_elements_are_reached():
     width = 2**12
     matrix = torch.empty(2**19 + 2048, width, dtype=torch.float16, device=DEVICE)
     matrix[-1] = expected = torch.randn(width, device=DEVICE).half()
-    assert torch.equal(rows.gather_rows(matrix, integers([len(matrix) - 1]), torch.float16)[0], expected)
+    assert torch.equal(rows.gather_rows(matrix, index=integers([len(matrix) - 1]), dtype=torch.float16)[0], expected)
 
     far_apart = matrix.view(-1).as_strided((514, 1, 16), (2**22 - 16, 16, 1))
     assert far_apart.stride(0) * 513 > 2**31
@@ -110,11 +110,35 @@ def test_8600_rows_of_250002_words(chunk_bytes, monkeypatch):
 @pytest.mark.parametrize(
     "kernel",
     [
-        lambda x, vector: gelu.bias_gelu(x, vector, False),
-        lambda x, vector: gelu.bias_gelu_backward(x, x, vector, False)[0],
-        lambda x, vector: layer_norm.residual_norm(x, vector, x, vector, vector, 1e-5, None, 0, 0.0, False)[0],
-        lambda x, vector: layer_norm.norm_backward(x, False, x, x[:, 0].float(), vector, None, 0, 0.0)[1],
-        lambda x, vector: cross_entropy_rows(x, torch.ones(len(x), dtype=torch.int32, device=DEVICE), 4096, 0.0, False),
+        lambda x, vector: gelu.bias_gelu(x, bias=vector, tanh=False),
+        lambda x, vector: gelu.bias_gelu_backward(x, values=x, bias=vector, tanh=False).values,
+        lambda x, vector: (
+            layer_norm.residual_norm(
+                x,
+                bias=vector,
+                dropout=NO_DROPOUT,
+                residual=x,
+                norm=Norm(vector, vector, 1e-5),
+                dtype=x.dtype,
+                keep_total=False,
+                save=False,
+            ).output
+        ),
+        lambda x, vector: (
+            layer_norm.norm_backward(
+                x,
+                state=NormState(x, x[:, 0].float()),
+                gain=vector,
+                dropout=NO_DROPOUT,
+                dropout_after=False,
+                grad_kept_total=None,
+                total_dtype=x.dtype,
+                branch_dtype=None,
+            ).total
+        ),
+        lambda x, vector: cross_entropy_rows(
+            x, labels=integers([1] * len(x)), classes=4096, smoothing=0.0, gradient=False, upstream=None
+        ),
     ],
 )
 def test_the_last_rows_of_two_to_the_31_elements_equal_those_rows_alone(kernel):

@@ -18,7 +18,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 
-from mlmfast.kernels import launch, native
+from mlmfast.kernels import native
+from mlmfast.kernels.triton_backend import launch
 from mlmfast.reference.tolerance import gradient_shares, output_share
 from tests.support import gradients, loss_after_backward, ragged_batch, tiny_stock, with_ours
 from tests.test_trainer import masked_rows, train

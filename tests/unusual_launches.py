@@ -12,10 +12,8 @@ import mlmfast
 from benchmarks.machine_code import absent_card, read_all, tables_of
 from benchmarks.step_counts import recorded_launches
 from benchmarks.workloads import workload
-from mlmfast.kernels import launch
-from mlmfast.kernels.cross_entropy import cross_entropy_rows
-from mlmfast.kernels.gated_gelu import gated_gelu
-from mlmfast.kernels.rows import gather_rows
+from mlmfast.kernels.interface import Dropout
+from mlmfast.kernels.triton_backend import cross_entropy_rows, gated_gelu, gather_rows, launch
 
 
 def attention(dtype, head_dim, longest, **options):
@@ -40,7 +38,15 @@ def launch_unusual_things():
         0
     ].sum().backward()
     logits, labels = torch.empty(3, 250_048, dtype=torch.float16), torch.empty(3, dtype=torch.int32)
-    cross_entropy_rows(logits, labels, 250_002, 0.1, True, upstream=torch.empty(3), predictions=labels)
+    cross_entropy_rows(
+        logits,
+        labels=labels,
+        classes=250_002,
+        smoothing=0.1,
+        gradient=True,
+        upstream=torch.empty(3),
+        predictions=labels,
+    )
 
 
 def print_cost_of_dropout():
@@ -69,9 +75,9 @@ def compare_launches():
             (1, 16, 17, 19, 21, 32, 48), (0, 1), (torch.bfloat16, torch.float32)
         ):
             values = torch.empty(1 + rows * 32, dtype=dtype)[start:][: rows * 32].view(rows, 32)
-            gather_rows(values, torch.zeros(rows, dtype=torch.int32), dtype)
+            gather_rows(values, index=torch.zeros(rows, dtype=torch.int32), dtype=dtype)
             for rate in (0.0, 0.1, 0.75) * (start == 0):
-                gated_gelu(values, False, seed if rate else None, 2, rate)
+                gated_gelu(values, tanh=False, dropout=Dropout(seed if rate else None, 2, rate))
     print(json.dumps([len(received) // 2, len({own[4] for own in received})]))
 
 

@@ -1,1 +1,1 @@
-"""Triton kernels with their launchers, and the native module with its wrappers. Private."""
+"""The kernel interface with its backends, and the native module with its wrappers. Private."""

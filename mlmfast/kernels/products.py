@@ -59,20 +59,3 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda:
         return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     return total.addmm_(left.to(total.dtype), right.to(total.dtype))
-
-
-@opaque
-def cast_and_join(tensors: list[Tensor], counts: list[int], dtype: torch.dtype) -> list[Tensor]:
-    """Copies in `dtype`, by one launch. Each result joins the next `count` tensors, of one shape, along their rows."""
-    results: list[Tensor] = []
-    targets: list[Tensor] = []
-    for count in counts:
-        first = tensors[len(targets)]
-        if count == 1:
-            results.append(torch.empty_like(first, dtype=dtype, memory_format=torch.contiguous_format))
-            targets.append(results[-1])
-        else:
-            results.append(first.new_empty((count * first.shape[0], *first.shape[1:]), dtype=dtype))
-            targets += results[-1].chunk(count)
-    torch._foreach_copy_(targets, tensors)
-    return results

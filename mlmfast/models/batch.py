@@ -1,7 +1,6 @@
 """From the arguments of one model call to a checked, packed batch. This is the call's only host read."""
 
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +15,13 @@ from mlmfast.checks import (
     check_rate,
     check_tensor,
 )
+from mlmfast.kernels.interface import Dropout, Kernels, Sequences
 from mlmfast.kernels.packing import Limits, Packed, Summary, as_mask, pack
 from mlmfast.models.family import Pooling
 from mlmfast.models.stock_path import PADDING_IS_POOLED, log_path, unwrapped
-from mlmfast.ops.arguments import Dropout, RowMap, Sequences, draw_seed
+from mlmfast.ops import differentiable
+from mlmfast.ops.arguments import RowMap
 from mlmfast.ops.backend import select_backend
-from mlmfast.reference.rowwise import gather_rows
 
 Call = dict[str, Any]  # a forward's arguments, by name
 
@@ -38,7 +38,7 @@ class Reads(NamedTuple):
 
 @dataclass
 class Batch:
-    backend: ModuleType
+    backend: Kernels
     shape: tuple[int, int]  # of the caller's tensors
     packed: Packed
     summary: Summary | None  # None where nothing was read
@@ -66,12 +66,12 @@ class Batch:
     def pack(self, values: Tensor) -> Tensor:
         """[batch, length, width] to [rows, width]."""
         rows = RowMap(self.packed.entry_of_row, self.packed.row_of_entry)
-        return self.backend.gather(values.flatten(0, 1), rows, values.dtype)
+        return differentiable.gather(self.backend, values.flatten(0, 1), rows, values.dtype)
 
     def unpack(self, hidden: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """[rows, width] to [batch, length, width], with zeros at padding."""
         rows = RowMap(self.packed.row_of_entry, self.packed.entry_of_row)
-        return self.backend.gather(hidden, rows, dtype or hidden.dtype).unflatten(0, self.shape)
+        return differentiable.gather(self.backend, hidden, rows, dtype or hidden.dtype).unflatten(0, self.shape)
 
     def first_entries(self) -> Tensor:
         if self.pooled_entries is not None:
@@ -81,7 +81,9 @@ class Batch:
     def rows_at(self, hidden: Tensor, entries: Tensor, selected_only: bool) -> Tensor:
         """The rows that came from these entries of the caller's batch. Padding, and an entry of -1, give zeros."""
         rows = torch.where(entries < 0, -1, self.packed.row_of_entry[entries])
-        return gather_rows(hidden, torch.where(rows < 0, -1, self.packed.slot_of_row[rows]) if selected_only else rows)
+        if selected_only:
+            rows = torch.where(rows < 0, -1, self.packed.slot_of_row[rows])
+        return torch.where(rows[:, None] >= 0, hidden.index_select(0, rows.clamp(min=0)), 0)
 
     def mean_rows(self, hidden: Tensor) -> Tensor:
         """Each sequence's mean, summed in fp32."""
@@ -162,9 +164,7 @@ def prepare(base: Any, call: Call, reads: Reads = Reads()) -> Batch | str:  # no
         if summary.displaced and family.pre_norm and any(own.window is not None for own in _layer_parts(base)):
             return "attention_mask has holes, and packing would change the distances within its window"
     backend = select_backend(device, parts.norm.weight.dtype)
-    drops = backend.NAME == "triton" and (
-        parts.dropout_rate or any(any(own.dropout_rates) for own in _layer_parts(base))
-    )
+    drops = parts.dropout_rate or any(any(layer.dropout_rates) for layer in _layer_parts(base))
     log_path("packed path on the %s backend: %d rows from %d×%d", backend.NAME, len(packed.packed_ids), *shape)
     return Batch(
         backend=backend,
@@ -177,7 +177,7 @@ def prepare(base: Any, call: Call, reads: Reads = Reads()) -> Batch | str:  # no
         every_row=Sequences(packed.cu_seqlens, packed.cu_seqlens, packed.key_counts, longest, longest),
         selected_rows=Sequences(packed.cu_selected, packed.cu_seqlens, packed.key_counts, most_selected, longest),
         # One seed for the call, drawn outside the layers, so that a checkpointed layer meets the same one again.
-        seed=draw_seed(device) if drops else None,
+        seed=backend.draw_seed(device) if drops else None,
     )
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from mlmfast.models.batch import Batch
 from mlmfast.models.stock_path import is_plain
 from mlmfast.models.submodules import norm_of
+from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype, compute_dtype
 
 
@@ -24,10 +25,11 @@ def forward(self: Any, *args: Any, packed_batch: Batch | None = None, **kwargs: 
     for table in tables:
         if table.shape[1:] != norm.gain.shape:
             raise ValueError(f"an embedding table has shape {list(table.shape)}, but the width is {len(norm.gain)}")
-    dtype = compute_dtype(norm.gain.device, norm.gain.dtype)
+    dtype = norm.gain.dtype if batch.backend.WIDE_STREAM else compute_dtype(norm.gain.device, norm.gain.dtype)
     if self._family.pre_norm and autocast_dtype(norm.gain.device) is not None:  # This starts the residual stream.
         dtype = torch.promote_types(dtype, torch.float32)
-    return batch.backend.embeddings(tables, ids, padding_ids, norm, batch.dropout(0, parts.dropout_rate), dtype)
+    dropout = batch.dropout(0, parts.dropout_rate)
+    return differentiable.embeddings(batch.backend, tables, ids, padding_ids, norm, dropout, dtype)
 
 
 def _lookup(module: Any, ids: Tensor) -> tuple[Tensor, Tensor | None, int | None]:

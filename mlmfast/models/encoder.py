@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils.output_capturing import capture_outputs
 
+from mlmfast.kernels.interface import Rotation
 from mlmfast.models.batch import Batch, Call, prepare
 from mlmfast.models.family import Pooling
 from mlmfast.models.stock_path import PADDING_IS_POOLED, encoder_obstacle, is_plain, warn_of_stock_path
 from mlmfast.models.submodules import norm_of
-from mlmfast.ops.arguments import Dropout, Rotation
+from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype
 
 
@@ -121,7 +122,7 @@ def _run_layers(
         hidden = after_each(layer(hidden, **options))
     if self._family.pre_norm:
         if is_plain(self.final_norm, nn.LayerNorm) and self.final_norm.elementwise_affine:
-            hidden = batch.backend.residual_norm(hidden, None, norm_of(self.final_norm), Dropout())
+            hidden = differentiable.residual_norm(batch.backend, hidden, norm_of(self.final_norm))
         else:  # accelerate makes it an FSDP unit of its own.
             hidden = self.final_norm(hidden.to(dtype))
         hidden = after_each(hidden.to(dtype))

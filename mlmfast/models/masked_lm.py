@@ -14,7 +14,7 @@ from mlmfast.models.heads import mean_loss, plan, run_stock, summed_cross_entrop
 from mlmfast.models.outputs import without_logits
 from mlmfast.models.stock_path import head_obstacle, is_plain
 from mlmfast.models.submodules import activate, norm_of
-from mlmfast.ops.arguments import Dropout
+from mlmfast.ops import differentiable
 from mlmfast.ops.backend import compute_dtype
 from mlmfast.ops.loss import selected_cross_entropy
 
@@ -93,7 +93,9 @@ def _predict(
     features, labels, logits = transform(batch, head, encoded.rows), batch.packed.selected_labels, None
     if count is None:
         return encoded, None, head.decoder(batch.unpack(features))
-    rows = features if encoded.selected_only else batch.backend.gather(features, batch.selection, features.dtype)
+    rows = features
+    if not encoded.selected_only:
+        rows = differentiable.gather(batch.backend, features, batch.selection, features.dtype)
     if with_logits:
         logits = head.decoder(rows[labels >= 0] if sparse else batch.unpack(features))
     if is_plain(head.decoder, nn.Linear):
@@ -118,4 +120,4 @@ def transform(batch: Batch, head: HeadParts, hidden: Tensor) -> Tensor:
     else:
         projected = head.dense(hidden)
     activated = activate(batch.backend, head.activation, projected)
-    return batch.backend.residual_norm(activated, None, norm_of(head.norm), Dropout())
+    return differentiable.residual_norm(batch.backend, activated, norm_of(head.norm))

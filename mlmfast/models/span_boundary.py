@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from mlmfast.models.batch import Batch
 from mlmfast.models.submodules import norm_of, project
-from mlmfast.ops.arguments import Dropout
-from mlmfast.reference.objectives import SPAN_POSITION_WIDTH, SPAN_TARGETS
+from mlmfast.ops import differentiable
+
+SPAN_TARGETS = 20  # Only a span's first tokens are predicted.
+SPAN_POSITION_WIDTH = 200
 
 
 class Spans(NamedTuple):
@@ -63,6 +65,6 @@ class SpanBoundaryHead(nn.Module):
         positions = one_hot.to(self.positions.weight.dtype) @ self.positions.weight
         features = torch.cat([outside, positions.to(outside.dtype)], 1)
         for linear, norm in zip(self.linears, self.norms, strict=True):
-            activated = batch.backend.bias_gelu(project(linear, features), None, False)
-            features = batch.backend.residual_norm(activated, None, norm_of(norm), Dropout())  # type: ignore[arg-type]
+            activated = differentiable.bias_gelu(batch.backend, project(linear, features), None, False)
+            features = differentiable.residual_norm(batch.backend, activated, norm_of(norm))  # type: ignore[arg-type]
         return features

@@ -1,14 +1,14 @@
 """Using a layer's or a head's stock submodules on packed rows: through our kernels where they are plain."""
 
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import activations
 
+from mlmfast.kernels.interface import Kernels, Norm
 from mlmfast.kernels.products import suits_onednn
 from mlmfast.models.stock_path import is_plain
-from mlmfast.ops.arguments import Norm
+from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype
 from mlmfast.ops.linear import Linear
 
@@ -25,9 +25,9 @@ def gelu_form(activation: Any) -> bool | None:
     return _GELUS[type(activation)] if type(activation) in _GELUS and is_plain(activation, type(activation)) else None
 
 
-def activate(backend: ModuleType, activation: Any, values: Tensor) -> Tensor:
+def activate(backend: Kernels, activation: Any, values: Tensor) -> Tensor:
     tanh = gelu_form(activation)
-    return activation(values) if tanh is None else backend.bias_gelu(values, None, tanh)
+    return activation(values) if tanh is None else differentiable.bias_gelu(backend, values, None, tanh)
 
 
 def project(module: Any, values: Tensor) -> Tensor:

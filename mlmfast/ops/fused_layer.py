@@ -1,146 +1,351 @@
-"""A whole post-norm encoder layer as one autograd Function: cuBLAS products with one Triton kernel between each.
+"""A whole post-norm encoder layer (BERT's) as one autograd Function: products with one kernel between each two.
+
+    middle = LayerNorm(hidden + dropout(out(attention(query(hidden), key(hidden), value(hidden)))))
+    output = LayerNorm(middle + dropout(down(GELU(up(middle)))))
 
 One Function, and not one for each kernel, roughly halves the host's time. It also lets the residual's gradient
-join inside a product, and Q, K and V share one product in each direction.
+join inside a product, and Q, K and V share one product in each direction. The biases of `out`, `up` and `down` are
+added by the kernel that follows each product.
+
+The residual stream (hidden, middle and output) keeps the dtype in which it arrives. Where that is wider than the
+products' dtype, each half casts its input.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from mlmfast.kernels.attention_backward import attention_backward
-from mlmfast.kernels.attention_forward import attention_forward
-from mlmfast.kernels.gelu import bias_gelu, bias_gelu_backward
-from mlmfast.kernels.layer_norm import norm_backward, residual_norm
-from mlmfast.kernels.products import add_product_, cast_and_join, product
-from mlmfast.kernels.rows import column_sum, gather_rows
-from mlmfast.ops.arguments import LayerPlan, LayerWeights
+from mlmfast.kernels.interface import Attended, Dropout, Heads, Kernels, Norm, NormState
+from mlmfast.ops.arguments import LayerPlan
 from mlmfast.ops.first_order import first_order
+from mlmfast.ops.projection import Projection, cast, compute_copies
+
+Each = TypeVar("Each")  # for each parameter: itself, whether it is trained, or its gradient
 
 
-class _ComputeWeights(NamedTuple):
-    qkv: Tensor
-    qkv_bias: Tensor
-    out: Tensor
-    up: Tensor
-    down: Tensor
+class AttentionWeights(NamedTuple, Generic[Each]):
+    query: Each
+    key: Each
+    value: Each
+    query_bias: Each
+    key_bias: Each
+    value_bias: Each
+    out: Each
+    out_bias: Each
+    gain: Each
+    shift: Each
 
 
-def _compute_weights(weights: LayerWeights, dtype: torch.dtype) -> _ComputeWeights:
-    """Made anew at each call: a fused optimiser, or an edit through `.data`, leaves no trace that a cache could see."""
-    joined, others = list(weights[:6]), [weights.out, weights.up, weights.down]
-    if weights.out.dtype == weights.up.dtype == weights.down.dtype == dtype:
-        return _ComputeWeights(*cast_and_join(joined, [3, 3], dtype), *others)
-    return _ComputeWeights(*cast_and_join(joined + others, [3, 3, 1, 1, 1], dtype))
+class FeedForwardWeights(NamedTuple, Generic[Each]):
+    up: Each
+    up_bias: Each
+    down: Each
+    down_bias: Each
+    gain: Each
+    shift: Each
+
+
+class _AttentionSaved(NamedTuple):
+    inputs: Tensor
+    query_inputs: Tensor  # the kept rows of the inputs
+    qkv_weight: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    context: Tensor
+    log_sum_exp: Tensor
+    out_weight: Tensor
+    normalized: Tensor
+    inverse_deviation: Tensor
+    gain: Tensor
+
+
+class _FeedForwardSaved(NamedTuple):
+    inputs: Tensor
+    up_weight: Tensor
+    up_bias: Tensor
+    expanded: Tensor
+    activated: Tensor
+    down_weight: Tensor
+    normalized: Tensor
+    inverse_deviation: Tensor
+    gain: Tensor
+
+
+_ATTENTION_WEIGHTS, _ATTENTION_SAVED = len(AttentionWeights._fields), len(_AttentionSaved._fields)
 
 
 def _heads(projected: Tensor, parts: int, head_dim: int) -> tuple[Tensor, ...]:
-    return projected.view(projected.shape[0], parts, -1, head_dim).unbind(1)
+    rows, width = projected.shape
+    return projected.view(rows, parts, width // (parts * head_dim), head_dim).unbind(1)
 
 
-def _forward(hidden: Tensor, plan: LayerPlan, weights: LayerWeights, save: bool) -> tuple[Tensor, list[Tensor]]:
-    compute = _compute_weights(weights, hidden.dtype)
+def _attention_half(
+    kernels: Kernels,
+    hidden: Tensor,
+    plan: LayerPlan,
+    weights: AttentionWeights[Tensor],
+    qkv: Projection,
+    out: Projection,
+    save: bool,
+) -> tuple[Tensor, _AttentionSaved | None]:
+    inputs = cast(hidden, qkv.weight.dtype)
     if plan.kept_rows is None:
-        own = hidden
-        q, k, v = _heads(product(hidden, compute.qkv.T, compute.qkv_bias), 3, plan.head_dim)
-    else:
-        width = weights.query.shape[0]
-        own = gather_rows(hidden, plan.kept_rows.sources, hidden.dtype)
-        (q,) = _heads(product(own, compute.qkv[:width].T, compute.qkv_bias[:width]), 1, plan.head_dim)
-        k, v = _heads(product(hidden, compute.qkv[width:].T, compute.qkv_bias[width:]), 2, plan.head_dim)
-    context, log_sum_exp = attention_forward(q, k, v, *plan.sequences, plan.scale, *plan.attention_dropout)
-    middle, *first_norm = residual_norm(
-        product(context.flatten(1), compute.out.T),
-        *(weights.out_bias, own, weights.first_gain, weights.first_shift, plan.first_eps, *plan.first_dropout, save),
+        residual, query_inputs = hidden, inputs
+        q, k, v = _heads(qkv.forward(inputs), 3, plan.head_dim)
+    else:  # Only the kept rows ask, but every row gives a key and a value.
+        residual = kernels.gather_rows(hidden, index=plan.kept_rows.sources, dtype=hidden.dtype)
+        query_inputs = cast(residual, inputs.dtype)
+        query, key_value = qkv.split(out.weight.shape[1])
+        (q,) = _heads(query.forward(query_inputs), 1, plan.head_dim)
+        k, v = _heads(key_value.forward(inputs), 2, plan.head_dim)
+    context, log_sum_exp = kernels.attention(
+        Heads(q, k, v), sequences=plan.sequences, scale=plan.scale, dropout=plan.attention_dropout
     )
-    expanded = product(middle, compute.up.T)
-    activated = bias_gelu(expanded, weights.up_bias, plan.tanh)
-    output, *second_norm = residual_norm(
-        product(activated, compute.down.T),
-        *(weights.down_bias, middle, weights.second_gain, weights.second_shift, plan.second_eps),
-        *(*plan.second_dropout, save),
+    middle, state, _ = kernels.residual_norm(
+        out.forward(context.flatten(1)),
+        bias=weights.out_bias,
+        dropout=plan.first_dropout,
+        residual=residual,
+        norm=Norm(weights.gain, weights.shift, plan.first_eps),
+        dtype=hidden.dtype,
+        keep_total=False,
+        save=save,
     )
-    return output, [
-        *(
-            hidden,
-            own,
-            middle,
-            expanded,
-            activated,
-            weights.up_bias,
-            compute.qkv,
-            compute.out,
-            compute.up,
-            compute.down,
-        ),
-        *(context, log_sum_exp, q, k, v, *first_norm, weights.first_gain, *second_norm, weights.second_gain),
+    if state is None:
+        return middle, None
+    return middle, _AttentionSaved(
+        inputs,
+        query_inputs,
+        qkv.weight,
+        q,
+        k,
+        v,
+        context,
+        log_sum_exp,
+        out.weight,
+        state.normalized,
+        state.inverse_deviation,
+        weights.gain,
+    )
+
+
+def _feed_forward_half(
+    kernels: Kernels,
+    middle: Tensor,
+    plan: LayerPlan,
+    weights: FeedForwardWeights[Tensor],
+    up: Projection,
+    down: Projection,
+    save: bool,
+) -> tuple[Tensor, _FeedForwardSaved | None]:
+    inputs = cast(middle, up.weight.dtype)
+    expanded = up.forward(inputs)
+    activated = kernels.bias_gelu(expanded, bias=weights.up_bias, tanh=plan.tanh)
+    output, state, _ = kernels.residual_norm(
+        down.forward(activated),
+        bias=weights.down_bias,
+        dropout=plan.second_dropout,
+        residual=middle,
+        norm=Norm(weights.gain, weights.shift, plan.second_eps),
+        dtype=middle.dtype,
+        keep_total=False,
+        save=save,
+    )
+    if state is None:
+        return output, None
+    return output, _FeedForwardSaved(
+        inputs,
+        up.weight,
+        weights.up_bias,
+        expanded,
+        activated,
+        down.weight,
+        state.normalized,
+        state.inverse_deviation,
+        weights.gain,
+    )
+
+
+def _forward(
+    kernels: Kernels,
+    hidden: Tensor,
+    plan: LayerPlan,
+    dtype: torch.dtype,
+    attention: AttentionWeights[Tensor],
+    feed_forward: FeedForwardWeights[Tensor],
+    save: bool,
+) -> tuple[Tensor, _AttentionSaved | None, _FeedForwardSaved | None]:
+    groups = [
+        [attention.query, attention.key, attention.value],
+        [attention.query_bias, attention.key_bias, attention.value_bias],
+        [attention.out],
+        [feed_forward.up],
+        [feed_forward.down],
     ]
+    qkv, qkv_bias, out, up, down = compute_copies(kernels, groups, dtype)
+    middle, attention_saved = _attention_half(
+        kernels, hidden, plan, attention, Projection(qkv, qkv_bias), Projection(out), save
+    )
+    output, feed_forward_saved = _feed_forward_half(
+        kernels, middle, plan, feed_forward, Projection(up), Projection(down), save
+    )
+    return output, attention_saved, feed_forward_saved
+
+
+def _norm_backward(
+    kernels: Kernels, grad_output: Tensor, saved: _AttentionSaved | _FeedForwardSaved, dropout: Dropout
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The residual's gradient, the branch's in the products' dtype, and the sums for the gain, shift and bias.
+
+    The first two may be one tensor, so the residual's may be added to only after the last use of the branch's.
+    """
+    dtype, total_dtype = saved.inputs.dtype, saved.normalized.dtype
+    if total_dtype != dtype:  # A product can be added only to its own dtype or to fp32.
+        total_dtype = torch.float32
+    grad_residual, grad_branch, sums = kernels.norm_backward(
+        grad_output,
+        state=NormState(saved.normalized, saved.inverse_deviation),
+        gain=saved.gain,
+        dropout=dropout,
+        dropout_after=False,
+        grad_kept_total=None,
+        total_dtype=total_dtype,
+        branch_dtype=None if dropout.seed is None and total_dtype == dtype else dtype,
+    )
+    return grad_residual, grad_residual if grad_branch is None else grad_branch, sums
+
+
+def _feed_forward_backward(
+    kernels: Kernels,
+    grad_output: Tensor,
+    plan: LayerPlan,
+    saved: _FeedForwardSaved,
+    trained: FeedForwardWeights[bool],
+    weight_dtype: torch.dtype,
+) -> tuple[Tensor, FeedForwardWeights[Tensor | None]]:
+    up, down = Projection(saved.up_weight), Projection(saved.down_weight)
+    grad_residual, grad_branch, sums = _norm_backward(kernels, grad_output, saved, plan.second_dropout)
+    grad_gain, grad_shift, grad_down_bias = sums.unbind()
+    grad_down = down.weight_gradient(grad_branch, saved.activated, trained.down, weight_dtype)
+    grad_expanded, grad_up_bias = kernels.bias_gelu_backward(
+        down.input_gradient(grad_branch), values=saved.expanded, bias=saved.up_bias, tanh=plan.tanh
+    )
+    grad_up = up.weight_gradient(grad_expanded, saved.inputs, trained.up, weight_dtype)
+    grad_middle = up.add_input_gradient_(grad_residual, grad_expanded)
+    return grad_middle, FeedForwardWeights(grad_up, grad_up_bias, grad_down, grad_down_bias, grad_gain, grad_shift)
+
+
+def _attention_backward(
+    kernels: Kernels,
+    grad_middle: Tensor,
+    plan: LayerPlan,
+    saved: _AttentionSaved,
+    trained: AttentionWeights[bool],
+    weight_dtype: torch.dtype,
+    input_needed: bool,
+) -> tuple[Tensor | None, AttentionWeights[Tensor | None]]:
+    qkv, out = Projection(saved.qkv_weight), Projection(saved.out_weight)
+    grad_residual, grad_branch, sums = _norm_backward(kernels, grad_middle, saved, plan.first_dropout)
+    grad_gain, grad_shift, grad_out_bias = sums.unbind()
+    grad_out = out.weight_gradient(grad_branch, saved.context.flatten(1), trained.out, weight_dtype)
+    grad_heads = kernels.attention_backward(
+        out.input_gradient(grad_branch).view(saved.context.shape),
+        heads=Heads(saved.q, saved.k, saved.v),
+        attended=Attended(saved.context, saved.log_sum_exp),
+        sequences=plan.sequences,
+        scale=plan.scale,
+        dropout=plan.attention_dropout,
+        joined=plan.kept_rows is None,
+    )
+
+    grad_hidden = None
+    if plan.kept_rows is None:  # One product made Q, K and V.
+        grad_qkv = grad_heads[0].flatten(1)
+        grad_query, grad_key, grad_value = qkv.weight_gradients(
+            grad_qkv, saved.inputs, (trained.query, trained.key, trained.value), weight_dtype
+        )
+        grad_query_bias, grad_key_bias, grad_value_bias = qkv.bias_gradients(
+            kernels, grad_qkv, (trained.query_bias, trained.key_bias, trained.value_bias)
+        )
+        if input_needed:
+            grad_hidden = qkv.add_input_gradient_(grad_residual, grad_qkv)
+    else:  # One made the kept rows' Q, and another made every row's K and V.
+        query, key_value = qkv.split(out.weight.shape[1])
+        grad_q, grad_kv = (gradient.flatten(1) for gradient in grad_heads)
+        grad_query = query.weight_gradient(grad_q, saved.query_inputs, trained.query, weight_dtype)
+        (grad_query_bias,) = query.bias_gradients(kernels, grad_q, (trained.query_bias,))
+        grad_key, grad_value = key_value.weight_gradients(
+            grad_kv, saved.inputs, (trained.key, trained.value), weight_dtype
+        )
+        grad_key_bias, grad_value_bias = key_value.bias_gradients(
+            kernels, grad_kv, (trained.key_bias, trained.value_bias)
+        )
+        if input_needed:
+            grad_kept = query.add_input_gradient_(grad_residual, grad_q)
+            grad_spread = kernels.gather_rows(grad_kept, index=plan.kept_rows.inverse, dtype=grad_kept.dtype)
+            grad_hidden = key_value.add_input_gradient_(grad_spread, grad_kv)
+    return grad_hidden, AttentionWeights(
+        grad_query,
+        grad_key,
+        grad_value,
+        grad_query_bias,
+        grad_key_bias,
+        grad_value_bias,
+        grad_out,
+        grad_out_bias,
+        grad_gain,
+        grad_shift,
+    )
+
+
+def _by_half(flat: tuple[Each, ...]) -> tuple[AttentionWeights[Each], FeedForwardWeights[Each]]:
+    return AttentionWeights(*flat[:_ATTENTION_WEIGHTS]), FeedForwardWeights(*flat[_ATTENTION_WEIGHTS:])
 
 
 class _FusedLayer(torch.autograd.Function):
+    """Autograd sees only tensors that are arguments of their own, so the named tuples are flat at this boundary."""
+
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, plan: LayerPlan, *weights: Tensor) -> Tensor:
-        output, saved = _forward(hidden, plan, LayerWeights(*weights), save=True)
-        ctx.save_for_backward(*saved)
-        ctx.plan, ctx.weight_dtype = plan, weights[0].dtype
+    def forward(
+        ctx: Any, hidden: Tensor, kernels: Kernels, plan: LayerPlan, dtype: torch.dtype, *weights: Tensor
+    ) -> Tensor:
+        attention, feed_forward = _by_half(weights)
+        output, attention_saved, feed_forward_saved = _forward(
+            kernels, hidden, plan, dtype, attention, feed_forward, save=True
+        )
+        assert attention_saved is not None and feed_forward_saved is not None
+        ctx.save_for_backward(*attention_saved, *feed_forward_saved)
+        ctx.kernels, ctx.plan, ctx.weight_dtype = kernels, plan, attention.query.dtype
         return output
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        hidden, own, middle, expanded, activated, up_bias, qkv, out, up, down, *rest = ctx.saved_tensors
-        context, log_sum_exp, q, k, v = rest[:5]
-        first_norm, second_norm = (rest[5], rest[6], rest[7]), (rest[8], rest[9], rest[10])
-        plan: LayerPlan = ctx.plan
-        trained = LayerWeights(*ctx.needs_input_grad[2:])
-
-        def weight_gradient(needed: Any, grad_output: Tensor, values: Tensor) -> Tensor | None:
-            return product(grad_output.T, values, None, ctx.weight_dtype) if needed else None
-
-        # Without dropout, a norm's two input gradients are one tensor. It is added to only after its last use.
-        second_sums, *gradients = norm_backward(upstream, False, *second_norm, *plan.second_dropout)
-        grad_down = weight_gradient(trained.down, gradients[-1], activated)
-        grad_expanded, grad_up_bias = bias_gelu_backward(product(gradients[-1], down), expanded, up_bias, plan.tanh)
-        grad_up = weight_gradient(trained.up, grad_expanded, middle)
-        grad_middle = add_product_(gradients[0], grad_expanded, up)
-        del grad_expanded
-
-        first_sums, *gradients = norm_backward(grad_middle, False, *first_norm, *plan.first_dropout)
-        grad_out = weight_gradient(trained.out, gradients[-1], context.flatten(1))
-        grad_context = product(gradients[-1], out).view(context.shape)
-        projections = attention_backward(
-            grad_context,
-            plan.kept_rows is None,
-            *(context, log_sum_exp, q, k, v, *plan.sequences, plan.scale, *plan.attention_dropout),
+    def backward(ctx: Any, grad_output: Tensor) -> Any:
+        saved, needed = ctx.saved_tensors, ctx.needs_input_grad
+        attention_saved = _AttentionSaved(*saved[:_ATTENTION_SAVED])
+        feed_forward_saved = _FeedForwardSaved(*saved[_ATTENTION_SAVED:])
+        attention_trained, feed_forward_trained = _by_half(needed[4:])
+        grad_middle, feed_forward_gradients = _feed_forward_backward(
+            ctx.kernels, grad_output, ctx.plan, feed_forward_saved, feed_forward_trained, ctx.weight_dtype
         )
-
-        # Either one product made Q, K and V, or one made the kept rows' Q and another made all rows' K and V.
-        grad_hidden, width = gradients[0], out.shape[1]
-        grad_weights: list[Tensor | None] = []
-        grad_biases: list[Tensor | None] = []
-        for projection, values in zip(projections, (own, hidden), strict=False):
-            first, parts = len(grad_weights), projection.shape[1]
-            projection = projection.flatten(1)
-            joined = weight_gradient(any(trained[first : first + parts]), projection, values)
-            grad_weights += [None] * parts if joined is None else joined.chunk(parts)
-            biases_trained = any(trained[3 + first : 3 + first + parts])
-            grad_biases += column_sum(projection).chunk(parts) if biases_trained else [None] * parts
-            if ctx.needs_input_grad[0]:
-                if first and plan.kept_rows is not None:
-                    grad_hidden = gather_rows(grad_hidden, plan.kept_rows.inverse, grad_hidden.dtype)
-                matrix = qkv if parts == 3 else qkv[first * width : (first + parts) * width]
-                grad_hidden = add_product_(grad_hidden, projection, matrix)
-        return (
-            grad_hidden if ctx.needs_input_grad[0] else None,
-            None,
-            *(*grad_weights, *grad_biases, grad_out, grad_up, grad_down, grad_up_bias),
-            *(*first_sums.unbind(), *second_sums.unbind()),
+        grad_hidden, attention_gradients = _attention_backward(
+            ctx.kernels, grad_middle, ctx.plan, attention_saved, attention_trained, ctx.weight_dtype, needed[0]
         )
+        return grad_hidden, None, None, None, *attention_gradients, *feed_forward_gradients
 
 
-def fused_layer(hidden: Tensor, plan: LayerPlan, weights: LayerWeights) -> Tensor:
-    """[rows, width] in the compute dtype, in and out. With `plan.kept_rows`, only those rows come out."""
+def fused_layer(
+    kernels: Kernels,
+    hidden: Tensor,
+    plan: LayerPlan,
+    dtype: torch.dtype,
+    attention: AttentionWeights[Tensor],
+    feed_forward: FeedForwardWeights[Tensor],
+) -> Tensor:
+    """[rows, width], in and out. Products run in `dtype`. With `plan.kept_rows`, only those rows come out."""
     if torch.is_grad_enabled():
-        return _FusedLayer.apply(hidden, plan, *weights)
-    return _forward(hidden, plan, weights, save=False)[0]
+        return _FusedLayer.apply(hidden, kernels, plan, dtype, *attention, *feed_forward)
+    output, _, _ = _forward(kernels, hidden, plan, dtype, attention, feed_forward, save=False)
+    return output

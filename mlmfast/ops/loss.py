@@ -1,15 +1,16 @@
 """ops.masked_linear_cross_entropy: only labelled rows reach the vocabulary, and no logits outlive their chunk."""
 
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlmfast.checks import FLOAT_DTYPES, INDEX_DTYPES, check_integer, check_rate, check_tensor
+from mlmfast.kernels.interface import Kernels
 from mlmfast.kernels.opaque import opaque
 from mlmfast.kernels.packing import Limits, pack
 from mlmfast.kernels.products import add_product_, product
+from mlmfast.ops import differentiable
 from mlmfast.ops.arguments import RowMap
 from mlmfast.ops.backend import compute_dtype, load_backend, select_backend
 from mlmfast.ops.first_order import first_order
@@ -72,17 +73,20 @@ def masked_linear_cross_entropy(
         read=max_labels is None,
     )
     backend = select_backend(device, dtype)
-    rows = backend.gather(hidden.reshape(-1, weight.shape[1]), RowMap(packed.row_of_slot, packed.slot_of_row), dtype)
+    labelled = RowMap(packed.row_of_slot, packed.slot_of_row)
+    rows = differentiable.gather(backend, hidden.reshape(-1, weight.shape[1]), labelled, dtype)
     per_row = reduction == "none"
     loss = selected_cross_entropy(backend, rows, weight, bias, packed.selected_labels, float(label_smoothing), per_row)
     if per_row:
-        spread = backend.gather(loss[:, None], RowMap(packed.slot_of_row, packed.row_of_slot), loss.dtype)
+        spread = differentiable.gather(
+            backend, loss[:, None], RowMap(packed.slot_of_row, packed.row_of_slot), loss.dtype
+        )
         return spread.view(labels.shape).clone()  # A view of a Function's output could not be changed in place.
     return loss if reduction == "sum" else loss / packed.cu_selected[-1].clamp(min=1)
 
 
 def selected_cross_entropy(
-    backend: ModuleType,
+    backend: Kernels,
     rows: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -168,7 +172,11 @@ def _losses_and_gradients(
     losses, grad_rows, grad_weight, grad_bias = [], [], None, None
     for chunk, targets, factors in zip(rows.tensor_split(chunks), labels.tensor_split(chunks), upstreams, strict=True):
         logits = product(chunk, weight.T, bias)
-        losses.append(backend.cross_entropy_rows(logits, targets, classes, smoothing, any(wanted), factors))
+        losses.append(
+            backend.cross_entropy_rows(
+                logits, labels=targets, classes=classes, smoothing=smoothing, gradient=any(wanted), upstream=factors
+            )
+        )
         if wanted[0]:
             grad_rows.append(product(logits, weight, None, sum_dtype))
         if wanted[1] and grad_weight is None:

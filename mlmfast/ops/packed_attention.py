@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from mlmfast.checks import FLOAT_DTYPES, INDEX_DTYPES, check_cu_seqlens, check_integer, check_rate, check_tensor
+from mlmfast.kernels.interface import Dropout, Heads, Sequences
 from mlmfast.kernels.native import checked_boundaries
-from mlmfast.ops.arguments import Dropout, Sequences, draw_seed
+from mlmfast.ops import differentiable
 from mlmfast.ops.backend import compute_dtype, select_backend
 
 MAX_HEAD_DIM = 128
@@ -55,8 +56,10 @@ def attention(
         q, k, Sequences(cu_seqlens_q, cu_seqlens_k, seqused_k, max_seqlen_q, max_seqlen_k, window)
     )
     backend = select_backend(q.device, q.dtype)
-    seed = draw_seed(q.device) if dropout_p and backend.NAME == "triton" else None
-    return backend.attention(q, k, v, sequences, float(scale), Dropout(seed, 0, float(dropout_p)))
+    seed = backend.draw_seed(q.device) if dropout_p else None
+    return differentiable.attention(
+        backend, Heads(q, k, v), sequences, float(scale), Dropout(seed, 0, float(dropout_p))
+    )
 
 
 def _checked_sequences(q: Tensor, k: Tensor, given: Sequences) -> Sequences:

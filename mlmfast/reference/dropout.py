@@ -1,6 +1,6 @@
 """The Triton kernels' dropout masks, as pure functions of a seed and a position.
 
-mlmfast/kernels/dropout.py explains the construction. Words are 32 bits wide, held here in int64.
+mlmfast/kernels/triton_backend/dropout.py explains the construction. Words are 32 bits wide, held here in int64.
 """
 
 import torch

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 SPAN_TARGETS = 20  # Only a span's first tokens are predicted.
-SPAN_POSITION_WIDTH = 200
 
 
 def span_boundary_loss(

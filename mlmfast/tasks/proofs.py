@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlmfast.kernels import layer_norm
-from mlmfast.kernels.rows import column_sum
-from mlmfast.ops import triton_backend
-from mlmfast.ops.arguments import Dropout, Norm, Rotation, RowMap, Sequences
+from mlmfast.kernels.interface import Dropout, Heads, Kernels, Norm, Rotation, Sequences
+from mlmfast.ops import differentiable
+from mlmfast.ops.arguments import RowMap
 from mlmfast.ops.loss import selected_cross_entropy
 from mlmfast.reference import rowwise
 from mlmfast.reference.attention import attention
@@ -25,11 +24,20 @@ Shares = dict[str, float]
 SEED, SITE, EPS = 0x1234_5678_9ABC_DEF1, 3, 1e-12
 
 
-class Prover:
-    """Draws inputs for one device and dtype from a generator of its own."""
+def _triton_kernels() -> Kernels:
+    from mlmfast.kernels import triton_backend
 
-    def __init__(self, device: torch.device | str, dtype: torch.dtype, seed: int = 0) -> None:
+    return triton_backend
+
+
+class Prover:
+    """Proves one backend, by default Triton's, on inputs for one device and dtype from a generator of its own."""
+
+    def __init__(
+        self, device: torch.device | str, dtype: torch.dtype, seed: int = 0, kernels: Kernels | None = None
+    ) -> None:
         self.device, self.dtype = torch.device(device), dtype
+        self.kernels = _triton_kernels() if kernels is None else kernels
         self.generator = torch.Generator().manual_seed(seed)
 
     def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
@@ -82,7 +90,9 @@ class Prover:
         sequences = Sequences(self.integers(cu_q), self.integers(cu_k), seqused_k, max(queries), max(keys), window)
         options: dict[str, Any] = {"window": window, "seqused_k": used, "dropout_p": rate, "seed": SEED, "site": SITE}
         return self.compare(
-            lambda q, k, v: triton_backend.attention(q, k, v, sequences, head_dim**-0.5, self.dropout(rate)),
+            lambda q, k, v: differentiable.attention(
+                self.kernels, Heads(q, k, v), sequences, head_dim**-0.5, self.dropout(rate)
+            ),
             lambda q, k, v: attention(q, k, v, cu_q, cu_k, **options),
             q=q,
             k=kv[:, 0],
@@ -96,7 +106,7 @@ class Prover:
         labels[2::3] = -1
         options: dict[str, Any] = {"reduction": "none" if per_row else "sum", "label_smoothing": smoothing}
         return self.compare(
-            lambda x, weight, bias: selected_cross_entropy(triton_backend, x, weight, bias, labels, smoothing, per_row),
+            lambda x, weight, bias: selected_cross_entropy(self.kernels, x, weight, bias, labels, smoothing, per_row),
             lambda x, weight, bias: masked_linear_cross_entropy(x, weight, labels, bias, ignore_index=-1, **options),
             hidden=self.normal(rows, width),
             weight=self.normal(classes, width, scale=2 * width**-0.5),
@@ -110,8 +120,8 @@ class Prover:
         ids: list[Tensor | None] = [word_ids, self.below(2, rows), self.below(20, rows)]
         paddings, keep, dropout = [0, None, None], self.keep_mask(rate, rows, width), self.dropout(rate)
         return self.compare(
-            lambda *x: triton_backend.embeddings(
-                list(x[:3]), ids, paddings, Norm(x[3], x[4], EPS), dropout, self.dtype
+            lambda *x: differentiable.embeddings(
+                self.kernels, list(x[:3]), ids, paddings, Norm(x[3], x[4], EPS), dropout, self.dtype
             ),
             lambda *x: rowwise.embeddings(list(x[:3]), ids, paddings, x[3], x[4], EPS, keep, rate),
             words=self.normal(words, width),
@@ -123,26 +133,10 @@ class Prover:
 
     def residual_norm(self, rows: int, width: int, *, rate: float = 0.0) -> Shares:
         keep, dropout = self.keep_mask(rate, rows, width), self.dropout(rate)
-
-        class Kernels(torch.autograd.Function):
-            """As the fused layer calls them, with the bias."""
-
-            @staticmethod
-            def forward(
-                ctx: Any, values: Tensor, bias: Tensor, residual: Tensor, gain: Tensor, shift: Tensor
-            ) -> Tensor:
-                output, *saved = layer_norm.residual_norm(values, bias, residual, gain, shift, EPS, *dropout, True)
-                ctx.save_for_backward(*saved, gain)
-                return output
-
-            @staticmethod
-            def backward(ctx: Any, upstream: Tensor) -> Any:
-                normalized, inverse, gain = ctx.saved_tensors
-                sums, *gradients = layer_norm.norm_backward(upstream, False, normalized, inverse, gain, *dropout)
-                return gradients[-1], sums[2], gradients[0], sums[0], sums[1]
-
         return self.compare(
-            Kernels.apply,
+            lambda x, bias, residual, gain, shift: differentiable.residual_norm(
+                self.kernels, x, Norm(gain, shift, EPS), bias=bias, dropout=dropout, residual=residual
+            ),
             lambda x, bias, residual, gain, shift: rowwise.residual_norm(
                 x, bias, residual, gain, shift, EPS, keep, rate
             ),
@@ -161,7 +155,9 @@ class Prover:
             return torch.cat(rowwise.pre_norm(values, stream, gain, None, EPS, keep, rate))
 
         return self.compare(
-            lambda x, stream, gain: torch.cat(triton_backend.pre_norm(x, stream, Norm(gain, None, EPS), dropout)),
+            lambda x, stream, gain: torch.cat(
+                differentiable.pre_norm(self.kernels, x, stream, Norm(gain, None, EPS), dropout)
+            ),
             reference,
             values=self.normal(rows, width),
             stream=self.normal(rows, width).float() + 3,
@@ -171,7 +167,7 @@ class Prover:
     def gated_gelu(self, rows: int, width: int, *, tanh: bool = False, rate: float = 0.0) -> Shares:
         keep, dropout = self.keep_mask(rate, rows, width), self.dropout(rate)
         return self.compare(
-            lambda values: triton_backend.gated_gelu(values, tanh, dropout),
+            lambda values: differentiable.gated_gelu(self.kernels, values, tanh, dropout),
             lambda values: rowwise.gated_gelu(values, tanh, keep, rate),
             values=self.normal(rows, 2 * width, scale=2),
         )
@@ -180,14 +176,14 @@ class Prover:
         angles = self.normal(rows, head_dim // 2, scale=3).float().repeat(1, 2)
         rotation = Rotation(angles.cos(), angles.sin())
         return self.compare(
-            lambda qkv: torch.stack(triton_backend.rotate(qkv, rotation)),
+            lambda qkv: torch.stack(differentiable.rotate(self.kernels, qkv, rotation)),
             lambda qkv: torch.stack([*(rowwise.rotate(qkv[:, part], *rotation) for part in (0, 1)), qkv[:, 2]]),
             qkv=self.normal(rows, 3, heads, head_dim),
         )
 
     def bias_gelu(self, rows: int, width: int, *, tanh: bool = False) -> Shares:
         return self.compare(
-            lambda values, bias: triton_backend.bias_gelu(values, bias, tanh),
+            lambda values, bias: differentiable.bias_gelu(self.kernels, values, bias, tanh),
             lambda values, bias: rowwise.bias_gelu(values, bias, tanh),
             values=self.normal(rows, width, scale=2),
             bias=self.normal(width),
@@ -199,11 +195,12 @@ class Prover:
         inverse = torch.full((rows,), -1).index_copy(0, chosen, torch.arange(len(chosen)))
         row_map = RowMap(self.integers([*chosen.tolist(), -1]), self.integers(inverse))
         return self.compare(
-            lambda values: triton_backend.gather(values, row_map, self.dtype),
+            lambda values: differentiable.gather(self.kernels, values, row_map, self.dtype),
             lambda values: rowwise.gather_rows(values, row_map.sources),
             values=self.normal(rows, width),
         )
 
     def column_sum(self, rows: int, width: int) -> Shares:
         values = self.normal(rows, width)
-        return {"output": share_of_tolerance(column_sum(values), values.float().sum(0), values.double().sum(0))}
+        ours = self.kernels.column_sum(values)
+        return {"output": share_of_tolerance(ours, values.float().sum(0), values.double().sum(0))}

@@ -88,6 +88,7 @@ class Loop:
             "there are several ranks": self.ranks.count > 1,
             "fp16 needs a gradient scaler": self.run.dtype == torch.float16,
             "sampling and packing run on the host here": not native.asserts_on(self.ranks.device),
+            "the torch backend seeds dropout on the host": backend_name(self.ranks.device, self.run.dtype) == "torch",
         }
         reasons = [reason for reason, holds in obstacles.items() if holds]
         if reasons:

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlmfast.kernels.language import Block, Pointer, Scalar, load_float, row_tile
-from mlmfast.kernels.launch import ceil_div, launch, power_of_two, settings
 from mlmfast.kernels.opaque import opaque
+from mlmfast.kernels.triton_backend.language import Block, Pointer, Scalar, load_float, row_tile
+from mlmfast.kernels.triton_backend.launch import ceil_div, launch, power_of_two, settings
 
 
 def column_strips(constants: dict[str, Any]) -> int:
@@ -78,7 +78,7 @@ def column_sum_kernel(
 
 
 @opaque
-def gather_rows(values: Tensor, index: Tensor, dtype: torch.dtype) -> Tensor:
+def gather_rows(values: Tensor, *, index: Tensor, dtype: torch.dtype) -> Tensor:
     output = values.new_empty((index.shape[0], values.shape[1]), dtype=dtype)
     programs, constants = strip_constants("gather_rows", output)
     launch(gather_rows_kernel, programs, values.contiguous(), index, output, index.shape[0], **constants)

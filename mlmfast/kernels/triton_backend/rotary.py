@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlmfast.kernels.language import Pointer, Scalar, load_float
-from mlmfast.kernels.launch import ceil_div, launch, power_of_two, settings
+from mlmfast.kernels.interface import Rotation
 from mlmfast.kernels.opaque import opaque
+from mlmfast.kernels.triton_backend.language import Pointer, Scalar, load_float
+from mlmfast.kernels.triton_backend.launch import ceil_div, launch, power_of_two, settings
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -41,15 +42,17 @@ def rotary_kernel(
 
 
 @opaque
-def rotate_(qkv: Tensor, cos: Tensor, sin: Tensor, back: bool) -> None:
-    """`qkv` is contiguous."""
+def rotate_(qkv: Tensor, *, rotation: Rotation, back: bool) -> None:
     rows, _, heads, head_dim = qkv.shape
     constants = dict(settings("rotary", qkv.device), BLOCK_HALF=power_of_two(head_dim // 2))
     vectors = constants.pop("elements") // constants["BLOCK_HALF"]
     launch(
         rotary_kernel,
         ceil_div(2 * rows * heads, vectors),
-        *(qkv, cos.contiguous(), sin.contiguous(), rows),
+        qkv,
+        rotation.cos.contiguous(),
+        rotation.sin.contiguous(),
+        rows,
         BACK=back,
         HEADS=int(heads),
         HALF=int(head_dim) // 2,

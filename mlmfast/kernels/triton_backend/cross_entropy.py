@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlmfast.kernels.language import LOWEST, Pointer, Scalar
-from mlmfast.kernels.launch import launch, power_of_two, settings
+from mlmfast.kernels.triton_backend.language import LOWEST, Pointer, Scalar
+from mlmfast.kernels.triton_backend.launch import launch, power_of_two, settings
 
 
 @triton.jit
@@ -78,11 +78,12 @@ def cross_entropy_kernel(
 
 def cross_entropy_rows(
     logits: Tensor,
+    *,
     labels: Tensor,
     classes: int,
     smoothing: float,
     gradient: bool,
-    upstream: Tensor | None = None,
+    upstream: Tensor | None,
     predictions: Tensor | None = None,
 ) -> Tensor:
     """Each row's fp32 loss. With `gradient`, the contiguous logits become theirs. Fills int32 `predictions`."""
@@ -92,7 +93,12 @@ def cross_entropy_rows(
     launch(
         cross_entropy_kernel,
         rows,
-        *(logits, labels, upstream, losses, predictions, smoothing or None),
+        logits,
+        labels,
+        upstream,
+        losses,
+        predictions,
+        smoothing or None,
         GRADIENT=gradient,
         CLASSES=int(classes),
         WIDTH=int(width),

@@ -5,13 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlmfast.kernels.dropout import dropout_numbers, hidden_keep
-from mlmfast.kernels.gelu import gelu_gate
-from mlmfast.kernels.language import Pointer, Scalar, load_float, row_tile
-from mlmfast.kernels.launch import launch
-from mlmfast.kernels.layer_norm import UNSPECIALIZED
+from mlmfast.kernels.dropout import dropout_numbers
+from mlmfast.kernels.interface import Dropout
 from mlmfast.kernels.opaque import opaque
-from mlmfast.kernels.rows import own_strip, strip_constants
+from mlmfast.kernels.triton_backend.dropout import hidden_keep
+from mlmfast.kernels.triton_backend.gelu import gelu_gate
+from mlmfast.kernels.triton_backend.language import Pointer, Scalar, load_float, row_tile
+from mlmfast.kernels.triton_backend.launch import launch
+from mlmfast.kernels.triton_backend.layer_norm import UNSPECIALIZED
+from mlmfast.kernels.triton_backend.rows import own_strip, strip_constants
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -72,26 +74,44 @@ def gated_gelu_backward_kernel(
 
 
 @opaque
-def gated_gelu(values: Tensor, tanh: bool, seed: Tensor | None, site: int, rate: float) -> Tensor:
+def gated_gelu(values: Tensor, *, tanh: bool, dropout: Dropout) -> Tensor:
     rows, width = values.shape
     output = values.new_empty((rows, width // 2))
     programs, constants = strip_constants("gated_gelu", output)
-    dropout = (seed, site, *dropout_numbers(rate))
-    launch(gated_gelu_kernel, programs, values.contiguous(), output, rows, *dropout, TANH=tanh, **constants)
+    threshold, keep_scale = dropout_numbers(dropout.rate)
+    launch(
+        gated_gelu_kernel,
+        programs,
+        values.contiguous(),
+        output,
+        rows,
+        dropout.seed,
+        dropout.site,
+        threshold,
+        keep_scale,
+        TANH=tanh,
+        **constants,
+    )
     return output
 
 
 @opaque
-def gated_gelu_backward(
-    grad_output: Tensor, values: Tensor, tanh: bool, seed: Tensor | None, site: int, rate: float
-) -> Tensor:
+def gated_gelu_backward(grad_output: Tensor, *, values: Tensor, tanh: bool, dropout: Dropout) -> Tensor:
     values = values.contiguous()
     grad_values = torch.empty_like(values)
     programs, constants = strip_constants("gated_gelu_backward", grad_output)
+    threshold, keep_scale = dropout_numbers(dropout.rate)
     launch(
         gated_gelu_backward_kernel,
         programs,
-        *(grad_output.contiguous(), values, grad_values, values.shape[0], seed, site, *dropout_numbers(rate)),
+        grad_output.contiguous(),
+        values,
+        grad_values,
+        values.shape[0],
+        dropout.seed,
+        dropout.site,
+        threshold,
+        keep_scale,
         TANH=tanh,
         **constants,
     )

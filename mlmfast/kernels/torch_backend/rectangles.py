@@ -1,4 +1,4 @@
-"""Attention over packed rows through torch's own kernels, which take only rectangular batches."""
+"""Two ways to make packed rows into the rectangular batches that torch's attention takes. Both are differentiable."""
 
 from itertools import groupby
 
@@ -6,21 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlmfast.ops.arguments import Dropout, Sequences
-from mlmfast.ops.torch_dropout import drop
-from mlmfast.reference.attention import within_window
+from mlmfast.kernels.interface import Heads, Sequences
+from mlmfast.kernels.torch_backend.dropout import Masks, replacing_default_generator
 
 _BAND_QUERIES = 64
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, dropout: Dropout) -> Tensor:
-    """On the CPU, padding costs more than a call for each length. Elsewhere, reading the lengths does."""
-    by_length = (q.is_cpu and not torch.compiler.is_compiling()) or q.shape[0] == 0 or k.shape[0] == 0
-    return (_by_length if by_length else _padded)(q, k, v, sequences, scale, dropout)
-
-
-def _by_length(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, dropout: Dropout) -> Tensor:
+def by_length(heads: Heads, sequences: Sequences, scale: float, masks: Masks | None) -> Tensor:
     """Neighbouring sequences of one shape go to torch's attention as one batch."""
+    q, k, v = heads
     query_counts, key_rows = sequences.cu_seqlens_q.diff().tolist(), sequences.cu_seqlens_k.diff().tolist()
     key_counts = key_rows if sequences.seqused_k is None else sequences.seqused_k.tolist()
     runs = [(len(list(run)), *shape) for shape, run in groupby(zip(query_counts, key_rows, key_counts, strict=True))]
@@ -29,23 +23,23 @@ def _by_length(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: flo
     sizes = [batch * rows for batch, _, rows, _ in runs] + [len(k) - sum(key_rows)]
     outputs = []
     for (batch, queries, rows, keys), *parts in zip(runs, q_runs, k.split(sizes), v.split(sizes), strict=False):
-        own_q, own_k, own_v = (
+        batch_q, batch_k, batch_v = (
             part.unflatten(0, (batch, count)).transpose(1, 2)
             for part, count in zip(parts, (queries, rows, rows), strict=True)
         )
         if keys < rows:
-            own_k, own_v = own_k[:, :, :keys], own_v[:, :, :keys]
+            batch_k, batch_v = batch_k[:, :, :keys], batch_v[:, :, :keys]
         window = sequences.window
         if window is not None and keys > 2 * (_BAND_QUERIES + 2 * window):
-            output = _banded(own_q, own_k, own_v, window, scale, dropout.rate)
+            output = _banded(batch_q, batch_k, batch_v, window, scale, masks)
         else:
-            mask = None if window is None or window >= queries else within_window(queries, keys, window, q.device)
-            output = _rectangular(own_q, own_k, own_v, mask, scale, dropout.rate)
+            mask = None if window is None or window >= queries else _within_window(queries, keys, window, q.device)
+            output = _rectangular(batch_q, batch_k, batch_v, mask, scale, masks)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat([*outputs, torch.zeros_like(tail)])
 
 
-def _banded(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float, rate: float) -> Tensor:
+def _banded(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float, masks: Masks | None) -> Tensor:
     """Each block of queries meets only the keys within its reach, so the cost is linear in the length."""
     queries, keys, reach = q.shape[2], k.shape[2], _BAND_QUERIES + 2 * window
     length = queries + -queries % _BAND_QUERIES
@@ -54,12 +48,12 @@ def _banded(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float, rate: fl
     k, v = (F.pad(x, (0, 0, *margins)).flatten(0, 1).unfold(1, reach, _BAND_QUERIES).mT for x in (k, v))
     is_key = F.pad(q.new_ones(keys, dtype=torch.bool), margins).unfold(0, reach, _BAND_QUERIES)
     band = q.new_ones((_BAND_QUERIES, reach), dtype=torch.bool).triu().tril(2 * window)
-    output = _rectangular(blocks, k, v, band & is_key[None, :, None], scale, rate)
+    output = _rectangular(blocks, k, v, band & is_key[None, :, None], scale, masks)
     return output.flatten(1, 2)[:, :queries].unflatten(0, q.shape[:2])
 
 
-def _rectangular(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, rate: float) -> Tensor:
-    if q.shape[2] and k.shape[2] > 1 and not rate:
+def _rectangular(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, masks: Masks | None) -> Tensor:
+    if q.shape[2] and k.shape[2] > 1 and masks is None:
         return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
     # torch's fused CPU kernel lacks dropout, empty tensors, and a gradient of exactly 0 with one key.
     wide = torch.promote_types(q.dtype, torch.float32)
@@ -69,22 +63,29 @@ def _rectangular(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: fl
         if mask is None
         else scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1) * mask
     )
-    return drop(weights, rate).to(v.dtype) @ v
+    if masks is not None:
+        weights = weights * masks.factors(weights)
+    return weights.to(v.dtype) @ v
 
 
-def _padded(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float, dropout: Dropout) -> Tensor:
+def padded(heads: Heads, sequences: Sequences, scale: float, masks: Masks | None) -> Tensor:
     """Pads for this op alone. Every size follows from shapes."""
+    q, k, v = heads
     cu_q, cu_k = sequences.cu_seqlens_q, sequences.cu_seqlens_k
     queries, keys = max(1, min(sequences.max_seqlen_q, q.shape[0])), max(1, min(sequences.max_seqlen_k, k.shape[0]))
     key_counts = cu_k.diff() if sequences.seqused_k is None else sequences.seqused_k
     # With one key the scores do not matter. Zeros in place of those queries make their gradients exactly 0.
-    _, own_q = _pad(cu_q, torch.where(key_counts > 1, cu_q.diff(), 0), queries, q)
-    is_key, own_k, own_v = _pad(cu_k, key_counts, keys, k, v)
+    _, batch_q = _pad(cu_q, torch.where(key_counts > 1, cu_q.diff(), 0), queries, q)
+    is_key, batch_k, batch_v = _pad(cu_k, key_counts, keys, k, v)
     visible = is_key[:, None, None, :]
     if sequences.window is not None:
-        visible = visible & within_window(queries, keys, sequences.window, q.device)
+        visible = visible & _within_window(queries, keys, sequences.window, q.device)
     blind = ~visible.any(-1, keepdim=True)  # torch's kernels differ on a query without keys, so none sees one.
-    output = F.scaled_dot_product_attention(own_q, own_k, own_v, visible | blind, dropout.rate, scale=scale)
+    if masks is None:
+        output = F.scaled_dot_product_attention(batch_q, batch_k, batch_v, visible | blind, scale=scale)
+    else:
+        with replacing_default_generator(masks.generator):
+            output = F.scaled_dot_product_attention(batch_q, batch_k, batch_v, visible | blind, masks.rate, scale=scale)
     output = output.masked_fill(blind, 0).transpose(1, 2).flatten(0, 1)
 
     rows = torch.arange(q.shape[0], dtype=cu_q.dtype, device=q.device)
@@ -99,5 +100,10 @@ def _pad(cu_seqlens: Tensor, counts: Tensor, length: int, *tensors: Tensor) -> t
     positions = torch.arange(length, device=counts.device)
     real = positions < counts[:, None]
     index = torch.where(real, cu_seqlens[:-1, None] + positions, 0).flatten()
-    padded = (rows.index_select(0, index).unflatten(0, real.shape) for rows in tensors)
-    return real, *(torch.where(real[:, :, None, None], own, 0).transpose(1, 2) for own in padded)
+    batches = (rows.index_select(0, index).unflatten(0, real.shape) for rows in tensors)
+    return real, *(torch.where(real[:, :, None, None], batch, 0).transpose(1, 2) for batch in batches)
+
+
+def _within_window(queries: int, keys: int, window: int, device: torch.device) -> Tensor:
+    distance = torch.arange(queries, device=device)[:, None] - torch.arange(keys, device=device)
+    return distance.abs() <= window

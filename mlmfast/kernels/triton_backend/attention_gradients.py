@@ -12,11 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlmfast.kernels import attention_tiles as tiles
-from mlmfast.kernels.dropout import KEYS, QUERIES, drop, dropout_numbers, make_key, offset_words, start_word
-from mlmfast.kernels.language import LOG2_E, Pointer, Scalar
-from mlmfast.kernels.launch import launch
+from mlmfast.kernels.dropout import dropout_numbers
+from mlmfast.kernels.interface import Attended, Dropout, Heads, Sequences
 from mlmfast.kernels.opaque import opaque
+from mlmfast.kernels.triton_backend import attention_tiles as tiles
+from mlmfast.kernels.triton_backend.dropout import KEYS, QUERIES, drop, make_key, offset_words, start_word
+from mlmfast.kernels.triton_backend.language import LOG2_E, Pointer, Scalar
+from mlmfast.kernels.triton_backend.launch import launch
 
 
 @triton.jit
@@ -207,41 +209,59 @@ def attention_key_gradient_kernel(
 @opaque
 def attention_backward(
     grad_output: Tensor,
-    joined: bool,
-    output: Tensor,
-    log_sum_exp: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    seqused_k: Tensor | None,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    window: int | None,
+    *,
+    heads: Heads,
+    attended: Attended,
+    sequences: Sequences,
     scale: float,
-    seed: Tensor | None,
-    site: int,
-    rate: float,
+    dropout: Dropout,
+    joined: bool,
 ) -> list[Tensor]:
-    """The gradients as [tokens, parts, heads, head_dim]: [dQKV] if `joined`, for one product, or else [dQ, dKV]."""
-    q, k, v = map(tiles.with_dense_rows, (q, k, v))
-    (rows_q, heads, head_dim), rows_k, sequences = q.shape, k.shape[0], cu_seqlens_q.shape[0] - 1
-    parts = [(rows_q, 3)] if joined else [(rows_q, 1), (rows_k, 2)]
-    gradients = [q.new_empty((*part, heads, head_dim)) for part in parts]
+    q, k, v = map(tiles.with_dense_rows, heads)
+    rows_q, head_count, head_dim = q.shape
+    rows_k, sequence_count = k.shape[0], sequences.cu_seqlens_q.shape[0] - 1
+    products = [(rows_q, 3)] if joined else [(rows_q, 1), (rows_k, 2)]
+    gradients = [q.new_empty((rows, parts, head_count, head_dim)) for rows, parts in products]
     grad_q, grad_k, grad_v = (view for gradient in gradients for view in gradient.unbind(1))
-    shared = (
-        *(q, k, v, grad_output.contiguous(), log_sum_exp.new_empty((heads, rows_q, 2))),
-        *(q.stride(0), k.stride(0), v.stride(0), cu_seqlens_q, cu_seqlens_k, seqused_k),
-        *(rows_q, rows_k, sequences, window, scale, seed, site, *dropout_numbers(rate)),
+    statistics = attended.log_sum_exp.new_empty((head_count, rows_q, 2))
+    threshold, keep_scale = dropout_numbers(dropout.rate)
+    for_both_kernels = (
+        q,
+        k,
+        v,
+        grad_output.contiguous(),
+        statistics,
+        q.stride(0),
+        k.stride(0),
+        v.stride(0),
+        sequences.cu_seqlens_q,
+        sequences.cu_seqlens_k,
+        sequences.seqused_k,
+        rows_q,
+        rows_k,
+        sequence_count,
+        sequences.window,
+        scale,
+        dropout.seed,
+        dropout.site,
+        threshold,
+        keep_scale,
     )
-    case = (q, max(max_seqlen_q, max_seqlen_k), seed is not None)
-    constants = tiles.constants("attention_query_gradient", *case)
-    programs = tiles.tile_count(rows_q, sequences, constants["BLOCK_Q"]) * heads
+    longest, drops = max(sequences.max_seqlen_q, sequences.max_seqlen_k), dropout.seed is not None
+
+    constants = tiles.constants("attention_query_gradient", q, longest, drops)
+    programs = tiles.tile_count(rows_q, sequence_count, constants["BLOCK_Q"]) * head_count
     launch(
-        attention_query_gradient_kernel, programs, output, log_sum_exp, grad_q, grad_q.stride(0), *shared, **constants
+        attention_query_gradient_kernel,
+        programs,
+        attended.output,
+        attended.log_sum_exp,
+        grad_q,
+        grad_q.stride(0),
+        *for_both_kernels,
+        **constants,
     )
-    constants = tiles.constants("attention_key_gradient", *case)
-    programs = tiles.tile_count(rows_k, sequences, constants["BLOCK_K"]) * heads
-    launch(attention_key_gradient_kernel, programs, grad_k, grad_v, grad_k.stride(0), *shared, **constants)
+    constants = tiles.constants("attention_key_gradient", q, longest, drops)
+    programs = tiles.tile_count(rows_k, sequence_count, constants["BLOCK_K"]) * head_count
+    launch(attention_key_gradient_kernel, programs, grad_k, grad_v, grad_k.stride(0), *for_both_kernels, **constants)
     return gradients

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlmfast.kernels.language import Block, Pointer, Scalar
-from mlmfast.kernels.launch import power_of_two, settings
+from mlmfast.kernels.triton_backend.language import Block, Pointer, Scalar
+from mlmfast.kernels.triton_backend.launch import power_of_two, settings
 
 # Sizes that change from batch to batch must not cause a compilation each.
 UNSPECIALIZED = ("rows_q", "rows_k", "sequences", "window", "site", "threshold")

@@ -3,13 +3,14 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from mlmfast.kernels import attention_tiles as tiles
-from mlmfast.kernels.dropout import KEYS, QUERIES, drop, dropout_numbers, make_key, offset_words, start_word
-from mlmfast.kernels.language import LOG2_E, LOWEST, Pointer, Scalar
-from mlmfast.kernels.launch import launch
+from mlmfast.kernels.dropout import dropout_numbers
+from mlmfast.kernels.interface import Attended, Dropout, Heads, Sequences
 from mlmfast.kernels.opaque import opaque
+from mlmfast.kernels.triton_backend import attention_tiles as tiles
+from mlmfast.kernels.triton_backend.dropout import KEYS, QUERIES, drop, make_key, offset_words, start_word
+from mlmfast.kernels.triton_backend.language import LOG2_E, LOWEST, Pointer, Scalar
+from mlmfast.kernels.triton_backend.launch import launch
 
 
 @triton.jit(do_not_specialize=tiles.UNSPECIALIZED)
@@ -89,33 +90,39 @@ def attention_forward_kernel(
 
 
 @opaque
-def attention_forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    seqused_k: Tensor | None,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    window: int | None,
-    scale: float,
-    seed: Tensor | None,
-    site: int,
-    rate: float,
-) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp. The maximum lengths only choose tile sizes."""
-    q, k, v = map(tiles.with_dense_rows, (q, k, v))
-    (rows_q, heads, _), sequences = q.shape, cu_seqlens_q.shape[0] - 1
+def attention(heads: Heads, *, sequences: Sequences, scale: float, dropout: Dropout) -> Attended:
+    """The maximum lengths only choose tile sizes."""
+    q, k, v = map(tiles.with_dense_rows, heads)
+    rows_q, head_count, _ = q.shape
+    sequence_count = sequences.cu_seqlens_q.shape[0] - 1
     output = q.new_empty(q.shape)
-    log_sum_exp = q.new_empty((heads, rows_q), dtype=torch.float32)
-    constants = tiles.constants("attention_forward", q, max(max_seqlen_q, max_seqlen_k), seed is not None)
+    log_sum_exp = q.new_empty((head_count, rows_q), dtype=torch.float32)
+    longest = max(sequences.max_seqlen_q, sequences.max_seqlen_k)
+    constants = tiles.constants("attention_forward", q, longest, dropout.seed is not None)
+    threshold, keep_scale = dropout_numbers(dropout.rate)
     launch(
         attention_forward_kernel,
-        tiles.tile_count(rows_q, sequences, constants["BLOCK_Q"]) * heads,
-        *(q, k, v, output, log_sum_exp, q.stride(0), k.stride(0), v.stride(0)),
-        *(cu_seqlens_q, cu_seqlens_k, seqused_k, rows_q, k.shape[0], sequences, window, scale),
-        *(seed, site, *dropout_numbers(rate)),
+        tiles.tile_count(rows_q, sequence_count, constants["BLOCK_Q"]) * head_count,
+        q,
+        k,
+        v,
+        output,
+        log_sum_exp,
+        q.stride(0),
+        k.stride(0),
+        v.stride(0),
+        sequences.cu_seqlens_q,
+        sequences.cu_seqlens_k,
+        sequences.seqused_k,
+        rows_q,
+        k.shape[0],
+        sequence_count,
+        sequences.window,
+        scale,
+        dropout.seed,
+        dropout.site,
+        threshold,
+        keep_scale,
         **constants,
     )
-    return output, log_sum_exp
+    return Attended(output, log_sum_exp)

@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlmfast.kernels.language import LOG2_E, Block, Pointer, Scalar, load_float, row_tile
-from mlmfast.kernels.launch import launch
+from mlmfast.kernels.interface import GeluGradients
 from mlmfast.kernels.opaque import opaque
-from mlmfast.kernels.rows import column_strips, own_strip, store_partial_sum, strip_constants
+from mlmfast.kernels.triton_backend.language import LOG2_E, Block, Pointer, Scalar, load_float, row_tile
+from mlmfast.kernels.triton_backend.launch import contiguous, launch
+from mlmfast.kernels.triton_backend.rows import column_strips, own_strip, store_partial_sum, strip_constants
 
 
 @triton.jit
@@ -87,18 +88,16 @@ def bias_gelu_backward_kernel(
 
 
 @opaque
-def bias_gelu(values: Tensor, bias: Tensor | None, tanh: bool) -> Tensor:
+def bias_gelu(values: Tensor, *, bias: Tensor | None, tanh: bool) -> Tensor:
     values = values.contiguous()
     output = torch.empty_like(values)
     programs, constants = strip_constants("bias_gelu", values)
-    bias = None if bias is None else bias.contiguous()
-    launch(bias_gelu_kernel, programs, values, bias, output, values.shape[0], TANH=tanh, **constants)
+    launch(bias_gelu_kernel, programs, values, contiguous(bias), output, values.shape[0], TANH=tanh, **constants)
     return output
 
 
 @opaque
-def bias_gelu_backward(grad_output: Tensor, values: Tensor, bias: Tensor | None, tanh: bool) -> tuple[Tensor, Tensor]:
-    """The gradient of the values, and that of the bias in fp32."""
+def bias_gelu_backward(grad_output: Tensor, *, values: Tensor, bias: Tensor | None, tanh: bool) -> GeluGradients:
     values = values.contiguous()
     grad_values = torch.empty_like(values)
     programs, constants = strip_constants("bias_gelu_backward", values)
@@ -107,9 +106,13 @@ def bias_gelu_backward(grad_output: Tensor, values: Tensor, bias: Tensor | None,
     launch(
         bias_gelu_backward_kernel,
         programs,
-        *(grad_output.contiguous(), values, None if bias is None else bias.contiguous()),
-        *(grad_values, partial_sums, values.shape[0]),
+        grad_output.contiguous(),
+        values,
+        contiguous(bias),
+        grad_values,
+        partial_sums,
+        values.shape[0],
         TANH=tanh,
         **constants,
     )
-    return grad_values, partial_sums.sum(0)
+    return GeluGradients(grad_values, partial_sums.sum(0))

@@ -7,10 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlmfast.kernels.dropout import dropout_numbers, hidden_keep
-from mlmfast.kernels.language import Block, Pointer, Scalar, load_float, row_tile
-from mlmfast.kernels.launch import ceil_div, launch, power_of_two, settings
+from mlmfast.kernels.dropout import dropout_numbers
+from mlmfast.kernels.interface import Dropout, Norm, Normed, NormGradients, NormState
 from mlmfast.kernels.opaque import opaque
+from mlmfast.kernels.triton_backend.dropout import hidden_keep
+from mlmfast.kernels.triton_backend.language import Block, Pointer, Scalar, load_float, row_tile
+from mlmfast.kernels.triton_backend.launch import ceil_div, contiguous, launch, power_of_two, settings
 
 UNSPECIALIZED = ("rows", "site", "threshold")
 
@@ -26,10 +28,8 @@ def whole_row_constants(entry: str, matrix: Tensor) -> dict[str, Any]:
     return constants
 
 
-def forward_buffers(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, save: bool) -> list[Tensor]:
-    """The output and, if a backward pass will follow, the normalized rows and their inverse deviations."""
-    output = like.new_empty(shape, dtype=dtype)
-    return [output, torch.empty_like(output), like.new_empty(shape[0], dtype=torch.float32)] if save else [output]
+def empty_state(output: Tensor) -> NormState:
+    return NormState(torch.empty_like(output), output.new_empty(output.shape[0], dtype=torch.float32))
 
 
 @triton.jit
@@ -161,131 +161,86 @@ def norm_backward_kernel(
     tl.store(partial_sums + 2 * WIDTH, grad_bias, mask=inside)
 
 
-def _forward(
-    inputs: tuple[Tensor | None, ...],
-    stream: Tensor | None,
-    results: list[Tensor],
-    eps: float,
-    seed: Tensor | None,
-    site: int,
-    rate: float,
-) -> None:
-    rows, constants = results[0].shape[0], whole_row_constants("residual_norm", results[0])
-    launch(
-        residual_norm_kernel,
-        ceil_div(rows, constants["ROWS"]),
-        *[tensor if tensor is None else tensor.contiguous() for tensor in inputs],
-        stream,
-        *(results if len(results) == 3 else (*results, None, None)),
-        *(rows, eps, seed, site, *dropout_numbers(rate)),
-        **constants,
-    )
-
-
-def _backward(
-    entry: str,
-    grad_output: Tensor,
-    saved: tuple[Tensor, Tensor, Tensor],
-    gradients: tuple[Tensor | None, Tensor, Tensor | None],
-    dropout_after: bool,
-    seed: Tensor | None,
-    site: int,
-    rate: float,
-) -> Tensor:
-    """Fills the last two of the gradients of stream, total and values. Returns those of gain, shift and bias."""
-    normalized, inverse_deviation, gain = saved
-    rows, width = normalized.shape
-    constants = whole_row_constants(entry, normalized)
-    if width > 2048:  # Rows this wide, held several stages deep, would not fit in shared memory.
-        constants["STAGES"] = 1
-    programs = min(constants.pop("programs"), ceil_div(rows, constants["ROWS"]))
-    partial_sums = inverse_deviation.new_empty((programs, 3, width))
-    launch(
-        norm_backward_kernel,
-        programs,
-        *(grad_output.contiguous(), normalized, inverse_deviation, gain.contiguous(), *gradients),
-        *(partial_sums, rows, seed, site, *dropout_numbers(rate)),
-        DROPOUT_AFTER=dropout_after,
-        **constants,
-    )
-    return partial_sums.sum(0)
-
-
 @opaque
 def residual_norm(
     values: Tensor,
+    *,
     bias: Tensor | None,
+    dropout: Dropout,
     residual: Tensor | None,
-    gain: Tensor,
-    shift: Tensor | None,
-    eps: float,
-    seed: Tensor | None,
-    site: int,
-    rate: float,
+    norm: Norm,
+    dtype: torch.dtype,
+    keep_total: bool,
     save: bool,
-) -> list[Tensor]:
-    """See `forward_buffers` for the results."""
-    results = forward_buffers(values, values.shape, values.dtype, save)
-    _forward((values, bias, residual, gain, shift), None, results, eps, seed, site, rate)
-    return results
+) -> Normed:
+    output = values.new_empty(values.shape, dtype=dtype)
+    state = empty_state(output) if save else None
+    normalized, inverse_deviation = state or (None, None)
+    total = values.new_empty(values.shape, dtype=torch.float32) if keep_total else None
+    rows, constants = values.shape[0], whole_row_constants("residual_norm", output)
+    threshold, keep_scale = dropout_numbers(dropout.rate)
+    launch(
+        residual_norm_kernel,
+        ceil_div(rows, constants["ROWS"]),
+        values.contiguous(),
+        contiguous(bias),
+        contiguous(residual),
+        norm.gain.contiguous(),
+        contiguous(norm.shift),
+        total,
+        output,
+        normalized,
+        inverse_deviation,
+        rows,
+        norm.eps,
+        dropout.seed,
+        dropout.site,
+        threshold,
+        keep_scale,
+        **constants,
+    )
+    return Normed(output, state, total)
 
 
 @opaque
 def norm_backward(
     grad_output: Tensor,
+    *,
+    state: NormState,
+    gain: Tensor,
+    dropout: Dropout,
     dropout_after: bool,
-    normalized: Tensor,
-    inverse_deviation: Tensor,
-    gain: Tensor,
-    seed: Tensor | None,
-    site: int,
-    rate: float,
-) -> list[Tensor]:
-    """The fp32 [3, width] gradients of gain, shift and bias; the residual's gradient; and the values' if it differs."""
-    grad_total = torch.empty_like(normalized)
-    grad_values = None if seed is None or dropout_after else torch.empty_like(normalized)
-    saved, gradients = (normalized, inverse_deviation, gain), (None, grad_total, grad_values)
-    sums = _backward("norm_backward", grad_output, saved, gradients, dropout_after, seed, site, rate)
-    return [sums, grad_total] if grad_values is None else [sums, grad_total, grad_values]
-
-
-@opaque
-def pre_norm(
-    values: Tensor,
-    bias: Tensor | None,
-    stream: Tensor | None,
-    gain: Tensor,
-    shift: Tensor | None,
-    eps: float,
-    seed: Tensor | None,
-    site: int,
-    rate: float,
-    dtype: torch.dtype,
-    save: bool,
-) -> list[Tensor]:
-    """`forward_buffers`' results in `dtype`. Given a stream, also the fp32 stream with the values added."""
-    results = forward_buffers(values, values.shape, dtype, save)
-    summed = None if stream is None else values.new_empty(values.shape, dtype=torch.float32)
-    _forward((values, bias, stream, gain, shift), summed, results, eps, seed, site, rate)
-    return results if summed is None else [*results, summed]
-
-
-@opaque
-def pre_norm_backward(
-    grad_output: Tensor,
-    grad_stream: Tensor | None,
-    with_values: bool,
-    normalized: Tensor,
-    inverse_deviation: Tensor,
-    gain: Tensor,
-    seed: Tensor | None,
-    site: int,
-    rate: float,
-) -> list[Tensor]:
-    """The gradients of gain, shift and bias; the stream's, in fp32; and if asked, that of the values added to it."""
-    grad_total = torch.empty_like(normalized, dtype=torch.float32)
-    grad_values = torch.empty_like(normalized) if with_values else None
-    gradients = (None if grad_stream is None else grad_stream.contiguous(), grad_total, grad_values)
-    saved = (normalized, inverse_deviation, gain)
-    sums = _backward("pre_norm_backward", grad_output, saved, gradients, False, seed, site, rate)
-    return [sums, grad_total] if grad_values is None else [sums, grad_total, grad_values]
+    grad_kept_total: Tensor | None,
+    total_dtype: torch.dtype,
+    branch_dtype: torch.dtype | None,
+) -> NormGradients:
+    rows, width = state.normalized.shape
+    entry = "norm_backward" if grad_kept_total is None else "pre_norm_backward"
+    constants = whole_row_constants(entry, state.normalized)
+    if width > 2048:  # Rows this wide, held several stages deep, would not fit in shared memory.
+        constants["STAGES"] = 1
+    programs = min(constants.pop("programs"), ceil_div(rows, constants["ROWS"]))
+    grad_total = torch.empty_like(state.normalized, dtype=total_dtype)
+    grad_branch = None if branch_dtype is None else torch.empty_like(state.normalized, dtype=branch_dtype)
+    partial_sums = state.inverse_deviation.new_empty((programs, 3, width))
+    threshold, keep_scale = dropout_numbers(dropout.rate)
+    launch(
+        norm_backward_kernel,
+        programs,
+        grad_output.contiguous(),
+        state.normalized,
+        state.inverse_deviation,
+        gain.contiguous(),
+        contiguous(grad_kept_total),
+        grad_total,
+        grad_branch,
+        partial_sums,
+        rows,
+        dropout.seed,
+        dropout.site,
+        threshold,
+        keep_scale,
+        DROPOUT_AFTER=dropout_after,
+        **constants,
+    )
+    return NormGradients(grad_total, grad_branch, partial_sums.sum(0))

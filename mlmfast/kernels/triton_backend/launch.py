@@ -17,6 +17,10 @@ Settings = dict[str, int]
 _binaries: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}  # each with its constant arguments
 
 
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
@@ -63,7 +67,7 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
 def run(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
     """Triton takes several times as long to find a launch's binary as to launch it, so each is found only once."""
     if INTERPRETED:
-        from mlmfast.kernels.interpreter import faithful_interpreter
+        from mlmfast.kernels.triton_backend.interpreter import faithful_interpreter
 
         with faithful_interpreter():
             kernel[(programs,)](*args, **constants)

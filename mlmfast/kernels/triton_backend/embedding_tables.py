@@ -9,12 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlmfast.kernels.dropout import dropout_numbers, hidden_keep
-from mlmfast.kernels.language import Block, Pointer, Scalar, load_float, row_tile
-from mlmfast.kernels.launch import ceil_div, launch, settings
-from mlmfast.kernels.layer_norm import UNSPECIALIZED, forward_buffers, normalize, whole_row_constants
+from mlmfast.kernels.dropout import dropout_numbers
+from mlmfast.kernels.interface import Dropout, Norm, Normed
 from mlmfast.kernels.opaque import opaque
-from mlmfast.kernels.rows import column_strips, own_strip
+from mlmfast.kernels.triton_backend.dropout import hidden_keep
+from mlmfast.kernels.triton_backend.language import Block, Pointer, Scalar, load_float, row_tile
+from mlmfast.kernels.triton_backend.launch import ceil_div, contiguous, launch, settings
+from mlmfast.kernels.triton_backend.layer_norm import UNSPECIALIZED, empty_state, normalize, whole_row_constants
+from mlmfast.kernels.triton_backend.rows import column_strips, own_strip
 
 
 @triton.jit
@@ -129,42 +131,48 @@ def add_carries_kernel(
 
 @opaque
 def embeddings(
-    tables: list[Tensor],
-    ids: list[Tensor | None],
-    gain: Tensor,
-    shift: Tensor | None,
-    eps: float,
-    seed: Tensor | None,
-    site: int,
-    rate: float,
-    dtype: torch.dtype,
-    save: bool,
-) -> list[Tensor]:
-    """A table without ids already has one row per token. See `forward_buffers` for the results."""
+    tables: list[Tensor], *, ids: list[Tensor | None], norm: Norm, dropout: Dropout, dtype: torch.dtype, save: bool
+) -> Normed:
     rows = (tables[0] if ids[0] is None else ids[0]).shape[0]
-    results = forward_buffers(gain, (rows, gain.shape[0]), dtype, save)
-    constants = whole_row_constants("embeddings", results[0])
-    absent = [None] * (3 - len(tables))  # The kernel treats its three tables alike.
+    output = norm.gain.new_empty((rows, norm.gain.shape[0]), dtype=dtype)
+    state = empty_state(output) if save else None
+    normalized, inverse_deviation = state or (None, None)
+    absent: list[Tensor | None] = [None] * (3 - len(tables))  # The kernel treats its three tables alike.
+    words, types, positions = map(contiguous, tables + absent)
+    word_ids, type_ids, position_ids = map(contiguous, ids + absent)
+    constants = whole_row_constants("embeddings", output)
+    threshold, keep_scale = dropout_numbers(dropout.rate)
     launch(
         embeddings_kernel,
         ceil_div(rows, constants["ROWS"]),
-        *(
-            tensor if tensor is None else tensor.contiguous()
-            for tensor in (*tables, *absent, *ids, *absent, gain, shift)
-        ),
-        *(results if save else (*results, None, None)),
-        *(rows, eps, seed, site, *dropout_numbers(rate)),
+        words,
+        types,
+        positions,
+        word_ids,
+        type_ids,
+        position_ids,
+        norm.gain.contiguous(),
+        contiguous(norm.shift),
+        output,
+        normalized,
+        inverse_deviation,
+        rows,
+        norm.eps,
+        dropout.seed,
+        dropout.site,
+        threshold,
+        keep_scale,
         **constants,
     )
-    return results
+    return Normed(output, state, None)
 
 
 @opaque
-def table_gradients(gradient: Tensor, ids: list[Tensor], sizes: list[int], padding_ids: list[int]) -> Tensor:
-    """The fp32 gradients of tables with `sizes` rows, one after another. A padding id of -1 means none."""
+def table_gradients(gradient: Tensor, *, ids: list[Tensor], sizes: list[int], padding_ids: list[int]) -> list[Tensor]:
+    """The tables are laid one after another, so that one sort and one launch serve them all."""
     rows, width = gradient.shape
     starts = [sum(sizes[:table]) for table in range(len(sizes))]
-    keys, order = torch.cat([own + start for own, start in zip(ids, starts, strict=True)]).sort(stable=True)
+    keys, order = torch.cat([index + start for index, start in zip(ids, starts, strict=True)]).sort(stable=True)
     constants = settings("table_gradients", gradient.device) | {"WIDTH": int(width)}
     chunks = ceil_div(keys.shape[0], constants["CHUNK"])
     tables = gradient.new_zeros((sum(sizes), width), dtype=torch.float32)
@@ -175,4 +183,5 @@ def table_gradients(gradient: Tensor, ids: list[Tensor], sizes: list[int], paddi
     for start, padding_id in zip(starts, padding_ids, strict=True):
         if padding_id >= 0:
             tables[start + padding_id].zero_()
-    return tables
+    first, *others = tables.split_with_sizes(sizes)
+    return [first] + [table.clone() for table in others]  # A small view would keep all alive.

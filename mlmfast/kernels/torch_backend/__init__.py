@@ -1,0 +1,42 @@
+"""The backend for float64 and for every device without kernels of ours: torch's ops, with explicit backward passes."""
+
+from mlmfast.kernels.casting import cast_and_join
+from mlmfast.kernels.torch_backend.dropout import draw_seed
+from mlmfast.kernels.torch_backend.norms import embeddings, norm_backward, residual_norm, table_gradients
+from mlmfast.kernels.torch_backend.packed_attention import attention, attention_backward
+from mlmfast.kernels.torch_backend.rowwise import (
+    bias_gelu,
+    bias_gelu_backward,
+    column_sum,
+    cross_entropy_rows,
+    gated_gelu,
+    gated_gelu_backward,
+    gather_rows,
+    rotate_,
+)
+
+__all__ = [
+    "CLASS_ALIGNMENT",
+    "NAME",
+    "WIDE_STREAM",
+    "attention",
+    "attention_backward",
+    "bias_gelu",
+    "bias_gelu_backward",
+    "cast_and_join",
+    "column_sum",
+    "cross_entropy_rows",
+    "draw_seed",
+    "embeddings",
+    "gated_gelu",
+    "gated_gelu_backward",
+    "gather_rows",
+    "norm_backward",
+    "residual_norm",
+    "rotate_",
+    "table_gradients",
+]
+
+NAME = "torch"
+CLASS_ALIGNMENT = 1
+WIDE_STREAM = True

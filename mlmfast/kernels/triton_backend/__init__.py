@@ -1,0 +1,46 @@
+"""The backend for NVIDIA cards from sm_80 on: one Triton kernel between each two products."""
+
+import torch
+from torch import Tensor
+
+from mlmfast.kernels.casting import cast_and_join
+from mlmfast.kernels.triton_backend.attention_forward import attention
+from mlmfast.kernels.triton_backend.attention_gradients import attention_backward
+from mlmfast.kernels.triton_backend.cross_entropy import cross_entropy_rows
+from mlmfast.kernels.triton_backend.embedding_tables import embeddings, table_gradients
+from mlmfast.kernels.triton_backend.gated_activation import gated_gelu, gated_gelu_backward
+from mlmfast.kernels.triton_backend.gelu import bias_gelu, bias_gelu_backward
+from mlmfast.kernels.triton_backend.layer_norm import norm_backward, residual_norm
+from mlmfast.kernels.triton_backend.rotary import rotate_
+from mlmfast.kernels.triton_backend.rows import column_sum, gather_rows
+
+__all__ = [
+    "CLASS_ALIGNMENT",
+    "NAME",
+    "WIDE_STREAM",
+    "attention",
+    "attention_backward",
+    "bias_gelu",
+    "bias_gelu_backward",
+    "cast_and_join",
+    "column_sum",
+    "cross_entropy_rows",
+    "draw_seed",
+    "embeddings",
+    "gated_gelu",
+    "gated_gelu_backward",
+    "gather_rows",
+    "norm_backward",
+    "residual_norm",
+    "rotate_",
+    "table_gradients",
+]
+
+NAME = "triton"
+CLASS_ALIGNMENT = 64  # cuBLAS's fast kernels need aligned rows, and 30,522 and 250,002 are not.
+WIDE_STREAM = False
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """In device memory, so that each replay of a CUDA graph renews it."""
+    return torch.randint(2**63 - 1, (1,), device=device)
