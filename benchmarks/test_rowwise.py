@@ -15,6 +15,7 @@ from benchmarks.workloads import VOCAB_SIZE, WIDTH, workload
 from mlmfast.kernels.interface import Dropout, Norm
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import select_backend
+from mlmfast.ops.embeddings import Lookup, embeddings
 from mlmfast.reference import rowwise
 
 # The least that each must read and write, in bytes for each token, with bf16 activations.
@@ -67,7 +68,8 @@ def test_beside_torch(benchmark: Any, setup: Setup, op: str) -> None:
         norm, dropout = Norm(x[-2], x[-1], 1e-12), Dropout(seed if rate else None, 0, rate)
         if op == "residual_norm":
             return differentiable.residual_norm(kernels, x[0], norm, dropout=dropout, residual=x[1])
-        return differentiable.embeddings(kernels, list(x[:3]), ids, [None] * 3, norm, dropout, setup.dtype)
+        lookups = [Lookup(table, table_ids) for table, table_ids in zip(x[:3], ids, strict=True)]
+        return embeddings(kernels, lookups, norm, dropout, setup.dtype).rows
 
     def plain(rate: float, *x: Tensor) -> Tensor:
         """torch's ops under autograd, which a compiler can fuse. The torch backend's launchers are opaque to it."""

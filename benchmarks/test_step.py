@@ -13,7 +13,8 @@ from benchmarks.comparison import Contender, Setup, compare
 from benchmarks.machine_code import absent_card
 from benchmarks.report import STOCK
 from benchmarks.steps import FAMILIES, RaggedSteps, Steps
-from mlmfast.ops import backend, loss, triton_backend
+from mlmfast.kernels import triton_backend
+from mlmfast.ops import backend, loss
 
 each_filling = pytest.mark.parametrize("full", [True, False], ids=["full", "half_empty"])
 

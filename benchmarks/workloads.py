@@ -44,7 +44,7 @@ def workload(entry: str, device: torch.device, tokens: int = 16384) -> Workload:
                 kernels.embeddings, tables, ids=ids, norm=norm, dropout=dropout, dtype=hidden.dtype, save=True
             )
         case "table_gradients":
-            return partial(kernels.table_gradients, hidden, ids=ids, sizes=sizes, padding_ids=[-1] * 3)
+            return partial(kernels.table_gradients, hidden, ids=ids, sizes=sizes, padding_ids=[-1] * 3, onto=None)
         case "residual_norm":
             return partial(
                 kernels.residual_norm,

@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlmfast.kernels import products
+from mlmfast.kernels import cpu_products
 from mlmfast.reference.bert import masked_lm_loss
 from tests.support import (
     DEVICE,
@@ -67,7 +67,7 @@ def test_drawn_calls(backend, lengths, left, mask_dtype, absent, own_positions, 
 @pytest.mark.parametrize("frozen", ["nothing", "dense.weight"])
 def test_products_through_onednn(monkeypatch, frozen):
     for name, value in {"ONEDNN_IS_FASTER": True, "_ONEDNN_LEAST_SIZE": 1, "_ONEDNN_LEAST_WORK": 1}.items():
-        monkeypatch.setattr(products, name, value)
+        monkeypatch.setattr(cpu_products, name, value)
     stock, batch = tiny_stock().cpu(), {name: value.cpu() for name, value in ragged_batch().items()}
     for name, parameter in stock.named_parameters():
         parameter.requires_grad_(frozen not in name)

@@ -13,7 +13,7 @@ from mlmfast.settings import Precision
 
 
 def check(device: DeviceOption = "auto", as_json: JsonOption = False) -> None:
-    """Prove each kernel against the reference on this machine. Without a GPU, Triton's interpreter runs them."""
+    """Prove each kernel against the reference on this machine. Without a GPU, an interpreter runs Triton's."""
     from mlmfast.devices import dtype_of, has_our_kernels, resolve_device
 
     target = resolve_device(device)
@@ -32,14 +32,15 @@ def check(device: DeviceOption = "auto", as_json: JsonOption = False) -> None:
     console = messages if as_json else results
     for name, fact in facts.items():
         console.print(f"{name:15} {fact}")
-    console.print(f"\n{'kernel':24} {'precision':10} {'result':7} share of the tolerance used")
+    console.print(f"\n{'kernel':24} {'backend':8} {'precision':10} {'result':7} share of the tolerance used")
     found = []
     for verdict in verdicts(
         target, {str(own): dtype_of(own, target) for own in Precision if own is not Precision.AUTO}
     ):
         found.append(verdict)
         result = "ok" if verdict.passed else "FAILED"
-        line = f"{verdict.kernel:24} {verdict.precision:10} {result:7} {verdict.share:.2f}  {verdict.detail}"
+        case = f"{verdict.kernel:24} {verdict.backend:8} {verdict.precision:10}"
+        line = f"{case} {result:7} {verdict.share:.2f}  {verdict.detail}"
         console.print(line.rstrip(), style=None if verdict.passed else "red")
     passed = sum(verdict.passed for verdict in found)
     console.print(f"\n{passed} of {len(found)} checks passed")

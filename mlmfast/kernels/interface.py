@@ -87,6 +87,7 @@ class Kernels(Protocol):
     NAME: str
     CLASS_ALIGNMENT: int  # The loss pads the vocabulary to a multiple of this.
     WIDE_STREAM: bool  # Under autocast, a post-norm residual stream keeps the parameters' dtype, as stock's does.
+    JOINS_WEIGHTS: bool  # Copying Q's, K's and V's weights together pays for itself even where they need no cast.
 
     def draw_seed(self, device: torch.device) -> Tensor:
         """A seed for `Dropout` on that device, from torch's generator, so that `torch.manual_seed` sets it."""
@@ -116,9 +117,13 @@ class Kernels(Protocol):
         """
 
     def table_gradients(
-        self, gradient: Tensor, *, ids: list[Tensor], sizes: list[int], padding_ids: list[int]
+        self, gradient: Tensor, *, ids: list[Tensor], sizes: list[int], padding_ids: list[int], onto: Tensor | None
     ) -> list[Tensor]:
-        """For each table, its [size, width] gradient: the rows of `gradient` summed by id. A padding id may be -1."""
+        """For each table, its [size, width] gradient: the rows of `gradient` summed by id. A padding id may be -1.
+
+        `onto` is an fp32 gradient that the first table already has. It is added to in place, and returned. A compiled
+        graph may not give one.
+        """
 
     def residual_norm(
         self,

@@ -1,11 +1,39 @@
 """Fresh tensors for kernels and products to write into."""
 
+import ctypes
+import mmap
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from mlmfast.kernels.opaque import has_data
+
+_HUGE_PAGE_BYTES = 2 * 2**20
+_madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
+
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """A contiguous tensor where `like` is, and by default in its dtype."""
-    return like.new_empty(shape, dtype=dtype)
+    """A contiguous tensor where `like` is, and by default in its dtype.
+
+    The C library gives a step's large buffers back to Linux, and the next step takes a fault for every 4 KB of them.
+    So, as NumPy does, this asks for huge pages. Unlike a pool of buffers, that keeps nothing between steps.
+    """
+    tensor = like.new_empty(shape, dtype=dtype)
+    if _madvise is not None and tensor.is_cpu and has_data(tensor) and tensor.nbytes >= _HUGE_PAGE_BYTES:
+        # From the start of its first page, so that neighbours on the heap form one range and can share a huge page.
+        before = tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(before + tensor.nbytes)
+        _madvise(start, length, mmap.MADV_HUGEPAGE)  # Only advice: where it is refused, pages stay small.
+    return tensor
+
+
+def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """`values.to(dtype)`, outside autograd."""
+    if values.dtype == dtype:
+        return values
+    if not values.is_cpu or torch.compiler.is_compiling():
+        return values.to(dtype)
+    if values.ndim == 2 and values.stride(0) < values.stride(1):  # A transposed factor stays one.
+        return cast(values.T, dtype).T
+    return empty(values, values.shape, dtype).copy_(values)

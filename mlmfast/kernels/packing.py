@@ -8,6 +8,7 @@ where there is no counterpart, so the backward pass of a gather is another gathe
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mlmfast.kernels import native
@@ -51,6 +52,22 @@ class Packed(NamedTuple):
     packed_positions: Tensor
     row_of_slot: Tensor  # [slots]
     selected_labels: Tensor  # -1 in a row that is selected without a label
+
+    def with_spares(self, rows: int, slots: int) -> "Packed":
+        """Lengthened to these counts, by rows that no sequence has and slots that no row has."""
+
+        def lengthened(values: Tensor, length: int, filler: int) -> Tensor:
+            return values if len(values) == length else F.pad(values, (0, length - len(values)), value=filler)
+
+        return self._replace(
+            entry_of_row=lengthened(self.entry_of_row, rows, -1),
+            slot_of_row=lengthened(self.slot_of_row, rows, -1),
+            packed_ids=lengthened(self.packed_ids, rows, 0),
+            packed_types=lengthened(self.packed_types, rows, 0),
+            packed_positions=lengthened(self.packed_positions, rows, 0),
+            row_of_slot=lengthened(self.row_of_slot, slots, -1),
+            selected_labels=lengthened(self.selected_labels, slots, -1),
+        )
 
 
 def pack(

@@ -15,13 +15,15 @@ from mlmfast.checks import (
     check_rate,
     check_tensor,
 )
+from mlmfast.kernels.cpu_products import usual_row_count
 from mlmfast.kernels.interface import Dropout, Kernels, Sequences
 from mlmfast.kernels.packing import Limits, Packed, Summary, as_mask, pack
 from mlmfast.models.family import Pooling
 from mlmfast.models.stock_path import PADDING_IS_POOLED, log_path, unwrapped
 from mlmfast.ops import differentiable
 from mlmfast.ops.arguments import RowMap
-from mlmfast.ops.backend import select_backend
+from mlmfast.ops.backend import compute_dtype, select_backend
+from mlmfast.ops.loss import selected_cross_entropy
 
 Call = dict[str, Any]  # a forward's arguments, by name
 
@@ -36,6 +38,11 @@ class Reads(NamedTuple):
     marks: Tensor | None = None  # more entries, beside labels and without pooling; `max_labels` counts them too
 
 
+class SharedTable(NamedTuple):
+    parameter: Tensor
+    for_the_loss: Tensor  # `Embedded.shared_table`
+
+
 @dataclass
 class Batch:
     backend: Kernels
@@ -48,6 +55,7 @@ class Batch:
     every_row: Sequences
     selected_rows: Sequences  # only the selected rows are queries
     seed: Tensor | None
+    word_table: SharedTable | None = None  # set by the embeddings
 
     @property
     def selection(self) -> RowMap:
@@ -59,6 +67,13 @@ class Batch:
         if not 0 < rate <= 1:
             check_rate("a dropout rate of the model", rate)
         return Dropout(self.seed, site, float(rate))
+
+    def vocabulary_loss(self, features: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+        """The summed cross-entropy of rows whose labels are checked, or -1."""
+        if self.word_table is not None and weight is self.word_table.parameter:
+            weight = self.word_table.for_the_loss
+        rows = features.to(compute_dtype(features.device, features.dtype))
+        return selected_cross_entropy(self.backend, rows, weight, bias, labels)
 
     def is_cut_by(self, window: int | None) -> bool:
         return window is not None and window + 1 < self.every_row.max_seqlen_k
@@ -164,6 +179,8 @@ def prepare(base: Any, call: Call, reads: Reads = Reads()) -> Batch | str:  # no
         if summary.displaced and family.pre_norm and any(own.window is not None for own in _layer_parts(base)):
             return "attention_mask has holes, and packing would change the distances within its window"
     backend = select_backend(device, parts.norm.weight.dtype)
+    if device.type == "cpu" and not torch.compiler.is_compiling():
+        packed = _in_usual_sizes(packed, compute_dtype(device, parts.norm.weight.dtype))
     drops = parts.dropout_rate or any(any(layer.dropout_rates) for layer in _layer_parts(base))
     log_path("packed path on the %s backend: %d rows from %d×%d", backend.NAME, len(packed.packed_ids), *shape)
     return Batch(
@@ -178,6 +195,14 @@ def prepare(base: Any, call: Call, reads: Reads = Reads()) -> Batch | str:  # no
         selected_rows=Sequences(packed.cu_selected, packed.cu_seqlens, packed.key_counts, most_selected, longest),
         # One seed for the call, drawn outside the layers, so that a checkpointed layer meets the same one again.
         seed=backend.draw_seed(device) if drops else None,
+    )
+
+
+def _in_usual_sizes(packed: Packed, dtype: torch.dtype) -> Packed:
+    """Only training gets spare slots. Its losses pass over them, while `Encoder` reads a result from every slot."""
+    rows, slots = len(packed.packed_ids), len(packed.row_of_slot)
+    return packed.with_spares(
+        rows=usual_row_count(rows, dtype), slots=usual_row_count(slots, dtype) if torch.is_grad_enabled() else slots
     )
 
 

@@ -5,35 +5,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mlmfast.models.batch import Batch
+from mlmfast.models.batch import Batch, SharedTable
 from mlmfast.models.stock_path import is_plain
 from mlmfast.models.submodules import norm_of
-from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype, compute_dtype
+from mlmfast.ops.embeddings import Lookup, embeddings
 
 
 def forward(self: Any, *args: Any, packed_batch: Batch | None = None, **kwargs: Any) -> Tensor:
     if packed_batch is None:
         return self._stock_class.forward(self, *args, **kwargs)
     batch, packed, parts = packed_batch, packed_batch.packed, self._family.embedding_parts(self)
-    embedded = batch.inputs_embeds
-    words = _lookup(parts.words, packed.packed_ids) if embedded is None else (batch.pack(embedded), None, None)
+    given = batch.inputs_embeds
+    words = _lookup(parts.words, packed.packed_ids) if given is None else Lookup(batch.pack(given))
     others = (parts.types, packed.packed_types), (parts.positions, packed.packed_positions)
     lookups = [words, *(_lookup(module, ids) for module, ids in others if module is not None)]
-    tables, ids, padding_ids = [own[0] for own in lookups], [own[1] for own in lookups], [own[2] for own in lookups]
     norm = norm_of(parts.norm)
-    for table in tables:
+    for table, _, _ in lookups:
         if table.shape[1:] != norm.gain.shape:
             raise ValueError(f"an embedding table has shape {list(table.shape)}, but the width is {len(norm.gain)}")
     dtype = norm.gain.dtype if batch.backend.WIDE_STREAM else compute_dtype(norm.gain.device, norm.gain.dtype)
     if self._family.pre_norm and autocast_dtype(norm.gain.device) is not None:  # This starts the residual stream.
         dtype = torch.promote_types(dtype, torch.float32)
-    dropout = batch.dropout(0, parts.dropout_rate)
-    return differentiable.embeddings(batch.backend, tables, ids, padding_ids, norm, dropout, dtype)
+    rows, shared_table = embeddings(batch.backend, lookups, norm, batch.dropout(0, parts.dropout_rate), dtype)
+    if shared_table is not None:
+        batch.word_table = SharedTable(words.table, shared_table)
+    return rows
 
 
-def _lookup(module: Any, ids: Tensor) -> tuple[Tensor, Tensor | None, int | None]:
-    """A table with its ids and padding id. A module that does more than look rows up is called for its rows."""
+def _lookup(module: Any, ids: Tensor) -> Lookup:
+    """A module that does more than look rows up is called for its rows."""
     if is_plain(module, nn.Embedding) and module.max_norm is None and not (module.sparse or module.scale_grad_by_freq):
-        return module.weight, ids, module.padding_idx
-    return module(ids.long()).expand(ids.shape[0], -1), None, None  # Stock would broadcast a single row.
+        return Lookup(module.weight, ids, module.padding_idx)
+    return Lookup(module(ids.long()).expand(ids.shape[0], -1))  # Stock would broadcast a single row.

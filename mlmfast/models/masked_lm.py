@@ -16,7 +16,6 @@ from mlmfast.models.stock_path import head_obstacle, is_plain
 from mlmfast.models.submodules import activate, norm_of
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import compute_dtype
-from mlmfast.ops.loss import selected_cross_entropy
 
 
 def forward(self: Any, call: Call) -> Any:
@@ -99,8 +98,7 @@ def _predict(
     if with_logits:
         logits = head.decoder(rows[labels >= 0] if sparse else batch.unpack(features))
     if is_plain(head.decoder, nn.Linear):
-        rows = rows.to(compute_dtype(rows.device, rows.dtype))
-        total = selected_cross_entropy(batch.backend, rows, head.decoder.weight, head.decoder.bias, labels)
+        total = batch.vocabulary_loss(rows, head.decoder.weight, head.decoder.bias, labels)
     elif logits is None:
         total = summed_cross_entropy(head.decoder(rows), labels, ignore_index=-1)
     elif sparse:  # An adapter's dropout, and FSDP, expect one call of the decoder.

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import activations
 
+from mlmfast.kernels.cpu_products import suits_onednn
 from mlmfast.kernels.interface import Kernels, Norm
-from mlmfast.kernels.products import suits_onednn
 from mlmfast.models.stock_path import is_plain
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from mlmfast.kernels import cpu_backend, torch_backend
+from mlmfast.kernels.cpu_backend.calls import instruction_set
 from mlmfast.kernels.interface import Kernels
 from mlmfast.kernels.native import is_ampere_or_newer
 
@@ -13,23 +14,31 @@ _HAS_TRITON = find_spec("triton") is not None
 
 
 def backend_name(device: torch.device, dtype: torch.dtype) -> str:
-    """`triton` for cards from sm_80 on, `cpu` for the processor, and `torch` for everything else and for float64.
+    """`cpu` for processors, `triton` for cards from sm_80 on, and `torch` for everything else and for float64.
 
-    MLMFAST_BACKEND overrides that.
+    MLMFAST_BACKEND overrules that.
     """
     forced = os.environ.get("MLMFAST_BACKEND", "")
     if forced not in ("", "cpu", "torch", "triton"):
         raise ValueError(f"MLMFAST_BACKEND is {forced!r}, but must be 'triton', 'cpu' or 'torch'")
-    if forced in ("cpu", "triton") and dtype == torch.float64:
-        raise TypeError(f"MLMFAST_BACKEND is {forced!r}, which takes float32, float16 and bfloat16, but not float64")
+    if dtype == torch.float64:
+        if forced in ("cpu", "triton"):
+            raise TypeError(
+                f"MLMFAST_BACKEND is {forced!r}, which takes float32, float16 and bfloat16, but not float64"
+            )
+        return "torch"
     if forced:
         return forced
-    if dtype == torch.float64:
-        return "torch"
     if device.type == "cpu":
         return "cpu"
     on_card = device.type == "meta" or (device.type == "cuda" and is_ampere_or_newer(device))
     return "triton" if on_card and _HAS_TRITON else "torch"
+
+
+def describe_backend(device: torch.device, dtype: torch.dtype) -> str:
+    """For people: such as "the cpu backend (avx2 kernels)"."""
+    name = backend_name(device, dtype)
+    return f"the cpu backend ({instruction_set()} kernels)" if name == "cpu" else f"the {name} backend"
 
 
 def load_backend(name: str, device: torch.device) -> Kernels:
@@ -38,7 +47,7 @@ def load_backend(name: str, device: torch.device) -> Kernels:
     if name == "cpu":
         if device.type not in ("cpu", "meta"):
             raise RuntimeError(f"MLMFAST_BACKEND is 'cpu', but the tensors are on {device}")
-        return cpu_backend  # type: ignore[return-value]  # mypy sees only the names in its `__all__`.
+        return cpu_backend
     from mlmfast.kernels import triton_backend
 
     if device.type not in ("cuda", "meta") and not triton_backend.launch.INTERPRETED:

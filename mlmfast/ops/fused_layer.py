@@ -4,7 +4,7 @@
     output = LayerNorm(middle + dropout(down(GELU(up(middle)))))
 
 One Function, and not one for each kernel, roughly halves the host's time. It also lets the residual's gradient
-join inside a product, and Q, K and V share one product in each direction. The biases of `out`, `up` and `down` are
+join inside a product, and Q, K and V can share one product in each direction. The biases of `out`, `up` and `down` are
 added by the kernel that follows each product.
 
 The residual stream (hidden, middle and output) keeps the dtype in which it arrives. Where that is wider than the
@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 
 from mlmfast.kernels.interface import Attended, Dropout, Heads, Kernels, Norm, NormState
+from mlmfast.kernels.memory import cast
 from mlmfast.ops.arguments import LayerPlan
 from mlmfast.ops.first_order import first_order
-from mlmfast.ops.projection import Projection, cast, compute_copies
+from mlmfast.ops.projection import HeadProjections, Projection, compute_copies
 
 Each = TypeVar("Each")  # for each parameter: itself, whether it is trained, or its gradient
 
@@ -49,7 +50,6 @@ class FeedForwardWeights(NamedTuple, Generic[Each]):
 class _AttentionSaved(NamedTuple):
     inputs: Tensor
     query_inputs: Tensor  # the kept rows of the inputs
-    qkv_weight: Tensor
     q: Tensor
     k: Tensor
     v: Tensor
@@ -59,6 +59,9 @@ class _AttentionSaved(NamedTuple):
     normalized: Tensor
     inverse_deviation: Tensor
     gain: Tensor
+    qkv_weight: Tensor  # the three joined, or else the query's, with the next two
+    key_weight: Tensor | None = None
+    value_weight: Tensor | None = None
 
 
 class _FeedForwardSaved(NamedTuple):
@@ -76,30 +79,25 @@ class _FeedForwardSaved(NamedTuple):
 _ATTENTION_WEIGHTS, _ATTENTION_SAVED = len(AttentionWeights._fields), len(_AttentionSaved._fields)
 
 
-def _heads(projected: Tensor, parts: int, head_dim: int) -> tuple[Tensor, ...]:
-    rows, width = projected.shape
-    return projected.view(rows, parts, width // (parts * head_dim), head_dim).unbind(1)
-
-
 def _attention_half(
     kernels: Kernels,
     hidden: Tensor,
     plan: LayerPlan,
     weights: AttentionWeights[Tensor],
-    qkv: Projection,
+    qkv: HeadProjections,
     out: Projection,
     save: bool,
 ) -> tuple[Tensor, _AttentionSaved | None]:
-    inputs = cast(hidden, qkv.weight.dtype)
+    inputs = cast(hidden, out.weight.dtype)
     if plan.kept_rows is None:
         residual, query_inputs = hidden, inputs
-        q, k, v = _heads(qkv.forward(inputs), 3, plan.head_dim)
+        q, k, v = qkv.forward(inputs, plan.head_dim)
     else:  # Only the kept rows ask, but every row gives a key and a value.
         residual = kernels.gather_rows(hidden, index=plan.kept_rows.sources, dtype=hidden.dtype)
         query_inputs = cast(residual, inputs.dtype)
-        query, key_value = qkv.split(out.weight.shape[1])
-        (q,) = _heads(query.forward(query_inputs), 1, plan.head_dim)
-        k, v = _heads(key_value.forward(inputs), 2, plan.head_dim)
+        query, key_value = qkv.split()
+        (q,) = query.forward(query_inputs, plan.head_dim)
+        k, v = key_value.forward(inputs, plan.head_dim)
     context, log_sum_exp = kernels.attention(
         Heads(q, k, v), sequences=plan.sequences, scale=plan.scale, dropout=plan.attention_dropout
     )
@@ -118,7 +116,6 @@ def _attention_half(
     return middle, _AttentionSaved(
         inputs,
         query_inputs,
-        qkv.weight,
         q,
         k,
         v,
@@ -128,6 +125,7 @@ def _attention_half(
         state.normalized,
         state.inverse_deviation,
         weights.gain,
+        *[projection.weight for projection in qkv.products],
     )
 
 
@@ -177,17 +175,17 @@ def _forward(
     feed_forward: FeedForwardWeights[Tensor],
     save: bool,
 ) -> tuple[Tensor, _AttentionSaved | None, _FeedForwardSaved | None]:
-    groups = [
-        [attention.query, attention.key, attention.value],
-        [attention.query_bias, attention.key_bias, attention.value_bias],
-        [attention.out],
-        [feed_forward.up],
-        [feed_forward.down],
-    ]
-    qkv, qkv_bias, out, up, down = compute_copies(kernels, groups, dtype)
-    middle, attention_saved = _attention_half(
-        kernels, hidden, plan, attention, Projection(qkv, qkv_bias), Projection(out), save
-    )
+    weights = [attention.query, attention.key, attention.value]
+    biases = [attention.query_bias, attention.key_bias, attention.value_bias]
+    others = [[attention.out], [feed_forward.up], [feed_forward.down]]
+    if kernels.JOINS_WEIGHTS or any(parameter.dtype != dtype for parameter in weights + biases):
+        joined_weight, joined_bias, out, up, down = compute_copies(kernels, [weights, biases, *others], dtype)
+        products: tuple[Projection, ...] = (Projection(joined_weight, joined_bias),)
+    else:
+        out, up, down = compute_copies(kernels, others, dtype)
+        products = tuple(Projection(weight, bias) for weight, bias in zip(weights, biases, strict=True))
+    qkv = HeadProjections(products, out.shape[1])
+    middle, attention_saved = _attention_half(kernels, hidden, plan, attention, qkv, Projection(out), save)
     output, feed_forward_saved = _feed_forward_half(
         kernels, middle, plan, feed_forward, Projection(up), Projection(down), save
     )
@@ -246,7 +244,9 @@ def _attention_backward(
     weight_dtype: torch.dtype,
     input_needed: bool,
 ) -> tuple[Tensor | None, AttentionWeights[Tensor | None]]:
-    qkv, out = Projection(saved.qkv_weight), Projection(saved.out_weight)
+    qkv_weights = [weight for weight in (saved.qkv_weight, saved.key_weight, saved.value_weight) if weight is not None]
+    qkv = HeadProjections(tuple(Projection(weight) for weight in qkv_weights), saved.out_weight.shape[1])
+    out = Projection(saved.out_weight)
     grad_residual, grad_branch, sums = _norm_backward(kernels, grad_middle, saved, plan.first_dropout)
     grad_gain, grad_shift, grad_out_bias = sums.unbind()
     grad_out = out.weight_gradient(grad_branch, saved.context.flatten(1), trained.out, weight_dtype)
@@ -261,7 +261,7 @@ def _attention_backward(
     )
 
     grad_hidden = None
-    if plan.kept_rows is None:  # One product made Q, K and V.
+    if plan.kept_rows is None:  # Every row gave Q, K and V.
         grad_qkv = grad_heads[0].flatten(1)
         grad_query, grad_key, grad_value = qkv.weight_gradients(
             grad_qkv, saved.inputs, (trained.query, trained.key, trained.value), weight_dtype
@@ -271,10 +271,10 @@ def _attention_backward(
         )
         if input_needed:
             grad_hidden = qkv.add_input_gradient_(grad_residual, grad_qkv)
-    else:  # One made the kept rows' Q, and another made every row's K and V.
-        query, key_value = qkv.split(out.weight.shape[1])
+    else:  # The kept rows gave Q, and every row gave K and V.
+        query, key_value = qkv.split()
         grad_q, grad_kv = (gradient.flatten(1) for gradient in grad_heads)
-        grad_query = query.weight_gradient(grad_q, saved.query_inputs, trained.query, weight_dtype)
+        (grad_query,) = query.weight_gradients(grad_q, saved.query_inputs, (trained.query,), weight_dtype)
         (grad_query_bias,) = query.bias_gradients(kernels, grad_q, (trained.query_bias,))
         grad_key, grad_value = key_value.weight_gradients(
             grad_kv, saved.inputs, (trained.key, trained.value), weight_dtype

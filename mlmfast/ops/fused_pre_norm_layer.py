@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from mlmfast.kernels.interface import NO_DROPOUT, Attended, Heads, Kernels, Norm, NormState, Rotation
+from mlmfast.kernels.memory import cast
 from mlmfast.ops.arguments import LayerPlan, RowMap
 from mlmfast.ops.first_order import first_order
-from mlmfast.ops.projection import Projection, cast, compute_copies
+from mlmfast.ops.projection import Projection, compute_copies
 
 Each = TypeVar("Each")  # for each parameter: itself, whether it is trained, or its gradient
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mlmfast.checks import FLOAT_DTYPES, INDEX_DTYPES, check_integer, check_rate, check_tensor
 from mlmfast.kernels.interface import Kernels
+from mlmfast.kernels.memory import cast
 from mlmfast.kernels.opaque import opaque
 from mlmfast.kernels.packing import Limits, pack
 from mlmfast.kernels.products import add_product_, product
@@ -99,7 +100,49 @@ def selected_cross_entropy(
     # products, not four. fp16 must wait for the factor, which is what keeps its small gradients from vanishing.
     early = torch.is_grad_enabled() and not per_row and rows.dtype != torch.float16
     wanted = [early and tensor is not None and tensor.requires_grad for tensor in (rows, weight, bias)]
+    count, width = rows.shape
+    if any(wanted) and count * rows.element_size() <= width * weight.element_size() and _chunks(rows, len(weight)) == 1:
+        return _CrossEntropyOfFewRows.apply(rows, weight, bias, labels, smoothing, backend)
     return _CrossEntropy.apply(rows, weight, bias, labels, smoothing, backend.NAME, wanted, per_row)
+
+
+class _CrossEntropyOfFewRows(torch.autograd.Function):
+    """For logits that are smaller than the weight's gradient. It keeps theirs, so the weight's is written only once."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, smoothing: float, backend: Kernels
+    ) -> Tensor:
+        ctx.backend, ctx.classes = backend, weight.shape[0]
+        weight, bias = _compute_copies(backend, weight, bias, rows.dtype)
+        losses, grad_logits = _losses_and_grad_logits(rows, weight, bias, labels, ctx.classes, smoothing, backend.NAME)
+        # The rows' gradient is small, and making it now frees the weight's copy.
+        grad_rows = product(grad_logits, weight, None, _sum_dtype(rows.dtype)) if rows.requires_grad else None
+        ctx.save_for_backward(rows, grad_logits, grad_rows)
+        return losses.sum()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        rows, grad_logits, grad_rows = ctx.saved_tensors
+        _, weight_trained, bias_trained, *_ = ctx.needs_input_grad
+        grad_weight, grad_bias = None, None
+        if weight_trained:
+            grad_weight = product(grad_logits.T, rows * upstream, None, _sum_dtype(rows.dtype))[: ctx.classes]
+        if bias_trained:
+            grad_bias = ctx.backend.column_sum(grad_logits)[: ctx.classes] * upstream
+        return None if grad_rows is None else grad_rows * upstream, grad_weight, grad_bias, None, None, None
+
+
+@opaque
+def _losses_and_grad_logits(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, classes: int, smoothing: float, backend_name: str
+) -> tuple[Tensor, Tensor]:
+    logits = product(rows, weight.T, bias)
+    losses = load_backend(backend_name, rows.device).cross_entropy_rows(
+        logits, labels=labels, classes=classes, smoothing=smoothing, gradient=True, upstream=None
+    )
+    return losses, logits
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -144,11 +187,24 @@ def _compute_copy(tensor: Tensor, length: int, dtype: torch.dtype) -> Tensor:
     """The tensor in `dtype`, with zeros up to `length` along its first dimension."""
     classes = tensor.shape[0]
     if length == classes:
-        return tensor.to(dtype)
+        return cast(tensor, dtype)
     padded = tensor.new_empty((length, *tensor.shape[1:]), dtype=dtype)
     padded[:classes].copy_(tensor)
     padded[classes:].zero_()
     return padded
+
+
+def _compute_copies(
+    backend: Kernels, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    classes = weight.shape[0]
+    aligned = classes + -classes % backend.CLASS_ALIGNMENT
+    return _compute_copy(weight, aligned, dtype), None if bias is None else _compute_copy(bias, aligned, dtype)
+
+
+def _chunks(rows: Tensor, classes: int) -> int:
+    rows_in_chunk = max(1, CHUNK_BYTES // (classes * rows.element_size()))
+    return max(1, -(-rows.shape[0] // rows_in_chunk))
 
 
 @opaque
@@ -164,10 +220,8 @@ def _losses_and_gradients(
 ) -> list[Tensor]:
     """Each row's loss, then those of the gradients of rows, weight and bias that are wanted, all summed in fp32."""
     backend, classes, sum_dtype = load_backend(backend_name, rows.device), weight.shape[0], _sum_dtype(rows.dtype)
-    width = classes + -classes % backend.CLASS_ALIGNMENT
-    weight = _compute_copy(weight, width, rows.dtype)
-    bias = None if bias is None else _compute_copy(bias, width, rows.dtype)
-    chunks = max(1, -(-rows.shape[0] // max(1, CHUNK_BYTES // (width * rows.element_size()))))
+    weight, bias = _compute_copies(backend, weight, bias, rows.dtype)
+    chunks = _chunks(rows, len(weight))
     upstreams = [None] * chunks if upstream is None else upstream.tensor_split(chunks)
     losses, grad_rows, grad_weight, grad_bias = [], [], None, None
     for chunk, targets, factors in zip(rows.tensor_split(chunks), labels.tensor_split(chunks), upstreams, strict=True):

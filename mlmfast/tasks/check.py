@@ -11,18 +11,22 @@ from typing import Any, NamedTuple
 import torch
 
 import mlmfast
-from mlmfast.kernels import native
+from mlmfast.kernels import cpu_backend, native
+from mlmfast.kernels.cpu_backend import calls
 from mlmfast.kernels.packing import Limits, pack
 from mlmfast.ops.backend import backend_name
 from mlmfast.reference import packing, sampling
 from mlmfast.sampling.replacements import alias_table
 from mlmfast.sampling.sampler import MaskSampler
+from mlmfast.tasks.proofs import Prover
 
 _VOCAB_SIZE, _MASK_ID, _LENGTHS = 100, 1, (700, 0, 1, 300, 37)
+_OWN_THREADS = "started for each kernel, because torch shows no OpenMP runtime"
 
 
 class Verdict(NamedTuple):
     kernel: str
+    backend: str  # `native` for sampling and packing
     precision: str
     share: float  # of the tolerance; integer kernels give 0 or inf
     detail: str
@@ -42,43 +46,48 @@ def environment(device: torch.device) -> dict[str, str]:
         **versions,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "backend": backend_name(device, torch.float32),
+        "instruction set": calls.instruction_set(),
+        "CPU threads": f"{torch.get_num_threads()}, " + ("torch's own" if calls.torchs_openmp() else _OWN_THREADS),
         "native module": "host and CUDA" if native.module().with_cuda else "host only (built without nvcc)",
     }
 
 
 def verdicts(device: torch.device, precisions: dict[str, torch.dtype]) -> Iterator[Verdict]:
     """The Triton kernels are left out where Triton is not installed, since nothing can call them there."""
-    yield _judge("sampling", "integer", partial(_prove_sampling, device))
-    yield _judge("packing", "integer", partial(_prove_packing, device))
-    if not find_spec("triton"):
-        return
-    from mlmfast.tasks.proofs import Prover
-
+    yield _judge("sampling", "native", "integer", partial(_prove_sampling, device))
+    yield _judge("packing", "native", "integer", partial(_prove_packing, device))
     for precision, dtype in precisions.items():
-        prover = Prover(device, dtype)
-        proofs = {
-            "attention": partial(prover.attention, [70, 0, 1, 150], tail=3),
-            "attention, dropout": partial(prover.attention, [9, 30], [140, 33], used=[131, 33], rate=0.1),
-            "attention, window": partial(prover.attention, [100, 7], head_dim=26, window=9),
-            "cross-entropy": partial(prover.cross_entropy, 13, 40, 9001),
-            "embeddings": partial(prover.embeddings, 150, 96, rate=0.1),
-            "residual and LayerNorm": partial(prover.residual_norm, 37, 768, rate=0.1),
-            "bias and GELU": partial(prover.bias_gelu, 37, 1000),
-            "pre-norm": partial(prover.pre_norm, 37, 768, rate=0.1),
-            "gated GELU": partial(prover.gated_gelu, 37, 300, rate=0.1),
-            "rotary positions": partial(prover.rotary, 37, 3, 64),
-            "gather": partial(prover.gather_rows, 37, 312),
-        }
-        for kernel, proof in proofs.items():
-            yield _judge(kernel, precision, proof)
+        yield from _prove_kernels(Prover("cpu", dtype, kernels=cpu_backend), precision)
+    if find_spec("triton"):
+        for precision, dtype in precisions.items():
+            yield from _prove_kernels(Prover(device, dtype), precision)
 
 
-def _judge(kernel: str, precision: str, proof: Callable[[], dict[str, float]]) -> Verdict:
+def _prove_kernels(prover: Prover, precision: str) -> Iterator[Verdict]:
+    proofs = {
+        "attention": partial(prover.attention, [70, 0, 1, 150], tail=3),
+        "attention, dropout": partial(prover.attention, [9, 30], [140, 33], used=[131, 33], rate=0.1),
+        "attention, window": partial(prover.attention, [100, 7], head_dim=26, window=9),
+        "cross-entropy": partial(prover.cross_entropy, 13, 40, 9001),
+        "embeddings": partial(prover.embeddings, 150, 96, rate=0.1),
+        "residual and LayerNorm": partial(prover.residual_norm, 37, 768, rate=0.1),
+        "bias and GELU": partial(prover.bias_gelu, 37, 1000),
+        "pre-norm": partial(prover.pre_norm, 37, 768, rate=0.1),
+        "gated GELU": partial(prover.gated_gelu, 37, 300, rate=0.1),
+        "rotary positions": partial(prover.rotary, 37, 3, 64),
+        "gather": partial(prover.gather_rows, 37, 312),
+        "cast and join": partial(prover.cast_and_join, 37, 312),
+    }
+    for kernel, proof in proofs.items():
+        yield _judge(kernel, prover.kernels.NAME, precision, proof)
+
+
+def _judge(kernel: str, backend: str, precision: str, proof: Callable[[], dict[str, float]]) -> Verdict:
     try:
         worst, share = max(proof().items(), key=lambda item: item[1])
     except Exception as error:  # A kernel that cannot run here has failed, and the others still get their turn.
-        return Verdict(kernel, precision, math.inf, f"{type(error).__name__}: {error}")
-    return Verdict(kernel, precision, share, worst if share else "")
+        return Verdict(kernel, backend, precision, math.inf, f"{type(error).__name__}: {error}")
+    return Verdict(kernel, backend, precision, share, worst if share else "")
 
 
 def _ragged_ids() -> torch.Tensor:

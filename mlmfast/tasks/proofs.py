@@ -3,6 +3,7 @@
 A proof returns, for each result, the share of its tolerance that the kernel used. It passes at 1 or less.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from mlmfast.kernels.interface import Dropout, Heads, Kernels, Norm, Rotation, Sequences
 from mlmfast.ops import differentiable
 from mlmfast.ops.arguments import RowMap
+from mlmfast.ops.embeddings import Lookup, embeddings
 from mlmfast.ops.loss import selected_cross_entropy
 from mlmfast.reference import rowwise
 from mlmfast.reference.attention import attention
@@ -119,10 +121,13 @@ class Prover:
         word_ids[::2] = words - 1
         ids: list[Tensor | None] = [word_ids, self.below(2, rows), self.below(20, rows)]
         paddings, keep, dropout = [0, None, None], self.keep_mask(rate, rows, width), self.dropout(rate)
+
+        def ours(words: Tensor, types: Tensor, positions: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+            lookups = [Lookup(*lookup) for lookup in zip((words, types, positions), ids, paddings, strict=True)]
+            return embeddings(self.kernels, lookups, Norm(gain, shift, EPS), dropout, self.dtype).rows
+
         return self.compare(
-            lambda *x: differentiable.embeddings(
-                self.kernels, list(x[:3]), ids, paddings, Norm(x[3], x[4], EPS), dropout, self.dtype
-            ),
+            ours,
             lambda *x: rowwise.embeddings(list(x[:3]), ids, paddings, x[3], x[4], EPS, keep, rate),
             words=self.normal(words, width),
             types=self.normal(2, width),
@@ -204,3 +209,14 @@ class Prover:
         values = self.normal(rows, width)
         ours = self.kernels.column_sum(values)
         return {"output": share_of_tolerance(ours, values.float().sum(0), values.double().sum(0))}
+
+    def cast_and_join(self, rows: int, width: int) -> Shares:
+        """Three fp32 matrices, three vectors and a transposed matrix. The results must be torch's, bit for bit."""
+        shapes = [(rows, width)] * 3 + [(width,)] * 3 + [(width, rows)]
+        *sources, last = (torch.randn(shape, generator=self.generator).to(self.device) for shape in shapes)
+        results = self.kernels.cast_and_join([*sources, last.T], counts=[3, 3, 1], dtype=self.dtype)
+        expected = {"matrices": torch.cat(sources[:3]), "vectors": torch.cat(sources[3:]), "transposed": last.T}
+        return {
+            name: 0.0 if result.dtype == self.dtype and torch.equal(result, wanted.to(self.dtype)) else math.inf
+            for (name, wanted), result in zip(expected.items(), results, strict=True)
+        }

@@ -19,7 +19,7 @@ from mlmfast.data.batches import Batches, Examples, Packed, to_device
 from mlmfast.data.tokens import Example
 from mlmfast.errors import UsageError
 from mlmfast.kernels import native
-from mlmfast.ops.backend import backend_name
+from mlmfast.ops.backend import backend_name, describe_backend
 from mlmfast.settings import FitSettings
 from mlmfast.training.folder import METRICS, State
 from mlmfast.training.metrics import MetricsFile
@@ -104,10 +104,10 @@ class Loop:
         self.ranks.on_first(self._open_metrics)
         device, precision = self.ranks.device, str(self.run.dtype).removeprefix("torch.")
         _log.info(
-            "%s %s steps on %s examples, on %s in %s with the %s backend; %d rank(s) × %d micro-batch(es).",
+            "%s %s steps on %s examples, on %s in %s with %s; %d rank(s) × %d micro-batch(es).",
             f"Resuming after step {self.progress.step:,} of" if self.progress.step else "Training for",
             *(f"{self.steps:,}", f"{len(self.job.examples):,}", device, precision),
-            *(backend_name(device, self.run.dtype), self.ranks.count, self.accumulation),
+            *(describe_backend(device, self.run.dtype), self.ranks.count, self.accumulation),
         )
         try:
             with _deferred_signals() as received:

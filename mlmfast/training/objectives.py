@@ -12,8 +12,6 @@ from mlmfast.models.heads import summed_cross_entropy
 from mlmfast.models.masked_lm import transform
 from mlmfast.models.packed import as_call, encode, vocabulary_logits
 from mlmfast.models.span_boundary import SpanBoundaryHead, find_spans, rows_of
-from mlmfast.ops.backend import compute_dtype
-from mlmfast.ops.loss import selected_cross_entropy
 from mlmfast.sampling.sampler import MaskSampler
 from mlmfast.settings import Objective, Task
 
@@ -70,22 +68,17 @@ class MaskedLoss(Loss):
         if "sbo" in self.terms:
             spans, words = inputs["spans"], model.get_input_embeddings().weight
             features = self.span_boundary(batch, rows, spans)
-            others.append(_vocabulary_loss(batch, features, words, self.span_boundary.bias, spans.targets))
+            others.append(batch.vocabulary_loss(features, words, self.span_boundary.bias, spans.targets))
             rows, labels = rows_of(batch, rows, spans.entries), spans.labels  # The boundaries need no vocabulary.
         if with_accuracy:
             total, right = _loss_and_right_guesses(model, batch, rows, labels)
             return torch.stack([total, *others, right])
-        total = _vocabulary_loss(batch, transform(batch, head, rows), head.decoder.weight, head.decoder.bias, labels)
+        total = batch.vocabulary_loss(transform(batch, head, rows), head.decoder.weight, head.decoder.bias, labels)
         return torch.stack([total, *others])
 
 
 def _labels_of_sequences(part: Packed) -> Tensor:
     return torch.where(part["cu_seqlens"].diff() > 0, part["label"], -100)
-
-
-def _vocabulary_loss(batch: Batch, features: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
-    rows = features.to(compute_dtype(features.device, features.dtype))
-    return selected_cross_entropy(batch.backend, rows, weight, bias, labels)
 
 
 def _loss_and_right_guesses(model: Any, batch: Batch, rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,10 @@ from mlmfast.kernels.cpu_backend.pointwise import (
 from mlmfast.kernels.cpu_backend.rows import cast_and_join, column_sum, cross_entropy_rows, gather_rows, table_gradients
 
 __all__ = [
+    "CLASS_ALIGNMENT",
+    "JOINS_WEIGHTS",
+    "NAME",
+    "WIDE_STREAM",
     "attention",
     "attention_backward",
     "bias_gelu",
@@ -36,6 +40,7 @@ __all__ = [
 NAME = "cpu"
 CLASS_ALIGNMENT = 1
 WIDE_STREAM = True
+JOINS_WEIGHTS = False
 
 
 def draw_seed(device: torch.device) -> Tensor:

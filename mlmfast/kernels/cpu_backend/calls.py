@@ -33,7 +33,7 @@ def usable_instruction_sets() -> tuple[str, ...]:
 def torchs_openmp() -> int:
     """The address of `GOMP_parallel` in the runtime that torch links, or 0. GCC's, LLVM's and Intel's all have it."""
     entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return ctypes.cast(entry, ctypes.c_void_p).value or 0
+    return 0 if entry is None else ctypes.cast(entry, ctypes.c_void_p).value or 0
 
 
 @functools.cache

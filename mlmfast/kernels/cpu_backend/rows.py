@@ -38,8 +38,11 @@ def column_sum(values: Tensor) -> Tensor:
 
 
 @opaque
-def table_gradients(gradient: Tensor, *, ids: list[Tensor], sizes: list[int], padding_ids: list[int]) -> list[Tensor]:
-    tables = [empty(gradient, (size, gradient.shape[1]), torch.float32).zero_() for size in sizes]
+def table_gradients(
+    gradient: Tensor, *, ids: list[Tensor], sizes: list[int], padding_ids: list[int], onto: Tensor | None
+) -> list[Tensor]:
+    tables = [] if onto is None else [onto.contiguous()]
+    tables += [empty(gradient, (size, gradient.shape[1]), torch.float32).zero_() for size in sizes[len(tables) :]]
     for table, table_ids, padding_id in zip(tables, ids, padding_ids, strict=True):
         calls.run("add_rows", {"values": gradient, "ids": table_ids}, {"table": table}, padding_id=padding_id)
     return tables

@@ -17,6 +17,7 @@ from mlmfast.kernels.torch_backend.rowwise import (
 
 __all__ = [
     "CLASS_ALIGNMENT",
+    "JOINS_WEIGHTS",
     "NAME",
     "WIDE_STREAM",
     "attention",
@@ -40,3 +41,4 @@ __all__ = [
 NAME = "torch"
 CLASS_ALIGNMENT = 1
 WIDE_STREAM = True
+JOINS_WEIGHTS = False

@@ -90,9 +90,12 @@ def norm_backward(
 
 @opaque
 @without_autocast
-def table_gradients(gradient: Tensor, *, ids: list[Tensor], sizes: list[int], padding_ids: list[int]) -> list[Tensor]:
+def table_gradients(
+    gradient: Tensor, *, ids: list[Tensor], sizes: list[int], padding_ids: list[int], onto: Tensor | None
+) -> list[Tensor]:
     gradient = widened(gradient)
-    return [
+    first, *others = (
         torch.ops.aten.embedding_dense_backward(gradient, index, size, padding_id, False)
         for index, size, padding_id in zip(ids, sizes, padding_ids, strict=True)
-    ]
+    )
+    return [first if onto is None else onto.add_(first), *others]

@@ -16,6 +16,7 @@ from mlmfast.kernels.triton_backend.rows import column_sum, gather_rows
 
 __all__ = [
     "CLASS_ALIGNMENT",
+    "JOINS_WEIGHTS",
     "NAME",
     "WIDE_STREAM",
     "attention",
@@ -39,6 +40,7 @@ __all__ = [
 NAME = "triton"
 CLASS_ALIGNMENT = 64  # cuBLAS's fast kernels need aligned rows, and 30,522 and 250,002 are not.
 WIDE_STREAM = False
+JOINS_WEIGHTS = True
 
 
 def draw_seed(device: torch.device) -> Tensor:

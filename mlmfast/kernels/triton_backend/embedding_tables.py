@@ -168,7 +168,9 @@ def embeddings(
 
 
 @opaque
-def table_gradients(gradient: Tensor, *, ids: list[Tensor], sizes: list[int], padding_ids: list[int]) -> list[Tensor]:
+def table_gradients(
+    gradient: Tensor, *, ids: list[Tensor], sizes: list[int], padding_ids: list[int], onto: Tensor | None
+) -> list[Tensor]:
     """The tables are laid one after another, so that one sort and one launch serve them all."""
     rows, width = gradient.shape
     starts = [sum(sizes[:table]) for table in range(len(sizes))]
@@ -184,4 +186,6 @@ def table_gradients(gradient: Tensor, *, ids: list[Tensor], sizes: list[int], pa
         if padding_id >= 0:
             tables[start + padding_id].zero_()
     first, *others = tables.split_with_sizes(sizes)
+    if onto is not None:
+        first = onto.add_(first)
     return [first] + [table.clone() for table in others]  # A small view would keep all alive.

@@ -1,0 +1,93 @@
+"""The embeddings under autograd, and the gradient of a word table that the vocabulary loss shares."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlmfast.kernels.interface import Dropout, Kernels, Norm, NormState
+from mlmfast.ops.first_order import first_order
+
+
+class Lookup(NamedTuple):
+    table: Tensor
+    ids: Tensor | None = None  # None if the table already has a row for each token
+    padding_id: int | None = None
+
+
+class Embedded(NamedTuple):
+    rows: Tensor
+    # The first table again, for a tied decoder's loss. The gradient that it receives comes back through the embeddings,
+    # which add their few rows to it. Autograd would fill a second whole table with zeros, and add the two.
+    shared_table: Tensor | None
+
+
+class _Plan(NamedTuple):
+    kernels: Kernels
+    ids: list[Tensor | None]
+    padding_ids: list[int]
+    eps: float
+    dropout: Dropout
+    dtype: torch.dtype
+    save: bool
+    share_table: bool
+
+
+class _Embeddings(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: _Plan, gain: Tensor, shift: Tensor | None, *tables: Tensor) -> Any:
+        norm = Norm(gain, shift, plan.eps)
+        output, state, _ = plan.kernels.embeddings(
+            list(tables), ids=plan.ids, norm=norm, dropout=plan.dropout, dtype=plan.dtype, save=plan.save
+        )
+        if state is not None:
+            ctx.save_for_backward(state.normalized, state.inverse_deviation, gain)
+        ctx.plan, ctx.sizes = plan, [len(table) for table in tables]
+        if not plan.share_table:
+            return output
+        ctx.set_materialize_grads(False)  # A table that no loss used must not be given zeros.
+        return output, tables[0].detach()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, upstream: Tensor | None, grad_shared_table: Tensor | None = None) -> Any:
+        plan: _Plan = ctx.plan
+        normalized, inverse_deviation, gain = ctx.saved_tensors
+        _, _, shift_trained, *tables_trained = ctx.needs_input_grad
+        grad_rows, _, sums = plan.kernels.norm_backward(
+            torch.zeros_like(normalized) if upstream is None else upstream,
+            state=NormState(normalized, inverse_deviation),
+            gain=gain,
+            dropout=plan.dropout,
+            dropout_after=True,
+            grad_kept_total=None,
+            total_dtype=normalized.dtype,
+            branch_dtype=None,
+        )
+        grad_gain, grad_shift, _ = sums.unbind()
+        grad_tables = [grad_rows if trained else None for trained in tables_trained]  # of a table without ids
+        looked_up = {table: ids for table, ids in enumerate(plan.ids) if ids is not None and tables_trained[table]}
+        if looked_up:
+            gradients = plan.kernels.table_gradients(
+                grad_rows,
+                ids=list(looked_up.values()),
+                sizes=[ctx.sizes[table] for table in looked_up],
+                padding_ids=[plan.padding_ids[table] for table in looked_up],
+                onto=grad_shared_table,
+            )
+            for table, gradient in zip(looked_up, gradients, strict=True):
+                grad_tables[table] = gradient
+        return None, grad_gain, grad_shift if shift_trained else None, *grad_tables
+
+
+def embeddings(kernels: Kernels, lookups: list[Lookup], norm: Norm, dropout: Dropout, dtype: torch.dtype) -> Embedded:
+    """dropout(LayerNorm(the sum of the lookups)), in `dtype`."""
+    words, save = lookups[0], torch.is_grad_enabled()
+    # Rows must be added in fp32, and a compiled graph may not add to a gradient in place.
+    is_trained_in_fp32 = save and words.table.requires_grad and words.table.dtype == torch.float32
+    share_table = is_trained_in_fp32 and words.ids is not None and not torch.compiler.is_compiling()
+    ids = [lookup.ids for lookup in lookups]
+    padding_ids = [-1 if lookup.padding_id is None else lookup.padding_id for lookup in lookups]
+    plan = _Plan(kernels, ids, padding_ids, norm.eps, dropout, dtype, save, share_table)
+    results = _Embeddings.apply(plan, norm.gain, norm.shift, *[lookup.table for lookup in lookups])
+    return Embedded(*results) if share_table else Embedded(results, None)
