@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 REPORT ?= reports/gpu
 FLOOR_VENV = .venv-floor
+SANITIZED = build/sanitized
 # Triton 3.6's interpreter does not run on a newer NumPy.
 FLOOR = torch==2.11.0 transformers==5.17.0 'numpy<2.4'
-SOURCES = pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
+SOURCES = pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*.* csrc/cpu/*)
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-floor lint bench bench-short gpu-report
+.PHONY: demo test test-floor test-sanitized lint bench bench-short gpu-report
 
 demo: $(VENV)/installed
 	$(VENV)/bin/mlmfast demo
@@ -17,6 +18,23 @@ test: $(VENV)/installed
 
 test-floor: $(FLOOR_VENV)/installed
 	$(FLOOR_VENV)/bin/python $(PYTEST) $(ARGS)
+
+# The CPU kernels' tests, on a copy of the package whose native module has AddressSanitizer and UBSan. Python has
+# neither, so their runtime is preloaded, and C++'s after it so that it can follow exceptions.
+test-sanitized: $(VENV)/installed
+	rm -rf $(SANITIZED)/mlmfast $(SANITIZED)/tests
+	mkdir -p $(SANITIZED)
+	cp -r mlmfast tests pyproject.toml $(SANITIZED)
+	rm -f $(SANITIZED)/mlmfast/kernels/_native*.so
+	PATH=$(abspath $(VENV))/bin:$$PATH; \
+	cmake -G Ninja -S . -B $(SANITIZED)/cmake -DMLMFAST_SANITIZE=ON -DMLMFAST_CUDA=OFF -DCMAKE_CXX_COMPILER=g++ \
+		-DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(abspath $(SANITIZED))/mlmfast/kernels \
+		-DPython_EXECUTABLE=$$(command -v python) -Dpybind11_DIR=$$(python -m pybind11 --cmakedir) \
+		&& cmake --build $(SANITIZED)/cmake
+	cd $(SANITIZED) && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		$(abspath $(VENV))/bin/python -m pytest -q --capture=sys tests/test_kernels.py tests/test_cpu_kernels.py \
+		-k "baseline or avx or test_cpu_kernels" $(ARGS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

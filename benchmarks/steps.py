@@ -19,7 +19,9 @@ import mlmfast
 from benchmarks.comparison import Contender, Setup
 from benchmarks.workloads import spread_lengths
 from mlmfast.models.swap import fast_class
+from mlmfast.settings import FitSettings
 from mlmfast.training.objectives import MaskedLoss
+from mlmfast.training.optimizer import make_optimizer
 from mlmfast.training.ranks import Ranks
 from mlmfast.training.step import GraphedStep, TrainingStep
 
@@ -116,7 +118,7 @@ class Steps:
 
     def packed(self, graph: bool) -> Contender:
         model, setup = mlmfast.optimize(copy.deepcopy(self.weights)), self.setup
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True, capturable=graph)
+        optimizer = make_optimizer(model, FitSettings(model="", data="", output="", lr=1e-5), setup.device)
         step = TrainingStep(MaskedLoss(model, setup.length, self.sampler), optimizer, Ranks(setup.device), setup.dtype)
         take = GraphedStep(step) if graph else step
         parts = [{"input_ids": self.ids[self.mask][None], "cu_seqlens": F.pad(self.mask.sum(1).cumsum(0), (1, 0))}]

@@ -62,6 +62,6 @@ def test_attention(benchmark: Any, setup: Setup, length: int, full: bool, rate: 
         "SDPA, padded": partial(build, sdpa, False),
         "SDPA held to cuDNN, padded": partial(build, sdpa_with_cudnn, False),
     }
-    title = f"Attention: {batch}×{length}, {'full' if full else 'half-empty'}, dropout {rate}"
+    title = f"Attention: {batch}×{length}, {'full' if full else 'half-empty'}, dropout {rate}, {setup.precision}"
     flop = 12 * HEADS * HEAD_DIM * int(lengths.square().sum())
     compare(benchmark, setup, title, contenders, tokens=int(lengths.sum()), flop=flop, as_graphs=True)

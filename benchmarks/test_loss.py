@@ -52,5 +52,5 @@ def test_loss(benchmark: Any, setup: Setup, classes: int) -> None:
         "gathered, Liger": liger,
     }
     contenders = {name: partial(build, function) for name, function in functions.items()}
-    title = f"Loss: {tokens:,} rows, {classes:,} words"
+    title = f"Loss: {tokens:,} rows, {classes:,} words, {setup.precision}"
     compare(benchmark, setup, title, contenders, tokens=tokens, flop=6 * len(rows) * WIDTH * classes)

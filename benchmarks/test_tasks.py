@@ -88,10 +88,16 @@ def test_embed(benchmark: Any, inference_setup: Setup, labelled_file: Path) -> N
 
 
 def test_finetune(benchmark: Any, setup: Setup, labelled_file: Path, tmp_path: Path) -> None:
-    """One epoch at 64 texts a step. Neither evaluates, but for the single text that mlmfast is given."""
+    """One epoch at 64 texts a step. Neither evaluates, but for the single text that mlmfast is given.
+
+    Both load the model and its tokenizer from a folder, so that the hub's answers are in nobody's time.
+    """
     _skip_without(MODEL)
+    checkpoint = tmp_path / "checkpoint"
+    for kind in (transformers.AutoModel, transformers.AutoTokenizer):
+        kind.from_pretrained(MODEL).save_pretrained(checkpoint)
     records = labelled_records([labelled_file], TableOptions(), Task.CLASSIFY)[:12_800]
-    labels, tokenizer = sorted({own.label for own in records}), transformers.AutoTokenizer.from_pretrained(MODEL)
+    labels = sorted({own.label for own in records})
     rows = [f"{json.dumps({'text': own.text, 'label': own.label})}\n" for own in records]
     (data := tmp_path / "data.jsonl").write_text("".join(rows))
     (held_out := tmp_path / "held.jsonl").write_text(rows[0])
@@ -100,15 +106,17 @@ def test_finetune(benchmark: Any, setup: Setup, labelled_file: Path, tmp_path: P
         with tempfile.TemporaryDirectory(dir=tmp_path) as output:
             options = {"epochs": 1, "batch_size": 64, "lr": 3e-4, "eval_data": held_out, "eval_every": 10**6}
             place = {"device": str(setup.device), "precision": setup.precision}
-            mlmfast.finetune(MODEL, data, output, task="classify", **options, **place)
+            mlmfast.finetune(checkpoint, data, output, task="classify", **options, **place)
 
-    def encoded() -> list[list[int]]:
+    def encoded(tokenizer: Any) -> list[list[int]]:
         return tokenizer([own.text for own in records], truncation=True, max_length=512).input_ids
 
     def stock(strategy: str) -> None:
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=len(labels))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(checkpoint, num_labels=len(labels))
         examples = [
-            {"input_ids": ids, "label": labels.index(own.label)} for ids, own in zip(encoded(), records, strict=True)
+            {"input_ids": ids, "label": labels.index(own.label)}
+            for ids, own in zip(encoded(tokenizer), records, strict=True)
         ]
         arguments = transformers.TrainingArguments(
             tmp_path / "stock",
@@ -134,4 +142,5 @@ def test_finetune(benchmark: Any, setup: Setup, labelled_file: Path, tmp_path: P
         "Trainer, batches grouped by length": lambda: Contender(lambda: stock("group_by_length")),
     }
     title = f"Fine-tuning: BERT-tiny, {len(records):,} texts of {labelled_file.name}, {setup.precision}"
-    compare(benchmark, setup, title, contenders, tokens=sum(map(len, encoded())))
+    tokens = sum(map(len, encoded(transformers.AutoTokenizer.from_pretrained(checkpoint))))
+    compare(benchmark, setup, title, contenders, tokens=tokens)

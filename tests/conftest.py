@@ -1,4 +1,4 @@
-"""The suite runs on a card where there is one. Otherwise Triton's interpreter runs the same kernels on the CPU."""
+"""The suite runs on a card where there is one. Otherwise the CPU kernels run, and Triton's in its interpreter."""
 
 import os
 from collections import Counter
@@ -31,7 +31,14 @@ def pytest_runtest_setup(item):
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["baseline", "avx2", "avx512"])
+def instruction_set(request, monkeypatch):
+    from tests.support import use_instruction_set
+
+    use_instruction_set(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["torch", "triton"] if torch.cuda.is_available() else ["cpu", "torch", "triton"])
 def backend(request, monkeypatch):
     monkeypatch.setenv("MLMFAST_BACKEND", request.param)
     return request.param
@@ -44,11 +51,12 @@ def triton_backend(monkeypatch):
 
 @pytest.fixture
 def launched(monkeypatch):
-    """Counts the Triton kernels and native jobs that run, by name."""
+    """Counts the Triton kernels, native jobs and CPU kernels that run, by name. The last begin with "cpu::"."""
     from mlmfast.kernels import native
+    from mlmfast.kernels.cpu_backend import calls
     from mlmfast.kernels.triton_backend import launch
 
-    counts, run_kernel, run_job = Counter(), launch.run, native.run
+    counts, run_kernel, run_job, run_on_cpu = Counter(), launch.run, native.run, calls.call
 
     def counting_kernel(kernel, *args):
         counts[kernel.fn.__name__.removesuffix("_kernel")] += 1
@@ -58,6 +66,11 @@ def launched(monkeypatch):
         counts[job] += 1
         return run_job(job, *args, **kwargs)
 
+    def counting_cpu_kernel(kernel, arguments):
+        counts[f"cpu::{kernel}"] += 1
+        return run_on_cpu(kernel, arguments)
+
+    monkeypatch.setattr(calls, "call", counting_cpu_kernel)
     monkeypatch.setattr(launch, "run", counting_kernel)
     monkeypatch.setattr(native, "run", counting_job)
     return counts

@@ -1,6 +1,7 @@
 """Traps for a kernel that leaves an output unwritten, strays outside its buffers, or has two writers."""
 
 import math
+import os
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -62,7 +63,17 @@ def single_writers():
 
 
 @contextmanager
-def guarded():
-    with single_writers(), GuardBands() as bands:
+def guard_bands():
+    """Under AddressSanitizer there are none: it would take a stray access to a band for one inside the buffer."""
+    if "libasan" in os.environ.get("LD_PRELOAD", ""):
+        yield
+        return
+    with GuardBands() as bands:
         yield
     bands.assert_untouched()
+
+
+@contextmanager
+def guarded():
+    with single_writers(), guard_bands():
+        yield

@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import mlmfast
+from mlmfast.kernels.cpu_backend.calls import usable_instruction_sets
 from mlmfast.reference.tolerance import gradient_shares, output_share, share_of_tolerance
 
 ROOT = Path(__file__).parent.parent
@@ -158,6 +159,21 @@ def fast_path_only():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "mlmfast")
         yield
+
+
+def use_instruction_set(name, monkeypatch):
+    if name not in usable_instruction_sets():
+        pytest.skip(f"this processor has no {name}")
+    monkeypatch.setenv("MLMFAST_CPU", name)
+
+
+def on_threads(count, function):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        return function()
+    finally:
+        torch.set_num_threads(before)
 
 
 def run_python(*arguments, **variables):

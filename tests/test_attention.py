@@ -1,4 +1,4 @@
-"""ops.attention on both backends."""
+"""ops.attention on every backend."""
 
 from itertools import accumulate
 

@@ -118,7 +118,7 @@ def test_packed_input_gives_what_each_sequence_gives_alone(kind):
     mask_dtype=st.sampled_from([torch.int64, torch.int32, torch.float32]),
     dtype=st.sampled_from([torch.float32, torch.float64]),
     options=st.sets(st.sampled_from(["no types", "positions", "embeds", "tuple", "states", "positional", "eval"])),
-    backend_name=st.sampled_from(["torch"] * 7 + ["triton"]),
+    backend_name=st.sampled_from(["cpu" if DEVICE.type == "cpu" else "torch"] * 5 + ["torch"] * 2 + ["triton"]),
 )
 def test_drawn_calls(monkeypatch, recwarn, kind, lengths, masking, mask_dtype, dtype, options, backend_name):
     """Whichever path serves the call, real tokens get stock's results. Only two reasons may send it to stock's."""

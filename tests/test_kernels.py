@@ -1,24 +1,40 @@
-"""Every Triton kernel, forward and backward, against the reference by the tolerance rule."""
+"""Every Triton kernel and every CPU kernel, at each instruction set, forward and backward, by the tolerance rule."""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlmfast.kernels import cpu_backend
+from mlmfast.kernels.cpu_backend.calls import INSTRUCTION_SETS
 from mlmfast.kernels.triton_backend import cross_entropy_rows, launch
 from mlmfast.ops import loss
 from mlmfast.tasks.proofs import Prover
-from tests.guards import guarded
-from tests.support import DEVICE, DTYPES, assert_within_tolerance
+from tests.guards import guard_bands, guarded
+from tests.support import DEVICE, DTYPES, assert_within_tolerance, use_instruction_set
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)
 rates = st.sampled_from([0.0, 0.1, 0.5])
 
 
-def prove(kernel, dtype, *args, **options):
+def prove_on_triton(kernel, dtype, *args, **options):
     with guarded():
         shares = getattr(Prover(DEVICE, dtype), kernel)(*args, **options)
     assert_within_tolerance(shares)
+
+
+def prove_on_cpu(kernel, dtype, *args, **options):
+    with guard_bands():
+        shares = getattr(Prover("cpu", dtype, kernels=cpu_backend), kernel)(*args, **options)
+    assert_within_tolerance(shares)
+
+
+@pytest.fixture(params=["triton", *(pytest.param(name, marks=pytest.mark.host) for name in INSTRUCTION_SETS)])
+def prove(request, monkeypatch):
+    if request.param == "triton":
+        return prove_on_triton
+    use_instruction_set(request.param, monkeypatch)
+    return prove_on_cpu
 
 
 ATTENTION_CASES = {
@@ -43,7 +59,7 @@ ATTENTION_CASES = {
 
 @each_dtype
 @pytest.mark.parametrize("case", ATTENTION_CASES)
-def test_attention(case, dtype):
+def test_attention(prove, case, dtype):
     prove("attention", dtype, **ATTENTION_CASES[case])
 
 
@@ -53,7 +69,7 @@ def test_attention_with_each_table_for_long_sequences(architecture, rate, monkey
     if DEVICE.type == "cuda" and launch.architecture(DEVICE) != architecture:
         pytest.skip("this table is for another card")
     monkeypatch.setattr(launch, "architecture", lambda device: architecture)
-    prove("attention", torch.bfloat16, [40, 200], [1100, 130], heads=1, rate=rate)
+    prove_on_triton("attention", torch.bfloat16, [40, 200], [1100, 130], heads=1, rate=rate)
 
 
 @each_dtype
@@ -64,7 +80,7 @@ def test_attention_with_each_table_for_long_sequences(architecture, rate, monkey
     rate=rates,
     tail=st.integers(1, 40),
 )
-def test_attention_on_drawn_shapes(dtype, lengths, head_dim, window, rate, tail):
+def test_attention_on_drawn_shapes(prove, dtype, lengths, head_dim, window, rate, tail):
     queries, others = zip(*lengths, strict=True)
     keys, used = (others, None) if window is None else (queries, list(map(min, lengths)))
     prove("attention", dtype, queries, keys, used=used, head_dim=head_dim, window=window, rate=rate, tail=tail)
@@ -81,13 +97,13 @@ def test_attention_on_drawn_shapes(dtype, lengths, head_dim, window, rate, tail)
         (5, 24, 20001, {"per_row": True, "smoothing": 0.3}),
     ],
 )
-def test_cross_entropy(rows, width, classes, options, dtype):
+def test_cross_entropy(prove, rows, width, classes, options, dtype):
     prove("cross_entropy", dtype, rows, width, classes, **options)
 
 
 @each_dtype
 @given(st.integers(1, 30), st.integers(1, 70), st.integers(2, 700), st.sampled_from([0, 0.1]), st.booleans())
-def test_cross_entropy_on_drawn_shapes_in_chunks(dtype, monkeypatch, rows, width, classes, smoothing, per_row):
+def test_cross_entropy_on_drawn_shapes_in_chunks(prove, dtype, monkeypatch, rows, width, classes, smoothing, per_row):
     monkeypatch.setattr(loss, "CHUNK_BYTES", 8192)
     prove("cross_entropy", dtype, rows, width, classes, smoothing=smoothing, per_row=per_row)
 
@@ -110,47 +126,67 @@ def test_cross_entropy_predicts_the_first_maximum_and_never_the_padding(dtype):
 @each_dtype
 @pytest.mark.parametrize("rate", [0.0, 0.1])
 @pytest.mark.parametrize("kernel", ["embeddings", "residual_norm", "pre_norm"])
-@pytest.mark.parametrize(("rows", "width"), [(1, 7), (67, 312), (33, 768), (5, 4099)])
-def test_norm_kernels(kernel, rows, width, rate, dtype):
+@pytest.mark.parametrize(("rows", "width"), [(1, 7), (3, 26), (67, 312), (33, 768), (5, 4099)])
+def test_norm_kernels(prove, kernel, rows, width, rate, dtype):
     prove(kernel, dtype, rows, width, rate=rate)
 
 
 @each_dtype
-def test_embeddings_with_a_run_that_spans_more_chunks_than_one_tile_holds(dtype):
+def test_embeddings_with_a_run_that_spans_more_chunks_than_one_tile_holds(prove, dtype):
     prove("embeddings", dtype, 2500, 8)
 
 
 @each_dtype
 @pytest.mark.parametrize("kernel", ["embeddings", "residual_norm", "pre_norm"])
 @given(st.integers(1, 120), st.integers(4, 300), rates)
-def test_norm_kernels_on_drawn_shapes(kernel, dtype, rows, width, rate):
+def test_norm_kernels_on_drawn_shapes(prove, kernel, dtype, rows, width, rate):
     prove(kernel, dtype, rows, width, rate=rate)
 
 
 @each_dtype
 @pytest.mark.parametrize("tanh", [False, True])
-@pytest.mark.parametrize(("rows", "width"), [(1, 1), (67, 1201), (19, 3072)])
-def test_bias_gelu(rows, width, tanh, dtype):
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 26), (67, 1201), (19, 3072)])
+def test_bias_gelu(prove, rows, width, tanh, dtype):
     prove("bias_gelu", dtype, rows, width, tanh=tanh)
 
 
 @each_dtype
-@given(st.integers(1, 70), st.sampled_from([1, 77, 128, 1152]), st.booleans(), rates)
-def test_gated_gelu(dtype, rows, width, tanh, rate):
+@given(st.integers(1, 70), st.sampled_from([1, 26, 77, 128, 312, 1152]), st.booleans(), rates)
+def test_gated_gelu(prove, dtype, rows, width, tanh, rate):
     prove("gated_gelu", dtype, rows, width, tanh=tanh, rate=rate)
 
 
 @each_dtype
 @given(st.integers(1, 70), st.sampled_from([1, 3, 12]), st.sampled_from([2, 26, 64, 128]))
-def test_rotary(dtype, rows, heads, head_dim):
+def test_rotary(prove, dtype, rows, heads, head_dim):
     prove("rotary", dtype, rows, heads, head_dim)
 
 
 @each_dtype
 @pytest.mark.parametrize("kernel", ["bias_gelu", "gather_rows", "column_sum"])
 @given(st.integers(1, 150), st.integers(1, 700))
-def test_strip_kernels_on_drawn_shapes(kernel, dtype, rows, width):
+def test_strip_kernels_on_drawn_shapes(prove, kernel, dtype, rows, width):
     prove(kernel, dtype, rows, width)
+
+
+@each_dtype
+@pytest.mark.parametrize("kernel", ["cast_and_join", "gather_rows", "column_sum", "bias_gelu", "gated_gelu"])
+@pytest.mark.parametrize("width", [26, 312])
+def test_row_kernels_at_odd_widths(prove, kernel, width, dtype):
+    prove(kernel, dtype, 35, width)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "args", "options"),
+    [
+        ("attention", ([40, 200], [1100, 130]), {"heads": 1, "rate": 0.1}),
+        ("cross_entropy", (3, 8, 250_002), {"smoothing": 0.1}),
+        ("residual_norm", (9000, 26), {"rate": 0.1}),
+        ("column_sum", (9000, 77), {}),
+    ],
+)
+def test_cpu_kernels_on_long_sums(instruction_set, kernel, args, options):
+    prove_on_cpu(kernel, torch.float32, *args, **options)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +200,7 @@ def test_strip_kernels_on_drawn_shapes(kernel, dtype, rows, width):
 )
 def test_programs_that_stride_over_many_tiles(kernel, entry, monkeypatch):
     monkeypatch.setitem(launch.settings(entry, DEVICE), "programs", 3)
-    prove(kernel, torch.bfloat16, 301, 200)
+    prove_on_triton(kernel, torch.bfloat16, 301, 200)
 
 
 @pytest.mark.gpu
@@ -187,4 +223,4 @@ def test_programs_that_stride_over_many_tiles(kernel, entry, monkeypatch):
     ],
 )
 def test_at_the_sizes_of_bert_base(kernel, args, options, dtype):
-    prove(kernel, dtype, *args, **options)
+    prove_on_triton(kernel, dtype, *args, **options)

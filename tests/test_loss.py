@@ -1,4 +1,4 @@
-"""ops.masked_linear_cross_entropy on both backends."""
+"""ops.masked_linear_cross_entropy on every backend."""
 
 import pytest
 import torch
@@ -110,7 +110,7 @@ def test_frozen_inputs_get_no_gradient_and_cost_no_product(backend, frozen, prod
         loss = ops.masked_linear_cross_entropy(tensors[0], tensors[1], labels, tensors[2])
         if loss.requires_grad:
             loss.backward()
-    padded_classes = CLASSES if backend == "torch" else 256
+    padded_classes = 256 if backend == "triton" else CLASSES
     assert counter.get_total_flops() == products * 2 * int((labels != -100).sum()) * WIDTH * padded_classes
     assert [tensor.grad is None for tensor in tensors] == [index in frozen for index in range(3)]
 

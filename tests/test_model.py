@@ -1,4 +1,4 @@
-"""An optimised BERT against stock transformers, on both backends: results, arguments and bad input."""
+"""An optimised BERT against stock transformers, on every backend: results, arguments and bad input."""
 
 import copy
 

@@ -19,9 +19,9 @@ class Arguments {
  public:
   explicit Arguments(const py::dict& fields) : fields_(fields) {}
 
-  template <class Number>
-  Number number(const char* name) const {
-    return fields_[name].cast<Number>();
+  template <class Value>
+  Value value(const char* name) const {
+    return fields_[name].cast<Value>();
   }
 
   bool has(const char* name) const { return fields_.contains(name) && !fields_[name].is_none(); }

@@ -1,6 +1,9 @@
 // Each kernel as a Python function of (arguments by name, instruction set, threads).
 #include "binding.h"
 
+#include <pybind11/stl.h>
+
+#include <algorithm>
 #include <vector>
 
 #include "arguments.h"
@@ -54,7 +57,7 @@ AddRows read_add_rows(const Arguments& given) {
   const int64_t table_rows = given.shape("table").rows;
   job.values = given.matrix("values", job.shape);
   job.ids = given.indices("ids", job.shape.rows, 0, table_rows);
-  job.padding_id = given.number<int32_t>("padding_id");
+  job.padding_id = given.value<int32_t>("padding_id");
   job.table = given.matrix("table", {table_rows, job.shape.width});
   return job;
 }
@@ -63,7 +66,7 @@ Norm read_norm(const Arguments& given, Shape shape) {
   Norm norm{};
   norm.gain = given.matrix("gain", one_row(shape));
   norm.shift = given.matrix("shift", one_row(shape), kOptional);
-  norm.eps = given.number<float>("eps");
+  norm.eps = given.value<float>("eps");
   norm.output = given.matrix("output", shape);
   norm.normalized = given.matrix("normalized", shape, kOptional);
   norm.inverse_deviation = given.floats("inverse_deviation", shape.rows, kOptional);
@@ -106,7 +109,7 @@ NormBackward read_norm_backward(const Arguments& given) {
   job.grad_kept_total = given.matrix("grad_kept_total", job.shape, kOptional);
   job.inverse_deviation = given.floats("inverse_deviation", job.shape.rows);
   job.dropout = given.dropout();
-  job.dropout_after = given.number<bool>("dropout_after");
+  job.dropout_after = given.value<bool>("dropout_after");
   job.grad_total = given.matrix("grad_total", job.shape);
   job.grad_branch = given.matrix("grad_branch", job.shape, kOptional);
   job.sums = given.floats("sums", 3 * job.shape.width);
@@ -120,7 +123,7 @@ Gelu read_gelu(const Arguments& given) {
   const Shape of_values{job.shape.rows, kGated ? 2 * job.shape.width : job.shape.width};
   job.values = given.matrix("values", of_values);
   job.bias = given.matrix("bias", one_row(of_values), kOptional);
-  job.tanh = given.number<bool>("tanh");
+  job.tanh = given.value<bool>("tanh");
   job.dropout = given.dropout();
   if (kBackward) {
     job.grad_output = given.matrix("grad_output", job.shape);
@@ -135,12 +138,12 @@ Gelu read_gelu(const Arguments& given) {
 Rotate read_rotate(const Arguments& given) {
   Rotate job{};
   job.rows = given.shape("qkv").rows;
-  job.heads = given.number<int64_t>("heads");
-  job.head_dim = given.number<int64_t>("head_dim");
+  job.heads = given.value<int64_t>("heads");
+  job.head_dim = given.value<int64_t>("head_dim");
   job.qkv = given.matrix("qkv", {job.rows, 3 * job.heads * job.head_dim});
   job.cos = given.matrix("cos", {job.rows, job.head_dim});
   job.sin = given.matrix("sin", {job.rows, job.head_dim});
-  job.back = given.number<bool>("back");
+  job.back = given.value<bool>("back");
   return job;
 }
 
@@ -149,13 +152,13 @@ Attention read_attention(const Arguments& given) {
   Attention job{};
   job.sequences = given.shape("cu_seqlens_q").width - 1;
   if (job.sequences < 0) throw py::value_error("cu_seqlens_q needs at least one boundary");
-  job.heads = given.number<int64_t>("heads");
-  job.head_dim = given.number<int64_t>("head_dim");
+  job.heads = given.value<int64_t>("heads");
+  job.head_dim = given.value<int64_t>("head_dim");
   job.queries = {given.shape("q").rows, given.integers("cu_seqlens_q", job.sequences + 1)};
   job.keys = {given.shape("k").rows, given.integers("cu_seqlens_k", job.sequences + 1)};
   job.key_counts = given.integers("seqused_k", job.sequences, kOptional);
-  job.window = given.has("window") ? given.number<int32_t>("window") : -1;
-  job.scale = given.number<float>("scale");
+  job.window = given.has("window") ? given.value<int32_t>("window") : -1;
+  job.scale = given.value<float>("scale");
   job.dropout = given.dropout();
 
   const Shape of_queries{job.queries.rows, job.heads * job.head_dim}, of_keys{job.keys.rows, of_queries.width};
@@ -176,22 +179,48 @@ Attention read_attention(const Arguments& given) {
 CrossEntropy read_cross_entropy(const Arguments& given) {
   CrossEntropy job{};
   job.shape = given.shape("logits");
-  job.classes = given.number<int64_t>("classes");
+  job.classes = given.value<int64_t>("classes");
   if (job.classes < 1 || job.classes > job.shape.width) throw py::value_error("classes must be from 1 to the width");
   job.logits = given.matrix("logits", job.shape);
   job.labels = given.indices("labels", job.shape.rows, -1, job.classes);
   job.upstream = given.floats("upstream", job.shape.rows, kOptional);
-  job.smoothing = given.number<float>("smoothing");
-  job.gradient = given.number<bool>("gradient");
+  job.smoothing = given.value<float>("smoothing");
+  job.gradient = given.value<bool>("gradient");
   job.losses = given.floats("losses", job.shape.rows);
   return job;
 }
 
-template <class Job>
-void define(py::module_& module, const char* name, Kernel<Job> Kernels::*kernel, Job (*read)(const Arguments&)) {
+// The job, and the pieces that it points to.
+struct AdamWWithPieces : AdamW {
+  std::vector<ParameterPiece> owned;
+};
+
+// A parameter arrives as four addresses, a size, and its learning rate, weight decay and step.
+AdamWWithPieces read_adamw(const Arguments& given) {
+  constexpr int64_t kPieceSize = 16384;
+  using Parameter = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, int64_t, double, double, double>;
+  AdamWWithPieces job{};
+  for (const auto& [values, gradient, mean, square, size, learning_rate, weight_decay, step] :
+       given.value<std::vector<Parameter>>("parameters")) {
+    for (int64_t first = 0; first < size; first += kPieceSize) {
+      const auto at = [first](uintptr_t address) { return reinterpret_cast<float*>(address) + first; };
+      const int64_t count = std::min(kPieceSize, size - first);
+      job.owned.push_back({at(values), at(gradient), at(mean), at(square), count, learning_rate, weight_decay, step});
+    }
+  }
+  job.pieces = job.owned.data();
+  job.count = int64_t(job.owned.size());
+  std::tie(job.beta1, job.beta2) = given.value<std::pair<double, double>>("betas");
+  job.eps = given.value<double>("eps");
+  job.max_norm = given.value<double>("max_norm");
+  return job;
+}
+
+template <class Job, class Read>
+void define(py::module_& module, const char* name, Kernel<Job> Kernels::*kernel, Read read) {
   module.def(name, [=, sets = usable_instruction_sets()](const py::dict& fields, size_t instruction_set, int threads) {
     const Kernels& kernels = *sets.at(instruction_set).kernels;
-    const Job job = read(Arguments(fields));
+    const auto job = read(Arguments(fields));
     const py::gil_scoped_release release;
     (kernels.*kernel)(job, threads);
   });
@@ -219,6 +248,7 @@ void bind(py::module_ module) {
   define(module, "attention", &Kernels::attention, read_attention<false>);
   define(module, "attention_backward", &Kernels::attention_backward, read_attention<true>);
   define(module, "cross_entropy", &Kernels::cross_entropy, read_cross_entropy);
+  define(module, "adamw", &Kernels::adamw, read_adamw);
 }
 
 }  // namespace mlmfast::cpu

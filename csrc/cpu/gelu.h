@@ -18,11 +18,20 @@ inline Activation gelu(Floats x, bool tanh) {
     const Floats exponent = x * (1.0f + 0.044715f * x * x) * (-kSteepness * kLog2E);
     gate = exponent > 100.0f ? Floats{} : 1.0f / (1.0f + exp2(exponent));
     slope = gate * (1.0f - gate) * kSteepness * (1.0f + 0.134145f * x * x);
-  } else {  // Abramowitz and Stegun's 26.2.17 is within 7.5e-8 of the normal distribution, and shares the density.
-    slope = exp2(x * x * (-0.5f * kLog2E)) * 0.3989422804014327f;
-    const Floats t = 1.0f / (1.0f + 0.2316419f * absolute(x));
-    const Floats series = 0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
-    const Floats tail = slope * t * series;
+  } else {
+    // The normal distribution's tail is the density's exponential times t Q(|x| t), with t = 1 / (1 + 9 |x| / 32).
+    // Q is a minimax fit, within 1.3e-8. It starts at exactly 1/2, so nothing cancels near 0, where most inputs are.
+    const Floats bell = exp2(x * x * (-0.5f * kLog2E));
+    const Floats distance = absolute(x) > 16.0f ? broadcast(16.0f) : absolute(x);  // Or infinity would give NaN.
+    const Floats t = 1.0f / (1.0f + 0.28125f * distance);
+    const Floats u = distance * t;
+    Floats series = u * 0.000181281656f - 0.000889175697f;
+    series = series * u - 0.00555674625f;
+    series = series * u + 0.0651380514f;
+    series = series * u - 0.258316714f;
+    series = series * u + 0.5f;
+    const Floats tail = bell * t * series;
+    slope = bell * 0.3989422804014327f;
     gate = x > 0.0f ? 1.0f - tail : tail;
   }
   return {x * gate, gate + x * slope};

@@ -133,6 +133,20 @@ struct CrossEntropy {
   float* losses;
 };
 
+// A run of one parameter's elements, with their gradients and AdamW's two moments.
+struct ParameterPiece {
+  float *values, *gradient, *mean, *square;
+  int64_t size;
+  double learning_rate, weight_decay, step;
+};
+
+struct AdamW {
+  const ParameterPiece* pieces;
+  int64_t count;
+  double beta1, beta2, eps;
+  double max_norm;  // of all gradients together; 0 for no clipping
+};
+
 // `threads` is the most that a kernel may use. No result depends on it.
 template <class Job>
 using Kernel = void (*)(const Job& job, int threads);
@@ -148,6 +162,7 @@ struct Kernels {
   Kernel<Rotate> rotate;
   Kernel<Attention> attention, attention_backward;
   Kernel<CrossEntropy> cross_entropy;
+  Kernel<AdamW> adamw;
 };
 
 // Each is kernels.cpp, built for one instruction set. Only x86-64 has the last two.

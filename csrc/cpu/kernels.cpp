@@ -1,5 +1,6 @@
 // Every CPU kernel, for one instruction set. CMakeLists.txt builds this file once for each, with MLMFAST_LANES as the
 // number of floats in a vector and MLMFAST_TABLE as the table's name.
+#include "adamw.h"
 #include "attention_backward.h"
 #include "attention_forward.h"
 #include "cross_entropy.h"
@@ -26,6 +27,7 @@ constexpr Kernels MLMFAST_TABLE = {
     attention,
     attention_backward,
     cross_entropy,
+    adamw,
 };
 
 }  // namespace mlmfast::cpu

@@ -24,7 +24,7 @@ def demo(
     import transformers
 
     from mlmfast.devices import resolve_device, training_dtype
-    from mlmfast.ops.backend import select_backend
+    from mlmfast.ops.backend import describe_backend, select_backend
     from mlmfast.tasks import demo as task
 
     target = resolve_device(device)
@@ -33,6 +33,7 @@ def demo(
     dtype, name = training_dtype(precision, target), task.MODEL
     try:
         backend = select_backend(target, dtype).NAME
+        description = describe_backend(target, dtype)
     except (ValueError, RuntimeError) as error:
         raise UsageError(str(error)) from error
     try:
@@ -46,7 +47,9 @@ def demo(
     except ValueError as error:
         raise UsageError(str(error)) from error
 
-    messages.print(f"Training {name} on {len(job.texts):,} paragraphs, with {len(job.held_out)} held out.")
+    messages.print(
+        f"Training {name} on {len(job.texts):,} paragraphs ({len(job.held_out)} held out), with {description}."
+    )
     loss_before, words_before = job.held_out_loss(), job.fill()
     with reporting():
         for step, loss in enumerate(job.train(), 1):

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
+from mlmfast.errors import UsageError
 from mlmfast.kernels import cpu_backend, torch_backend
 from mlmfast.kernels.cpu_backend.calls import instruction_set
 from mlmfast.kernels.interface import Kernels
@@ -20,7 +21,7 @@ def backend_name(device: torch.device, dtype: torch.dtype) -> str:
     """
     forced = os.environ.get("MLMFAST_BACKEND", "")
     if forced not in ("", "cpu", "torch", "triton"):
-        raise ValueError(f"MLMFAST_BACKEND is {forced!r}, but must be 'triton', 'cpu' or 'torch'")
+        raise UsageError(f"MLMFAST_BACKEND is {forced!r}, but must be 'triton', 'cpu' or 'torch'")
     if dtype == torch.float64:
         if forced in ("cpu", "triton"):
             raise TypeError(

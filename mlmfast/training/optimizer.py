@@ -5,15 +5,19 @@ import math
 import torch
 from torch import Tensor, nn
 
+from mlmfast.kernels.cpu_backend.adamw import ClippedAdamW
+from mlmfast.ops.backend import backend_name
 from mlmfast.settings import FitSettings, Schedule
 
 
-def make_optimizer(module: nn.Module, settings: FitSettings, device: torch.device) -> torch.optim.AdamW:
+def make_optimizer(module: nn.Module, settings: FitSettings, device: torch.device) -> torch.optim.Optimizer:
     """Biases and norms do not decay. On a card the rate is a tensor, so that a captured step follows the schedule."""
     groups = [
         {"params": [own for own in module.parameters() if (own.ndim > 1) == decays], "weight_decay": rate}
         for decays, rate in ((True, settings.weight_decay), (False, 0.0))
     ]
+    if backend_name(device, torch.float32) == "cpu":
+        return ClippedAdamW(groups, settings.lr)
     on_card = device.type == "cuda"
     rate = torch.tensor(settings.lr, device=device) if on_card else settings.lr
     return torch.optim.AdamW(groups, rate, fused=True, capturable=on_card)

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mlmfast.checks import check_tensor
 from mlmfast.data.batches import Packed
 from mlmfast.devices import autocast
+from mlmfast.kernels.cpu_backend.adamw import ClippedAdamW
 from mlmfast.training.objectives import Loss
 from mlmfast.training.ranks import Ranks
 
@@ -40,13 +41,19 @@ class TrainingStep:
                     share = self._module(inputs) / counts
                 self.scaler.scale(share.sum() * self.ranks.count).backward()  # DDP takes the mean over ranks.
             shares.append(share.detach())
-        if self.clip:
-            self.scaler.unscale_(self.optimizer)
-            torch.nn.utils.clip_grad_norm_(self.loss.parameters(), self.clip, foreach=True)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+        self._update()
         self.number += 1
         return self.ranks.sum_(torch.stack(shares).sum(0))
+
+    def _update(self) -> None:
+        if isinstance(self.optimizer, ClippedAdamW):
+            self.scaler.step(self.optimizer, max_norm=self.clip)
+        else:
+            if self.clip:
+                self.scaler.unscale_(self.optimizer)
+                torch.nn.utils.clip_grad_norm_(self.loss.parameters(), self.clip, foreach=True)
+            self.scaler.step(self.optimizer)
+        self.scaler.update()
 
     def rehearse(self, part: Packed) -> None:
         """DDP regroups gradients after its first backward pass, which changes the order in which three ranks or more

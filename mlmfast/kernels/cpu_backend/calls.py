@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlmfast.errors import UsageError
 from mlmfast.kernels import native
 from mlmfast.kernels.dropout import dropout_numbers
 from mlmfast.kernels.interface import Dropout
@@ -21,7 +22,7 @@ def instruction_set() -> str:
     """The widest that this processor has, or MLMFAST_CPU if that is narrower."""
     cap = os.environ.get("MLMFAST_CPU") or INSTRUCTION_SETS[-1]
     if cap not in INSTRUCTION_SETS:
-        raise ValueError(f"MLMFAST_CPU is {cap!r}, but must be 'baseline', 'avx2' or 'avx512'")
+        raise UsageError(f"MLMFAST_CPU is {cap!r}, but must be 'baseline', 'avx2' or 'avx512'")
     return usable_instruction_sets()[: INSTRUCTION_SETS.index(cap) + 1][-1]
 
 
@@ -52,6 +53,10 @@ def run(kernel: str, inputs: dict[str, Tensor | None], outputs: dict[str, Tensor
     arguments = settings | {name: _describe(name, tensor) for name, tensor in tensors.items()}
     if "dropout" in settings:
         arguments["dropout"] = _describe_dropout(settings["dropout"])
+    call(kernel, arguments)
+
+
+def call(kernel: str, arguments: dict[str, Any]) -> None:
     with torch._C._profiler._RecordFunctionFast(f"mlmfast::cpu::{kernel}"):
         getattr(_module(), kernel)(arguments, INSTRUCTION_SETS.index(instruction_set()), torch.get_num_threads())
 
