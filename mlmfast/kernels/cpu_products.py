@@ -18,6 +18,8 @@ ONEDNN_IS_FASTER = (
 _ONEDNN_LEAST_SIZE = 64
 _ONEDNN_LEAST_WORK = 2**26  # It builds a kernel for each new shape, which a smaller product would not repay.
 _ROW_COUNT_BITS = 6
+# On Zen 3, MKL makes a whole vocabulary's logits at 0.6 of the rate that it reaches on panels that fit the caches.
+_MKL_MOST_COLUMNS, _MKL_COLUMNS_FOR_A_THREAD = 8192, 512
 
 
 def usual_row_count(rows: int, dtype: torch.dtype) -> int:
@@ -55,10 +57,23 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype
     if suits_onednn(left, right):
         bias = None if bias is None else bias.contiguous()
         return cast(torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], ""), dtype)
-    result = empty(left, (left.shape[0], right.shape[1]))
-    return cast(
-        torch.mm(left, right, out=result) if bias is None else torch.addmm(bias, left, right, out=result), dtype
-    )
+    columns = right.shape[1]
+    result = empty(left, (left.shape[0], columns))
+    if working != torch.float32 or not has_data(left) or columns <= _MKL_MOST_COLUMNS:
+        _multiply_into(result, left, right, bias)
+    else:
+        panel_width = _MKL_COLUMNS_FOR_A_THREAD * torch.get_num_threads()
+        for first in range(0, columns, panel_width):
+            panel = slice(first, first + panel_width)
+            _multiply_into(result[:, panel], left, right[:, panel], None if bias is None else bias[panel])
+    return cast(result, dtype)
+
+
+def _multiply_into(result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> None:
+    if bias is None:
+        torch.mm(left, right, out=result)
+    else:
+        torch.addmm(bias, left, right, out=result)
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
