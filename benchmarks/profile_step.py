@@ -27,7 +27,7 @@ _CARD_GROUPS = {
     "run_stage": "sampling and packing",
     "at::|at_cuda|Mem(cpy|set)": "other torch kernels",
 }
-# Ours, named mlmfast::cpu::<kernel>, are in no group, so each has its own row.
+# Ours, named mlmfast::cpu::<kernel>, are in no group but for the product, so each has its own row.
 _CPU_GROUPS = {
     PRODUCTS: "matrix products",
     "^aten::(copy_|_to_copy|clone|cat|_foreach_copy_)$": "copies and casts",

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import torch.distributed.utils
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -192,6 +193,26 @@ def test_weights_are_copied_only_to_be_cast(autocast):
     assert any(op.shape == (3 * 48, 48) for op in log.ops) == autocast
 
 
+@pytest.mark.parametrize(
+    ("name", "capability", "expected"),
+    [
+        ("AMD EPYC", "AVX2", "OURS"),
+        ("AMD EPYC", "AVX512", "ONEDNN"),
+        ("AMD", "DEFAULT", "TORCH"),
+        ("Intel", "AVX2", "TORCH"),
+    ],
+)
+def test_who_multiplies_in_fp32_on_each_kind_of_processor(monkeypatch, name, capability, expected):
+    monkeypatch.setattr(processor, "processor_name", lambda: name)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    for library in (torch.backends.mkl, torch.backends.mkldnn):
+        monkeypatch.setattr(library, "is_available", lambda: True)
+    monkeypatch.setattr(cpu_products, "FASTEST_IN_FP32", cpu_products._fastest_in_fp32())
+    weight = torch.empty(768, 768)
+    assert cpu_products.multiplier(torch.empty(512, 768), weight).name == expected
+    assert cpu_products.multiplier(torch.empty(12, 768), weight).name == "TORCH"
+
+
 @pytest.fixture(params=[True, False], ids=["native", "widened"])
 def bf16_products(request, monkeypatch):
     """Both kinds of processor, on any. torch emulates the products that this one lacks."""
@@ -211,7 +232,7 @@ def test_bf16_autocast_is_within_the_rule_and_multiplies_in_bf16_only_where_the_
 
 
 def test_where_onednn_multiplies_changing_batches_bring_few_row_counts(bf16_products, monkeypatch):
-    monkeypatch.setattr(cpu_products, "ONEDNN_IS_FASTER", False)
+    monkeypatch.setattr(cpu_products, "FASTEST_IN_FP32", cpu_products.Multiplier.TORCH)
     counts = {rows: cpu_products.usual_row_count(rows, torch.bfloat16) for rows in range(1, 5000)}
     assert all(rows <= usual <= rows * 33 / 32 for rows, usual in counts.items())
     assert len({counts[rows] for rows in range(1025, 2049)}) == (32 if bf16_products else 1024)
@@ -229,13 +250,36 @@ def test_where_onednn_multiplies_changing_batches_bring_few_row_counts(bf16_prod
     ids=lambda kind: kind.__name__,
 )
 def test_spare_rows_and_slots_change_no_result(kind, monkeypatch):
-    monkeypatch.setattr(cpu_products, "ONEDNN_IS_FASTER", True)
+    monkeypatch.setattr(cpu_products, "FASTEST_IN_FP32", cpu_products.Multiplier.ONEDNN)
     monkeypatch.setattr(cpu_products, "_ROW_COUNT_BITS", 1)
     (stock, ours), batch = with_ours(tiny_stock(kind)), some_batch((19, 5, 12))
     if "Classification" in kind.__name__:
         batch["labels"] = batch["labels"].clamp(max=1) if "Token" in kind.__name__ else torch.tensor([0, 1, 1])
     assert len(prepare(ours.base_model, batch).packed.packed_ids) == 64
     assert_same_step(stock, ours, batch)
+
+
+def test_a_table_that_counts_its_ids_gets_no_spare_rows(monkeypatch):
+    monkeypatch.setattr(cpu_products, "FASTEST_IN_FP32", cpu_products.Multiplier.ONEDNN)
+    monkeypatch.setattr(cpu_products, "_ROW_COUNT_BITS", 1)
+    stock = tiny_stock()
+    stock.bert.embeddings.token_type_embeddings.scale_grad_by_freq = True
+    assert_same_step(*with_ours(stock), ragged_batch((11, 11, 11)))
+
+
+def test_what_fsdp_finds_in_a_layers_arguments_holds_no_parameter():
+    """It casts and hooks every tensor with a gradient that it finds there."""
+    model, found = with_ours(tiny_stock())[1].bert, []
+    batch = prepare(model, some_batch())
+    model.embeddings(packed_batch=batch)
+    torch.distributed.utils._apply_to_tensors(found.append, batch)
+    assert batch.word_table is not None and found
+    assert not any(tensor.requires_grad for tensor in found)
+
+
+def test_float64_embeddings_are_read_in_the_models_dtype():
+    model, embeds = with_ours(tiny_stock())[1], torch.randn(2, 5, 48)
+    assert torch.equal(model(inputs_embeds=embeds.double()).logits, model(inputs_embeds=embeds).logits)
 
 
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")

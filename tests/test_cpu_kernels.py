@@ -12,6 +12,7 @@ import torch
 from mlmfast.kernels import cpu_backend, native
 from mlmfast.kernels.cpu_backend import calls
 from mlmfast.kernels.cpu_backend.adamw import ClippedAdamW
+from mlmfast.kernels.cpu_backend.matrices import multiply_into
 from mlmfast.kernels.interface import NO_DROPOUT, Heads, Norm, Sequences
 from mlmfast.ops import differentiable
 from mlmfast.reference.attention import attention
@@ -86,6 +87,14 @@ def test_attention_whose_scores_rise_steeply_from_tile_to_tile(instruction_set):
     assert_within_tolerance(shares)
 
 
+def test_huge_scores_pick_one_value(instruction_set):
+    q, v = torch.randn(50, 1, 8) * 1e6, torch.randn(50, 1, 8)
+    boundaries = torch.tensor([0, 50], dtype=torch.int32)
+    sequences = Sequences(boundaries, boundaries, None, 50, 50)
+    output, _ = cpu_backend.attention(Heads(q, q, v), sequences=sequences, scale=0.3, dropout=NO_DROPOUT)
+    assert torch.equal(output, v[(q[:, 0] @ q[:, 0].T).argmax(1)])
+
+
 class Recorder(Prover):
     """In place of judging our results, it returns them."""
 
@@ -96,13 +105,15 @@ class Recorder(Prover):
 
 
 def results_of_every_kernel(dtype):
-    """At sizes that make several tasks of each. Only kernels run: no product's result is among these."""
+    """At sizes that make several tasks of each. Only kernels run: no library's product is among these."""
     recorder = Recorder("cpu", dtype, kernels=cpu_backend)
     logits, labels = recorder.normal(40, 3001), recorder.below(3001, 40)
     options = {"classes": 3001, "smoothing": 0.1, "gradient": True, "upstream": None}
     parameter = recorder.normal(100_000).float().requires_grad_()
     parameter.grad = recorder.normal(100_000).float()
     ClippedAdamW([{"params": [parameter]}], 0.1).step(max_norm=1.0)
+    left, result = recorder.normal(300, 500).float(), torch.empty(300, 300)
+    multiply_into(result, left, left.T, bias=None, accumulate=False)
     return [
         *recorder.attention([150, 0, 1, 70], heads=3, rate=0.1, tail=2),
         *recorder.attention([300], heads=1, window=40),
@@ -118,6 +129,7 @@ def results_of_every_kernel(dtype):
         cpu_backend.cross_entropy_rows(logits, labels=labels, **options),
         logits,
         parameter,
+        result,
     ]
 
 

@@ -190,6 +190,18 @@ def test_cpu_kernels_on_long_sums(instruction_set, kernel, args, options):
 
 
 @pytest.mark.parametrize(
+    "sizes", [(1, 1, 1), (7, 1, 26), (1, 5, 312), (5, 26, 1), (48, 256, 192), (49, 257, 193), (103, 771, 450)], ids=str
+)
+def test_the_cpus_product(instruction_set, sizes):
+    prove_on_cpu("product", torch.float32, *sizes)
+
+
+@given(st.integers(1, 120), st.integers(1, 600), st.integers(8, 420))
+def test_the_cpus_product_on_drawn_shapes(instruction_set, rows, depth, columns):
+    prove_on_cpu("product", torch.float32, rows, depth, columns)
+
+
+@pytest.mark.parametrize(
     ("kernel", "entry"),
     [
         ("residual_norm", "norm_backward"),

@@ -65,15 +65,21 @@ def test_drawn_calls(backend, lengths, left, mask_dtype, absent, own_positions, 
 @pytest.mark.host
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("frozen", ["nothing", "dense.weight"])
-def test_products_through_onednn(monkeypatch, frozen):
-    for name, value in {"ONEDNN_IS_FASTER": True, "_ONEDNN_LEAST_SIZE": 1, "_ONEDNN_LEAST_WORK": 1}.items():
+@pytest.mark.parametrize(
+    ("multiplier", "event_name"), [("ONEDNN", "mkldnn::_linear_pointwise"), ("OURS", "mlmfast::cpu::product")]
+)
+@pytest.mark.parametrize("activation", ["gelu", "relu"], ids=["fused layer", "separate ops"])
+def test_products_that_are_not_torchs(monkeypatch, activation, multiplier, event_name, frozen):
+    fastest = cpu_products.Multiplier[multiplier]
+    for name, value in {"FASTEST_IN_FP32": fastest, "_LEAST_SIZE": 1, "_LEAST_WORK": 1}.items():
         monkeypatch.setattr(cpu_products, name, value)
-    stock, batch = tiny_stock().cpu(), {name: value.cpu() for name, value in ragged_batch().items()}
+    stock = tiny_stock(hidden_act=activation).cpu()
+    batch = {name: value.cpu() for name, value in ragged_batch().items()}
     for name, parameter in stock.named_parameters():
         parameter.requires_grad_(frozen not in name)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         assert_same_step(*with_ours(stock), batch)
-    assert sum(event.name == "mkldnn::_linear_pointwise" for event in profiler.events()) >= 2 * 6 * 2
+    assert sum(event.name == event_name for event in profiler.events()) >= 2 * 6 * 2
 
 
 def test_the_bare_encoder_with_its_pooler_and_hidden_states(backend):

@@ -65,6 +65,8 @@ def stop_after_two_steps(options, monkeypatch):
 )
 def test_only_the_processors_own_bf16_counts(tmp_path, monkeypatch, torch_reports, field, flags, expected):
     monkeypatch.setattr(processor, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
     if torch_reports:
         capabilities = {"avx512_bf16": False} | dict.fromkeys(flags.split(), True)
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities, raising=False)
@@ -72,6 +74,8 @@ def test_only_the_processors_own_bf16_counts(tmp_path, monkeypatch, torch_report
         monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
         (tmp_path / "cpuinfo").write_text(f"{field}\t: {flags}\n")
     assert processor.has_bf16_products.__wrapped__() is expected
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    assert processor.has_bf16_products.__wrapped__() is False
 
 
 def test_the_processors_name_tells_generations_apart(tmp_path, monkeypatch):

@@ -88,7 +88,7 @@ def allow_fsdp(state, *args, fsdp_plugin=None, start=AcceleratorState.__init__, 
 
 def share_in_trainer(folder, kind, version=None):
     """Trainer gives each rank its own rows of a step, and sums the numbers of labels."""
-    os.environ["MLMFAST_BACKEND"] = "torch"
+    os.environ["MLMFAST_BACKEND"] = "cpu"
     torch.manual_seed(0)
     (stock, ours), rows = with_ours(tiny_stock(kind)), masked_rows(4)
     options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "max_grad_norm": 0}
@@ -112,9 +112,9 @@ def main(folder):
     accelerator = Accelerator(cpu=True)
     bert, modern = transformers.BertForMaskedLM, transformers.ModernBertForMaskedLM
     shares = {
-        "accelerate": share_of_one_step(accelerator.prepare, bert, "torch"),
+        "accelerate": share_of_one_step(accelerator.prepare, bert, "cpu"),
         "DDP": share_of_one_step(torch.nn.parallel.DistributedDataParallel, modern, "triton"),
-        "FSDP 2": share_of_one_step(sharded, bert, "torch"),
+        "FSDP 2": share_of_one_step(sharded, bert, "cpu"),
         "FSDP 2, kernels": share_of_one_step(sharded, bert, "triton"),
         "FSDP 2, pre-norm kernels": share_of_one_step(sharded, modern, "triton"),
         "FSDP 2, bf16": share_in_16_bit_shards(),

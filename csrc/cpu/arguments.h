@@ -35,6 +35,12 @@ class Arguments {
     return matrix;
   }
 
+  Matrix fp32_matrix(const char* name, Shape expected) const {
+    const Matrix matrix = checked(name, expected);
+    if (matrix.dtype != Dtype::kFloat32) throw py::type_error(std::string(name) + " must be float32");
+    return matrix;
+  }
+
   float* floats(const char* name, int64_t count, Presence presence = kRequired) const {
     return reinterpret_cast<float*>(array(name, count, Dtype::kFloat32, presence));
   }
@@ -44,7 +50,8 @@ class Arguments {
   }
 
   // Integers from `least` to below `end`.
-  const int32_t* indices(const char* name, int64_t count, int64_t least, int64_t end, Presence presence = kRequired) const {
+  const int32_t* indices(const char* name, int64_t count, int64_t least, int64_t end,
+                         Presence presence = kRequired) const {
     const int32_t* const values = integers(name, count, presence);
     for (int64_t place = 0; values && place < count; ++place) {
       if (values[place] < least || values[place] >= end) {
@@ -58,7 +65,8 @@ class Arguments {
   // It arrives as (seed, site, threshold, keep_scale).
   Dropout dropout() const {
     if (!has("dropout")) return {false, 0, 0, 0, 1.0f};
-    const auto [seed, site, threshold, scale] = fields_["dropout"].cast<std::tuple<int64_t, uint32_t, int32_t, float>>();
+    const auto [seed, site, threshold, scale] =
+        fields_["dropout"].cast<std::tuple<int64_t, uint32_t, int32_t, float>>();
     return {true, uint64_t(seed), site, threshold, scale};
   }
 

@@ -46,7 +46,8 @@ inline QueryStatistics statistics_of(const Attention& job, const Head& head, Til
     const int64_t row = head.query_rows.first + queries.first + query;
     const Row output = head.row(job.output, row);
     Floats products{};
-    for_each_span(head.dims, [&](Span span) { products += output.load(span) * load(upstream.row(query) + span.column); });
+    for_each_span(head.dims,
+                  [&](Span span) { products += output.load(span) * load(upstream.row(query) + span.column); });
     statistics.delta[query] = sum_of_lanes(products) / keep_scale;
     statistics.log_sum_exp[query] = job.log_sum_exp[head.number * job.queries.rows + row];
   }
@@ -57,7 +58,6 @@ inline QueryStatistics statistics_of(const Attention& job, const Head& head, Til
 // Turns a tile of scores into M P, and one of dO V^T into dS / c.
 inline void differentiate_softmax(const Attention& job, const BackwardTiles& tiles, Range keys, int64_t queries,
                                   const QueryStatistics& statistics) {
-  const float scale = job.scale * kLog2E;
   const Dropout dropout = job.dropout;
   const Tile weights = tiles.weights, grad_scores = tiles.grad_scores;
   const uint32_t* const key_words = tiles.key_words + keys.first;
@@ -65,7 +65,7 @@ inline void differentiate_softmax(const Attention& job, const BackwardTiles& til
     const Floats log_sum_exp = load(statistics.log_sum_exp + query), delta = load(statistics.delta + query);
     const Words query_words = read<Words>(statistics.words + query);
     for (int64_t key = 0; key < keys.count; ++key) {
-      const Floats probabilities = exp2(load(weights.row(key) + query) * scale - log_sum_exp);
+      const Floats probabilities = exp2(load(weights.row(key) + query) - log_sum_exp);
       Floats kept = probabilities;
       if (dropout.active) kept = Ints(query_words * key_words[key]) >= dropout.threshold ? kept : Floats{};
       store(weights.row(key) + query, kept);
@@ -74,11 +74,11 @@ inline void differentiate_softmax(const Attention& job, const BackwardTiles& til
   }
 }
 
-// Finishes these queries' dQ, and adds their share to dK and dV. The factors c and scale are left for the end.
+// Finishes these queries' dQ, and adds their share to dK and dV. Constant factors are left for the end.
 inline void backpropagate(const Attention& job, const Head& head, const BackwardTiles& tiles, Range queries) {
   const Range rows{head.query_rows.first + queries.first, queries.count};
-  head.read_queries(job.q, rows, tiles.q, tiles.q_by_dim);
-  head.read_queries(job.grad_output, rows, tiles.upstream, tiles.upstream_by_dim);
+  head.read_queries(job.q, rows, job.scale * kLog2E, tiles.q, tiles.q_by_dim);
+  head.read_queries(job.grad_output, rows, 1, tiles.upstream, tiles.upstream_by_dim);
   const QueryStatistics statistics = statistics_of(job, head, tiles.upstream, queries);
   Row(tiles.grad_q.data).clear(queries.count * tiles.grad_q.stride);
 
@@ -114,16 +114,18 @@ void attention_backward(const Attention& job, int threads) {
     if (job.dropout.active) position_words(head.random_key, kKeys, 0, keys.count, tiles.key_words);
 
     // A softmax over one key is constant. D comes from a rounded O, and would leave noise in place of that 0.
-    const float score_factor = keys.count == 1 || job.window == 0 ? 0.0f : job.scale * job.dropout.keep_scale;
+    const float score_factor = keys.count == 1 || job.window == 0 ? 0.0f : job.dropout.keep_scale;
+    const float query_factor = score_factor * job.scale;
+    const float key_factor = score_factor / kLog2E;  // Its queries were read with scale log2(e).
     for (int64_t first = 0; first < head.query_rows.count; first += kTileQueries) {
       const Range queries{first, smaller(kTileQueries, head.query_rows.count - first)};
       backpropagate(job, head, tiles, queries);
       for (int64_t query = 0; query < queries.count; ++query) {
-        head.write_row(tiles.grad_q.row(query), score_factor, job.grad_q, head.query_rows.first + first + query);
+        head.write_row(tiles.grad_q.row(query), query_factor, job.grad_q, head.query_rows.first + first + query);
       }
     }
     for (int64_t key = 0; key < keys.count; ++key) {
-      head.write_row(tiles.grad_k.row(key), score_factor, job.grad_k, keys.first + key);
+      head.write_row(tiles.grad_k.row(key), key_factor, job.grad_k, keys.first + key);
       head.write_row(tiles.grad_v.row(key), job.dropout.keep_scale, job.grad_v, keys.first + key);
     }
   });

@@ -27,7 +27,7 @@ struct ForwardTiles {
 
 // The state of a tile of queries, over the keys so far.
 struct Softmax {
-  float peak[kTileQueries];   // the greatest score, times scale log2(e)
+  float peak[kTileQueries];   // the greatest score
   float total[kTileQueries];  // of 2^(score - peak)
   float decay[kTileQueries];  // by how much the latest keys shrank the earlier weights
   uint32_t words[kTileQueries];
@@ -35,22 +35,19 @@ struct Softmax {
 
 // Turns a tile of scores into weights that are dropped but not yet divided by their total.
 inline void weigh(const Attention& job, const ForwardTiles& tiles, Range keys, int64_t queries, Softmax& softmax) {
-  const float scale = job.scale * kLog2E;
   const Dropout dropout = job.dropout;
   const Tile scores = tiles.scores;
   const uint32_t* const key_words = tiles.key_words + keys.first;
   for (int64_t query = 0; query < queries; query += kLanes) {
-    Floats greatest = broadcast(-kInfinity);
-    for (int64_t key = 0; key < keys.count; ++key) greatest = maximum(load(scores.row(key) + query), greatest);
-    // The scale is positive, so it can follow the maximum and share one instruction with the subtraction.
     const Floats old_peak = load(softmax.peak + query);
-    const Floats peak = maximum(greatest * scale, old_peak);
+    Floats peak = old_peak;
+    for (int64_t key = 0; key < keys.count; ++key) peak = maximum(load(scores.row(key) + query), peak);
     const Words query_words = read<Words>(softmax.words + query);
 
     Floats total{};
     for (int64_t key = 0; key < keys.count; ++key) {
       float* const place = scores.row(key) + query;
-      Floats weights = exp2(load(place) * scale - peak);
+      Floats weights = exp2(load(place) - peak);
       total += weights;
       if (dropout.active) weights = Ints(query_words * key_words[key]) >= dropout.threshold ? weights : Floats{};
       store(place, weights);
@@ -64,7 +61,7 @@ inline void weigh(const Attention& job, const ForwardTiles& tiles, Range keys, i
 
 inline void attend(const Attention& job, const Head& head, const ForwardTiles& tiles, Range queries) {
   const Range rows{head.query_rows.first + queries.first, queries.count};
-  head.read_queries(job.q, rows, tiles.q, tiles.q_by_dim);
+  head.read_queries(job.q, rows, job.scale * kLog2E, tiles.q, tiles.q_by_dim);
   Softmax softmax{};
   for (float& peak : softmax.peak) peak = kLowest;
   if (job.dropout.active) position_words(head.random_key, kQueries, queries.first, queries.count, softmax.words);
@@ -97,11 +94,12 @@ inline void attend(const Attention& job, const Head& head, const ForwardTiles& t
 }
 
 void attention(const Attention& job, int threads) {
-  // Where heads are too few to keep the threads busy, several tasks share each head's tiles of queries.
-  const int64_t heads = (job.sequences + 1) * job.heads;
+  // Where heads are too few to keep the threads busy, several tasks share each head's tiles of queries. A tile's
+  // result is the same in whichever task it falls.
+  const int64_t all_heads = (job.sequences + 1) * job.heads;  // with those of the rows after the last sequence
   const int64_t shares = ceil_div(2 * threads, larger(job.sequences * job.heads, 1));
   const int64_t floats = scratch_floats<ForwardTiles>(most_keys(job), job.head_dim);
-  for_each_task(heads * shares, threads, floats, [&](int64_t task, float* memory) {
+  for_each_task(all_heads * shares, threads, floats, [&](int64_t task, float* memory) {
     const Head head(job, task / shares);
     const int64_t first_query = task % shares * kTileQueries;
     if (first_query >= head.query_rows.count) return;

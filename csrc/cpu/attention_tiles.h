@@ -2,6 +2,7 @@
 //
 // Scores are [keys, queries], so a vector holds one key's scores for several queries. The softmax then needs no sum
 // across lanes, its statistics are vectors, and only the queries' side is ever transposed. All arithmetic is fp32.
+// Queries are multiplied by scale log2(e) as they are read, so a score is an exponent of 2.
 #pragma once
 
 #include "dropout.h"
@@ -51,18 +52,18 @@ struct Head {
 
   Row row(const Matrix& matrix, int64_t index) const { return Row(matrix, index).from(number * dims); }
 
-  // Copies rows into a tile, with zeros up to whole vectors.
-  void read_rows(const Matrix& matrix, Range rows, Tile tile) const {
+  // Copies rows into a tile, times `factor`, with zeros up to whole vectors.
+  void read_rows(const Matrix& matrix, Range rows, Tile tile, float factor = 1) const {
     for (int64_t offset = 0; offset < rows.count; ++offset) {
       const Row source = row(matrix, rows.first + offset);
       float* const target = tile.row(offset);
-      for_each_span(dims, [&](Span span) { store(target + span.column, source.load(span)); });
+      for_each_span(dims, [&](Span span) { store(target + span.column, source.load(span) * factor); });
     }
   }
 
   // The same for up to kTileQueries rows, and their transpose. Lanes past the last query hold zeros.
-  void read_queries(const Matrix& matrix, Range rows, Tile tile, Tile transpose_of_tile) const {
-    read_rows(matrix, rows, tile);
+  void read_queries(const Matrix& matrix, Range rows, float factor, Tile tile, Tile transpose_of_tile) const {
+    read_rows(matrix, rows, tile, factor);
     Row(tile.row(rows.count)).clear((whole_vectors(rows.count) - rows.count) * tile.stride);
     transpose(tile, whole_vectors(rows.count), dims, transpose_of_tile);
   }

@@ -190,6 +190,30 @@ CrossEntropy read_cross_entropy(const Arguments& given) {
   return job;
 }
 
+// A factor arrives as it lies in memory: [outer, depth] if `by_outer`, or else [depth, outer].
+Operand read_operand(const Arguments& given, const char* name, int64_t outer, int64_t depth, bool by_outer) {
+  const Matrix matrix = given.fp32_matrix(name, by_outer ? Shape{outer, depth} : Shape{depth, outer});
+  const int64_t stride = matrix.row_bytes / int64_t(sizeof(float));
+  return {reinterpret_cast<const float*>(matrix.data), by_outer ? stride : 1, by_outer ? 1 : stride};
+}
+
+Product read_product(const Arguments& given) {
+  const bool left_is_transposed = given.value<bool>("left_is_transposed");
+  Product job{};
+  job.rows = given.shape("result").rows;
+  job.columns = given.shape("result").width;
+  job.depth = left_is_transposed ? given.shape("left").rows : given.shape("left").width;
+  if (job.depth < 1) throw py::value_error("a product needs a depth of at least 1");
+  job.left = read_operand(given, "left", job.rows, job.depth, !left_is_transposed);
+  job.right = read_operand(given, "right", job.columns, job.depth, given.value<bool>("right_is_transposed"));
+  job.bias = given.floats("bias", job.columns, kOptional);
+  job.accumulate = given.value<bool>("accumulate");
+  const Matrix result = given.fp32_matrix("result", {job.rows, job.columns});
+  job.result = reinterpret_cast<float*>(result.data);
+  job.result_stride = result.row_bytes / int64_t(sizeof(float));
+  return job;
+}
+
 // The job, and the pieces that it points to.
 struct AdamWWithPieces : AdamW {
   std::vector<ParameterPiece> owned;
@@ -217,7 +241,7 @@ AdamWWithPieces read_adamw(const Arguments& given) {
 }
 
 template <class Job, class Read>
-void define(py::module_& module, const char* name, Kernel<Job> Kernels::*kernel, Read read) {
+void define(py::module_& module, const char* name, Kernel<Job> Kernels::* kernel, Read read) {
   module.def(name, [=, sets = usable_instruction_sets()](const py::dict& fields, size_t instruction_set, int threads) {
     const Kernels& kernels = *sets.at(instruction_set).kernels;
     const auto job = read(Arguments(fields));
@@ -248,6 +272,7 @@ void bind(py::module_ module) {
   define(module, "attention", &Kernels::attention, read_attention<false>);
   define(module, "attention_backward", &Kernels::attention_backward, read_attention<true>);
   define(module, "cross_entropy", &Kernels::cross_entropy, read_cross_entropy);
+  define(module, "product", &Kernels::product, read_product);
   define(module, "adamw", &Kernels::adamw, read_adamw);
 }
 

@@ -73,9 +73,8 @@ void gated_gelu(const Gelu& job, int threads) {
     const Row x(job.values, row), y = x.from(width), output(job.output, row);
     const RowDropout drop(job.dropout, row);
     const bool tanh = job.tanh;
-    for_each_span(width, [&](Span span) {
-      output.store(span, drop(span, gelu(x.load(span), tanh).value * y.load(span)));
-    });
+    for_each_span(width,
+                  [&](Span span) { output.store(span, drop(span, gelu(x.load(span), tanh).value * y.load(span))); });
   });
 }
 

@@ -133,6 +133,22 @@ struct CrossEntropy {
   float* losses;
 };
 
+// A factor of a product. One of its steps is 1.
+struct Operand {
+  const float* data;
+  int64_t outer_step;  // along the result's rows for the left factor, and along its columns for the right
+  int64_t depth_step;
+};
+
+struct Product {
+  int64_t rows, depth, columns;
+  Operand left, right;
+  const float* bias;  // not with `accumulate`
+  bool accumulate;
+  float* result;
+  int64_t result_stride;
+};
+
 // A run of one parameter's elements, with their gradients and AdamW's two moments.
 struct ParameterPiece {
   float *values, *gradient, *mean, *square;
@@ -162,6 +178,7 @@ struct Kernels {
   Kernel<Rotate> rotate;
   Kernel<Attention> attention, attention_backward;
   Kernel<CrossEntropy> cross_entropy;
+  Kernel<Product> product;
   Kernel<AdamW> adamw;
 };
 

@@ -6,6 +6,7 @@
 #include "cross_entropy.h"
 #include "gelu.h"
 #include "layer_norm.h"
+#include "product.h"
 #include "rotary.h"
 #include "rows.h"
 
@@ -13,21 +14,10 @@ namespace mlmfast::cpu {
 
 // In the order of jobs.h. A constant, so that no code of this instruction set runs when the module loads.
 constexpr Kernels MLMFAST_TABLE = {
-    copy_rows,
-    column_sum,
-    add_rows,
-    embeddings,
-    residual_norm,
-    norm_backward,
-    bias_gelu,
-    bias_gelu_backward,
-    gated_gelu,
-    gated_gelu_backward,
-    rotate,
-    attention,
-    attention_backward,
-    cross_entropy,
-    adamw,
+    copy_rows,          column_sum,          add_rows,  embeddings,
+    residual_norm,      norm_backward,       bias_gelu, bias_gelu_backward,
+    gated_gelu,         gated_gelu_backward, rotate,    attention,
+    attention_backward, cross_entropy,       product,   adamw,
 };
 
 }  // namespace mlmfast::cpu

@@ -85,7 +85,8 @@ class Row {
 
   void store_whole(int64_t column, Floats values) const {
     if (dtype_ == Dtype::kFloat32) return write(data_ + 4 * column, values);
-    write(data_ + 2 * column, __builtin_expect(dtype_ == Dtype::kBfloat16, true) ? to_bfloat16(values) : to_float16(values));
+    write(data_ + 2 * column,
+          __builtin_expect(dtype_ == Dtype::kBfloat16, true) ? to_bfloat16(values) : to_float16(values));
   }
 
   [[gnu::noinline]] static Floats load_part(Row row, Span span) {

@@ -1,4 +1,4 @@
-// Dividing a kernel into tasks. How work is divided follows from shapes alone, so results do not depend on threads.
+// Dividing a kernel into tasks. Sums are divided by shapes alone, so results do not depend on threads.
 #pragma once
 
 #include "storage.h"

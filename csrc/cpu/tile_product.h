@@ -1,4 +1,4 @@
-// The small fp32 products inside attention, on tiles that are already in the caches.
+// Small fp32 products, on tiles that are already in the caches.
 #pragma once
 
 #include "vector.h"
@@ -35,10 +35,12 @@ struct ProductShape {
 enum class Into { kOverwrite, kAdd };
 
 template <int kRows, int kVectors>
-[[gnu::noinline]] void multiply_block(const Factor& left, const Tile& right, int64_t depth, const Tile& result, Into into) {
+[[gnu::noinline]] void multiply_block(const Factor& left, const Tile& right, int64_t depth, const Tile& result,
+                                      Into into) {
   Floats sums[kRows][kVectors] = {};
   const float* left_column = left.data;
   const float* right_row = right.data;
+#pragma GCC unroll 4
   for (int64_t step = 0; step < depth; ++step, left_column += left.depth_step, right_row += right.stride) {
     Floats factors[kVectors];
 #pragma GCC unroll 4

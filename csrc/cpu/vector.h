@@ -23,7 +23,9 @@ constexpr float kLowest = -1e30f;
 
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
-constexpr int64_t ceil_div(int64_t numerator, int64_t denominator) { return (numerator + denominator - 1) / denominator; }
+constexpr int64_t ceil_div(int64_t numerator, int64_t denominator) {
+  return (numerator + denominator - 1) / denominator;
+}
 constexpr int64_t whole_vectors(int64_t floats) { return ceil_div(floats, kLanes) * kLanes; }
 
 template <class Value>

@@ -15,10 +15,10 @@ _DESIGN_NUMBERS = {"cpu family": "family", "model": "model", "CPU implementer": 
 
 @functools.cache
 def has_bf16_products() -> bool:
-    """Whether the processor itself multiplies in bf16.
-
-    `torch.ops.mkldnn._is_mkldnn_bf16_supported` is also true on plain AVX-512, where oneDNN only emulates it.
-    """
+    """Whether the processor itself multiplies in bf16, and this torch has the library that makes it do so."""
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return False
+    # That is also true on plain AVX-512, where oneDNN only emulates bf16.
     if hasattr(torch.cpu, "get_capabilities"):
         capabilities = torch.cpu.get_capabilities()
         return any(capabilities.get(name) for name in _BF16_PRODUCTS)

@@ -18,7 +18,7 @@ from mlmfast.checks import (
 from mlmfast.kernels.cpu_products import usual_row_count
 from mlmfast.kernels.interface import Dropout, Kernels, Sequences
 from mlmfast.kernels.packing import Limits, Packed, Summary, as_mask, pack
-from mlmfast.models.family import Pooling
+from mlmfast.models.family import EmbeddingParts, Pooling
 from mlmfast.models.stock_path import PADDING_IS_POOLED, log_path, unwrapped
 from mlmfast.ops import differentiable
 from mlmfast.ops.arguments import RowMap
@@ -38,9 +38,12 @@ class Reads(NamedTuple):
     marks: Tensor | None = None  # more entries, beside labels and without pooling; `max_labels` counts them too
 
 
-class SharedTable(NamedTuple):
-    parameter: Tensor
-    for_the_loss: Tensor  # `Embedded.shared_table`
+class SharedTable:
+    """Neither a named tuple nor a dataclass: FSDP looks into those, and would cast and hook both at every layer."""
+
+    def __init__(self, parameter: Tensor, for_the_loss: Tensor) -> None:
+        self.parameter = parameter
+        self.for_the_loss = for_the_loss  # `Embedded.shared_table`
 
 
 @dataclass
@@ -179,7 +182,7 @@ def prepare(base: Any, call: Call, reads: Reads = Reads()) -> Batch | str:  # no
         if summary.displaced and family.pre_norm and any(own.window is not None for own in _layer_parts(base)):
             return "attention_mask has holes, and packing would change the distances within its window"
     backend = select_backend(device, parts.norm.weight.dtype)
-    if device.type == "cpu" and not torch.compiler.is_compiling():
+    if device.type == "cpu" and not torch.compiler.is_compiling() and not _counts_ids(parts):
         packed = _in_usual_sizes(packed, compute_dtype(device, parts.norm.weight.dtype))
     drops = parts.dropout_rate or any(any(layer.dropout_rates) for layer in _layer_parts(base))
     log_path("packed path on the %s backend: %d rows from %d×%d", backend.NAME, len(packed.packed_ids), *shape)
@@ -198,8 +201,13 @@ def prepare(base: Any, call: Call, reads: Reads = Reads()) -> Batch | str:  # no
     )
 
 
+def _counts_ids(parts: EmbeddingParts) -> bool:
+    """Such a table would count the ids of spare rows too."""
+    return any(getattr(table, "scale_grad_by_freq", False) for table in (parts.words, parts.types, parts.positions))
+
+
 def _in_usual_sizes(packed: Packed, dtype: torch.dtype) -> Packed:
-    """Only training gets spare slots. Its losses pass over them, while `Encoder` reads a result from every slot."""
+    """Slots are added only with gradients on. The losses pass over them, but `Encoder` reads every slot's result."""
     rows, slots = len(packed.packed_ids), len(packed.row_of_slot)
     return packed.with_spares(
         rows=usual_row_count(rows, dtype), slots=usual_row_count(slots, dtype) if torch.is_grad_enabled() else slots

@@ -17,6 +17,8 @@ def forward(self: Any, *args: Any, packed_batch: Batch | None = None, **kwargs: 
         return self._stock_class.forward(self, *args, **kwargs)
     batch, packed, parts = packed_batch, packed_batch.packed, self._family.embedding_parts(self)
     given = batch.inputs_embeds
+    if given is not None and given.dtype == torch.float64:  # The model's kernels may not take it.
+        given = given.to(parts.norm.weight.dtype)
     words = _lookup(parts.words, packed.packed_ids) if given is None else Lookup(batch.pack(given))
     others = (parts.types, packed.packed_types), (parts.positions, packed.packed_positions)
     lookups = [words, *(_lookup(module, ids) for module, ids in others if module is not None)]

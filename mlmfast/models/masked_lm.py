@@ -104,7 +104,7 @@ def _predict(
     elif sparse:  # An adapter's dropout, and FSDP, expect one call of the decoder.
         total = summed_cross_entropy(logits, labels[labels >= 0])
     else:
-        entries = batch.packed.entry_of_row[batch.packed.row_of_slot]
+        entries = batch.packed.entry_of_row[batch.packed.row_of_slot]  # A spare slot finds any, and has no label.
         total = summed_cross_entropy(logits.flatten(0, 1)[entries], labels, ignore_index=-1)
     return encoded, mean_loss(total, count, torch.float32 if model._family.library_losses else features.dtype), logits
 

@@ -12,6 +12,7 @@ from torch.nn.modules import module as torch_modules
 
 from mlmfast.models.family import Expected
 from mlmfast.ops.packed_attention import MAX_HEAD_DIM
+from mlmfast.ops.tracing import is_traced
 
 # Hooks that only observe, and lose nothing if their module is skipped.
 _PASSIVE_HOOK_HOMES = ("transformers.utils.output_capturing", "torch.utils.module_tracker")
@@ -45,12 +46,6 @@ def warn_of_stock_path(model: nn.Module, reason: str, packed_input: bool = False
     log_path("stock path, because %s", reason)
     danger = ". It may let packed sequences attend to each other" if packed_input else ""
     warn_once(model, f"running transformers' own forward pass, because {reason}{danger}")
-
-
-@torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
-    """Traced directly by torch 2.11, the call says yes under torch.compile too."""
-    return torch.compiler.is_exporting()
 
 
 def is_fast(module: nn.Module) -> bool:
@@ -129,7 +124,7 @@ def _own_forward(module: Any) -> bool:
 
 
 def _call_obstacle(config: Any, call: dict[str, Any]) -> str | None:
-    if torch.jit.is_tracing() or _is_exporting() or torch._C._are_functorch_transforms_active():
+    if is_traced():
         return "the call is being traced or transformed, which would fix this batch's packing"
     extras = ("encoder_hidden_states", "encoder_attention_mask", "past_key_values", "cache")
     if getattr(config, "is_decoder", False) or any(call.get(name) is not None for name in extras):

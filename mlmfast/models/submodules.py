@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import activations
 
-from mlmfast.kernels.cpu_products import suits_onednn
+from mlmfast.kernels.cpu_products import Multiplier, multiplier
 from mlmfast.kernels.interface import Kernels, Norm
 from mlmfast.models.stock_path import is_plain
 from mlmfast.ops import differentiable
@@ -31,6 +31,7 @@ def activate(backend: Kernels, activation: Any, values: Tensor) -> Tensor:
 
 
 def project(module: Any, values: Tensor) -> Tensor:
-    if is_plain(module, nn.Linear) and autocast_dtype(values.device) is None and suits_onednn(values, module.weight.T):
+    may_be_skipped = is_plain(module, nn.Linear) and autocast_dtype(values.device) is None
+    if may_be_skipped and multiplier(values, module.weight.T) is not Multiplier.TORCH:
         return Linear.apply(values, module.weight, module.bias)
     return module(values)

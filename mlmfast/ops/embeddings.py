@@ -73,7 +73,7 @@ class _Embeddings(torch.autograd.Function):
                 ids=list(looked_up.values()),
                 sizes=[ctx.sizes[table] for table in looked_up],
                 padding_ids=[plan.padding_ids[table] for table in looked_up],
-                onto=grad_shared_table,
+                onto=grad_shared_table,  # A shared table is trained and has ids, so it comes first.
             )
             for table, gradient in zip(looked_up, gradients, strict=True):
                 grad_tables[table] = gradient

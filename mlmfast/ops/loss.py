@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mlmfast.checks import FLOAT_DTYPES, INDEX_DTYPES, check_integer, check_rate, check_tensor
@@ -15,6 +16,7 @@ from mlmfast.ops import differentiable
 from mlmfast.ops.arguments import RowMap
 from mlmfast.ops.backend import compute_dtype, load_backend, select_backend
 from mlmfast.ops.first_order import first_order
+from mlmfast.ops.tracing import is_traced, warn_of_plain_ops
 
 # Every chunk reads all the weights, so chunks should be large. This is 8,793 rows of BERT's logits in bf16.
 CHUNK_BYTES = 512 * 2**20
@@ -60,8 +62,21 @@ def masked_linear_cross_entropy(
     if max_labels is not None:
         check_integer("max_labels", max_labels)
     if labels.numel() == 0:  # Zeros that autograd still connects to every input.
-        nothing = torch.nn.functional.linear(hidden, weight, bias).sum(-1, dtype=_sum_dtype(dtype))
+        nothing = F.linear(hidden, weight, bias).sum(-1, dtype=_sum_dtype(dtype))
         return nothing if reduction == "none" else nothing.sum()
+    if is_traced():
+        warn_of_plain_ops("ops.masked_linear_cross_entropy")
+        logits = F.linear(hidden, weight, bias).to(_sum_dtype(dtype)).reshape(-1, weight.shape[0])
+        losses = F.cross_entropy(
+            logits,
+            labels.flatten().long(),
+            ignore_index=ignore_index,
+            reduction="none",
+            label_smoothing=label_smoothing,
+        )
+        if reduction == "none":
+            return losses.view(labels.shape)
+        return losses.sum() if reduction == "sum" else losses.sum() / (labels != ignore_index).sum().clamp(min=1)
 
     packed, _ = pack(
         labels.shape,
@@ -101,7 +116,8 @@ def selected_cross_entropy(
     early = torch.is_grad_enabled() and not per_row and rows.dtype != torch.float16
     wanted = [early and tensor is not None and tensor.requires_grad for tensor in (rows, weight, bias)]
     count, width = rows.shape
-    if any(wanted) and count * rows.element_size() <= width * weight.element_size() and _chunks(rows, len(weight)) == 1:
+    logits_are_smaller = count * rows.element_size() <= width * weight.element_size()  # than the weight's gradient
+    if any(wanted) and logits_are_smaller and _chunks(rows, len(weight)) == 1:
         return _CrossEntropyOfFewRows.apply(rows, weight, bias, labels, smoothing, backend)
     return _CrossEntropy.apply(rows, weight, bias, labels, smoothing, backend.NAME, wanted, per_row)
 
@@ -172,10 +188,10 @@ class _CrossEntropy(torch.autograd.Function):
         else:
             rows, weight, bias, labels = ctx.saved_tensors
             upstream = upstream.expand(labels.shape).contiguous()
-            gradients = _losses_and_gradients(rows, weight, bias, labels, upstream, ctx.smoothing, ctx.backend, wanted)[
-                1:
-            ]
-        placed = [gradients[wanted[:index].count(True)] if wanted[index] else None for index in range(3)]
+            _, *gradients = _losses_and_gradients(
+                rows, weight, bias, labels, upstream, ctx.smoothing, ctx.backend, wanted
+            )
+        placed = [gradients.pop(0) if is_wanted else None for is_wanted in wanted]
         return *placed, None, None, None, None, None
 
 

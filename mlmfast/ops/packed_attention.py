@@ -8,8 +8,10 @@ from torch import Tensor
 from mlmfast.checks import FLOAT_DTYPES, INDEX_DTYPES, check_cu_seqlens, check_integer, check_rate, check_tensor
 from mlmfast.kernels.interface import Dropout, Heads, Sequences
 from mlmfast.kernels.native import checked_boundaries
+from mlmfast.kernels.torch_backend import rectangles
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import compute_dtype, select_backend
+from mlmfast.ops.tracing import is_traced, warn_of_plain_ops
 
 MAX_HEAD_DIM = 128
 
@@ -55,11 +57,15 @@ def attention(
     sequences = _checked_sequences(
         q, k, Sequences(cu_seqlens_q, cu_seqlens_k, seqused_k, max_seqlen_q, max_seqlen_k, window)
     )
+    if is_traced():
+        warn_of_plain_ops("ops.attention")
+        return rectangles.padded(Heads(q, k, v), sequences, float(scale), float(dropout_p))
     backend = select_backend(q.device, q.dtype)
     seed = backend.draw_seed(q.device) if dropout_p else None
-    return differentiable.attention(
-        backend, Heads(q, k, v), sequences, float(scale), Dropout(seed, 0, float(dropout_p))
-    )
+    dropout = Dropout(seed, 0, float(dropout_p))
+    output = differentiable.attention(backend, Heads(q, k, v), sequences, float(scale), dropout)
+    # The backward pass reads the output. A copy may be changed in place, but on a card it would cost a launch.
+    return output.clone() if output.requires_grad and backend.NAME != "triton" else output
 
 
 def _checked_sequences(q: Tensor, k: Tensor, given: Sequences) -> Sequences:

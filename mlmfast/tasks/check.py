@@ -56,6 +56,8 @@ def verdicts(device: torch.device, precisions: dict[str, torch.dtype]) -> Iterat
     """The Triton kernels are left out where Triton is not installed, since nothing can call them there."""
     yield _judge("sampling", "native", "integer", partial(_prove_sampling, device))
     yield _judge("packing", "native", "integer", partial(_prove_packing, device))
+    in_fp32 = Prover("cpu", torch.float32, kernels=cpu_backend)
+    yield _judge("matrix product", "cpu", "fp32", partial(in_fp32.product, 101, 523, 211))
     for precision, dtype in precisions.items():
         yield from _prove_kernels(Prover("cpu", dtype, kernels=cpu_backend), precision)
     if find_spec("triton"):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlmfast.kernels.cpu_backend.matrices import multiply_into
 from mlmfast.kernels.interface import Dropout, Heads, Kernels, Norm, Rotation, Sequences
 from mlmfast.ops import differentiable
 from mlmfast.ops.arguments import RowMap
@@ -209,6 +210,29 @@ class Prover:
         values = self.normal(rows, width)
         ours = self.kernels.column_sum(values)
         return {"output": share_of_tolerance(ours, values.float().sum(0), values.double().sum(0))}
+
+    def product(self, rows: int, depth: int, columns: int) -> Shares:
+        """The CPU's own fp32 product, with each factor plain and transposed, and with a bias or a sum to add to."""
+        left, right = self.normal(rows, depth), self.normal(depth, columns)
+        bias, total = self.normal(columns), self.normal(rows, columns)
+        transposed_left, transposed_right = left.T.contiguous().T, right.T.contiguous().T
+        cases = {
+            "plain": (left, right, None),
+            "right transposed, with a bias": (left, transposed_right, bias),
+            "left transposed, added to a sum": (transposed_left, right, total),
+            "both transposed": (transposed_left, transposed_right, None),
+        }
+        shares = {}
+        for name, (first, second, addend) in cases.items():
+            result = total.new_empty(total.shape)
+            if addend is total:
+                result.copy_(total)
+            multiply_into(result, first, second, bias=bias if addend is bias else None, accumulate=addend is total)
+            plain, exact = first @ second, first.double() @ second.double()
+            if addend is not None:
+                plain, exact = plain + addend, exact + addend
+            shares[name] = share_of_tolerance(result, plain, exact)
+        return shares
 
     def cast_and_join(self, rows: int, width: int) -> Shares:
         """Three fp32 matrices, three vectors and a transposed matrix. The results must be torch's, bit for bit."""

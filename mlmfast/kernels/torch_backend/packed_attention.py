@@ -9,7 +9,7 @@ from torch import Tensor
 from mlmfast.kernels.interface import Attended, Dropout, Heads, Sequences
 from mlmfast.kernels.opaque import has_data, opaque
 from mlmfast.kernels.torch_backend import rectangles
-from mlmfast.kernels.torch_backend.dropout import masks_of
+from mlmfast.kernels.torch_backend.dropout import masks_of, replacing_default_generator
 from mlmfast.kernels.torch_backend.precision import wide_dtype, without_autocast
 
 
@@ -19,8 +19,13 @@ def pads(heads: Heads) -> bool:
 
 
 def _attend(heads: Heads, sequences: Sequences, scale: float, dropout: Dropout) -> Tensor:
-    strategy = rectangles.padded if pads(heads) else rectangles.by_length
-    return strategy(heads, sequences, scale, masks_of(dropout, heads.q))
+    masks = masks_of(dropout, heads.q)
+    if not pads(heads):
+        return rectangles.by_length(heads, sequences, scale, masks)
+    if masks is None:
+        return rectangles.padded(heads, sequences, scale, 0.0)
+    with replacing_default_generator(masks.generator):
+        return rectangles.padded(heads, sequences, scale, masks.rate)
 
 
 @contextmanager

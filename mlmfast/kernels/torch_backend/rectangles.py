@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlmfast.kernels.interface import Heads, Sequences
-from mlmfast.kernels.torch_backend.dropout import Masks, replacing_default_generator
+from mlmfast.kernels.torch_backend.dropout import Masks
 
 _BAND_QUERIES = 64
 
@@ -68,8 +68,8 @@ def _rectangular(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: fl
     return weights.to(v.dtype) @ v
 
 
-def padded(heads: Heads, sequences: Sequences, scale: float, masks: Masks | None) -> Tensor:
-    """Pads for this op alone. Every size follows from shapes."""
+def padded(heads: Heads, sequences: Sequences, scale: float, rate: float) -> Tensor:
+    """Pads for this op alone. Every size follows from shapes. Dropout comes from torch's default generator."""
     q, k, v = heads
     cu_q, cu_k = sequences.cu_seqlens_q, sequences.cu_seqlens_k
     queries, keys = max(1, min(sequences.max_seqlen_q, q.shape[0])), max(1, min(sequences.max_seqlen_k, k.shape[0]))
@@ -81,11 +81,7 @@ def padded(heads: Heads, sequences: Sequences, scale: float, masks: Masks | None
     if sequences.window is not None:
         visible = visible & _within_window(queries, keys, sequences.window, q.device)
     blind = ~visible.any(-1, keepdim=True)  # torch's kernels differ on a query without keys, so none sees one.
-    if masks is None:
-        output = F.scaled_dot_product_attention(batch_q, batch_k, batch_v, visible | blind, scale=scale)
-    else:
-        with replacing_default_generator(masks.generator):
-            output = F.scaled_dot_product_attention(batch_q, batch_k, batch_v, visible | blind, masks.rate, scale=scale)
+    output = F.scaled_dot_product_attention(batch_q, batch_k, batch_v, visible | blind, rate, scale=scale)
     output = output.masked_fill(blind, 0).transpose(1, 2).flatten(0, 1)
 
     rows = torch.arange(q.shape[0], dtype=cu_q.dtype, device=q.device)
