@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 
 import mlmfast
@@ -45,6 +46,13 @@ def assert_loads_in_plain_transformers(model, folder):
     assert all(torch.equal(value.to(DEVICE), model.state_dict()[name]) for name, value in loaded.state_dict().items())
 
 
+def backward_with_an_exact_softmax(stock, batch):
+    """torch's fp32 softmax on a CPU loses small terms of a large vocabulary, which moves gradients past the rule."""
+    labelled = batch["labels"] != -100
+    stock.zero_grad()
+    F.cross_entropy(stock(**batch).logits[labelled].double(), batch["labels"][labelled]).backward()
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -64,7 +72,7 @@ def test_each_familys_checkpoint_matches_stock(name, launched):
         found = []
         for attention in ("eager", "sdpa"):
             stock.set_attn_implementation(attention)
-            loss_after_backward(stock, batch)
+            backward_with_an_exact_softmax(stock, batch)
             found.append(gradients(stock))
         return max(gradient_shares(*found).values()) < 0.25
 
