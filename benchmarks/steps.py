@@ -18,6 +18,7 @@ from torch import Tensor
 import mlmfast
 from benchmarks.comparison import Contender, Setup
 from benchmarks.workloads import spread_lengths
+from mlmfast.models.engine.vocabulary import decode
 from mlmfast.models.swap import fast_class
 from mlmfast.settings import FitSettings
 from mlmfast.training.objectives import MaskedLoss
@@ -51,8 +52,11 @@ def _gathered_loss(model: Any, input_ids: Tensor, mask: Tensor | None, labels: T
     """What an expert writes by hand. It is told the number of labels, so its shapes are fixed and it never waits."""
     hidden = model.base_model(input_ids=input_ids, attention_mask=mask).last_hidden_state.flatten(0, 1)
     rows = torch.nonzero_static(labels.flatten() != -100, size=label_count)[:, 0]
-    dense, activation, norm, decoder = fast_class(type(model))._family.head_parts(model)
-    return F.cross_entropy(decoder(norm(activation(dense(hidden[rows])))), labels.flatten()[rows])
+    head, features = fast_class(type(model))._family.head_parts(model), hidden[rows]
+    if head.transform is not None:
+        dense, activation, norm = head.transform
+        features = norm((F.gelu if activation == "gelu" else activation)(dense(features)))
+    return F.cross_entropy(decode(head, features), labels.flatten()[rows])
 
 
 def config_of(model: str) -> Any:

@@ -22,8 +22,8 @@ from mlmfast.reference import rowwise
 BYTES_PER_TOKEN = {
     "residual_norm": 4 * 2 * WIDTH,
     "norm_backward": 4 * 2 * WIDTH,
-    "bias_gelu": 2 * 2 * 4 * WIDTH,
-    "bias_gelu_backward": 3 * 2 * 4 * WIDTH,
+    "bias_activation": 2 * 2 * 4 * WIDTH,
+    "bias_activation_backward": 3 * 2 * 4 * WIDTH,
     "embeddings": (4 + 2 * 2) * WIDTH,
     "gather_rows": (2 + 4) * WIDTH,
     "column_sum": 2 * 3 * WIDTH,
@@ -49,7 +49,7 @@ def test_beside_a_copy(benchmark: Any, setup: Setup, kernel: str) -> None:
     compare(benchmark, setup, f"Bandwidth: {kernel}", contenders, tokens=tokens, as_graphs=True)
 
 
-@pytest.mark.parametrize("op", ["residual_norm", "bias_gelu", "embeddings"])
+@pytest.mark.parametrize("op", ["residual_norm", "bias_activation", "embeddings"])
 def test_beside_torch(benchmark: Any, setup: Setup, op: str) -> None:
     kernels = select_backend(setup.device, setup.dtype)
     tokens, seed, sizes = setup.batch * setup.length, kernels.draw_seed(setup.device), (VOCAB_SIZE, 2, 512)
@@ -57,14 +57,14 @@ def test_beside_torch(benchmark: Any, setup: Setup, op: str) -> None:
     ids = [torch.randint(size, (tokens,), device=setup.device, dtype=torch.int32) for size in sizes]
     inputs = {
         "residual_norm": [normal(tokens, WIDTH), normal(tokens, WIDTH), normal(WIDTH), normal(WIDTH)],
-        "bias_gelu": [normal(tokens, 4 * WIDTH), normal(4 * WIDTH)],
+        "bias_activation": [normal(tokens, 4 * WIDTH), normal(4 * WIDTH)],
         "embeddings": [*(normal(size, WIDTH).float() for size in sizes), normal(WIDTH).float(), normal(WIDTH).float()],
     }[op]
-    upstream = normal(tokens, 4 * WIDTH if op == "bias_gelu" else WIDTH)
+    upstream = normal(tokens, 4 * WIDTH if op == "bias_activation" else WIDTH)
 
     def ours(rate: float, *x: Tensor) -> Tensor:
-        if op == "bias_gelu":
-            return differentiable.bias_gelu(kernels, x[0], x[1], False)
+        if op == "bias_activation":
+            return differentiable.bias_activation(kernels, x[0], x[1], False)
         norm, dropout = Norm(x[-2], x[-1], 1e-12), Dropout(seed if rate else None, 0, rate)
         if op == "residual_norm":
             return differentiable.residual_norm(kernels, x[0], norm, dropout=dropout, residual=x[1])
@@ -73,8 +73,8 @@ def test_beside_torch(benchmark: Any, setup: Setup, op: str) -> None:
 
     def plain(rate: float, *x: Tensor) -> Tensor:
         """torch's ops under autograd, which a compiler can fuse. The torch backend's launchers are opaque to it."""
-        if op == "bias_gelu":
-            return rowwise.bias_gelu(x[0], x[1])
+        if op == "bias_activation":
+            return rowwise.bias_activation(x[0], x[1])
         if op == "residual_norm":
             return rowwise.residual_norm(F.dropout(x[0], rate), None, x[1], x[2], x[3], 1e-12)
         return F.dropout(rowwise.embeddings(list(x[:3]), ids, [None] * 3, x[3], x[4], 1e-12), rate).to(setup.dtype)

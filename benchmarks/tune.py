@@ -50,7 +50,16 @@ def _attention_candidates(kernel: str, case: str) -> Iterator[Settings]:
             yield from (settings | {"maxnreg": cap} for cap in ((128,) if warps == 8 else (168, 128)))
 
 
+def _distance_candidates(kernel: str) -> Iterator[Settings]:
+    """Their tiles are square."""
+    programs = [{"programs": 528}, {"programs": 1056}] if kernel == "attention_distance_gradient" else [{}]
+    for (block, warps), stages, cap in product([(32, 2), (32, 4), (32, 8), (64, 4), (64, 8)], (1, 2), programs):
+        yield {"BLOCK_Q": block, "BLOCK_K": block, "num_warps": warps, "num_stages": stages} | cap
+
+
 def candidates(entry: str) -> list[Settings]:
+    if entry.endswith("/distances"):
+        return list(_distance_candidates(entry.split("/")[0]))
     if entry.startswith("attention"):
         return list(_attention_candidates(*entry.split("/")[:2]))
     strips = {"ROWS": (4, 8, 16), "COLUMNS": (256, 1024), "num_warps": (4, 8)}
@@ -58,11 +67,11 @@ def candidates(entry: str) -> list[Settings]:
         return _grid(elements=(1024, 2048, 4096), num_warps=(1, 2, 4))
     if entry.endswith("norm_backward"):
         return _grid(elements=(1024, 2048, 4096), programs=(264, 396, 528, 792), STAGES=(1, 3), num_warps=(2, 4))
-    if entry in ("bias_gelu", "gather_rows"):
+    if entry in ("bias_activation", "gather_rows"):
         return _grid(**strips | {"ROWS": (2, 4, 8, 16)})
-    if entry.startswith("gated_gelu"):
+    if entry.startswith("gated_activation"):
         return _grid(ROWS=(8, 16, 32), COLUMNS=(64, 128), num_warps=(4, 8))
-    if entry in ("bias_gelu_backward", "column_sum"):
+    if entry in ("bias_activation_backward", "column_sum"):
         return _grid(**strips, programs=(396, 528, 1056), STAGES=(1, 3))
     if entry == "table_gradients":
         return _grid(CHUNK=(32, 64), COLUMNS=(64, 128, 256), num_warps=(4,))

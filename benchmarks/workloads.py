@@ -1,4 +1,4 @@
-"""One representative call for each entry of the launch tables, at the sizes of a BERT-base or ModernBERT-base step."""
+"""One representative call for each entry of the launch tables, at the sizes of a base model's step."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,17 @@ import torch
 import transformers
 
 from mlmfast.kernels import triton_backend as kernels
-from mlmfast.kernels.interface import NO_DROPOUT, Dropout, Heads, Norm, NormState, Rotation, Sequences
+from mlmfast.kernels.interface import (
+    NO_DISTANCES,
+    NO_DROPOUT,
+    Distances,
+    Dropout,
+    Heads,
+    Norm,
+    NormState,
+    Rotation,
+    Sequences,
+)
 
 WIDTH, HEADS, VOCAB_SIZE = 768, 12, 30522
 Workload = Callable[[], object]
@@ -32,6 +42,7 @@ def workload(entry: str, device: torch.device, tokens: int = 16384) -> Workload:
         hidden,
         state=NormState(other, normal(tokens).float()),
         gain=gain,
+        centered=True,
         dropout_after=False,
         branch_dtype=hidden.dtype,
     )
@@ -59,21 +70,24 @@ def workload(entry: str, device: torch.device, tokens: int = 16384) -> Workload:
             )
         case "norm_backward":
             return partial(norm_backward, dropout=dropout, grad_kept_total=None, total_dtype=hidden.dtype)
-        case "bias_gelu":
-            return partial(kernels.bias_gelu, normal(tokens, 4 * WIDTH), bias=vector, tanh=False)
-        case "bias_gelu_backward":
+        case "bias_activation":
+            return partial(kernels.bias_activation, normal(tokens, 4 * WIDTH), bias=vector, function="gelu")
+        case "bias_activation_backward":
             upstream, values = normal(tokens, 4 * WIDTH), normal(tokens, 4 * WIDTH)
-            return partial(kernels.bias_gelu_backward, upstream, values=values, bias=vector, tanh=False)
+            return partial(kernels.bias_activation_backward, upstream, values=values, bias=vector, function="gelu")
         case "pre_norm_backward":
             return partial(norm_backward, dropout=NO_DROPOUT, grad_kept_total=other.float(), total_dtype=torch.float32)
-        case "gated_gelu":
-            return partial(kernels.gated_gelu, normal(tokens, 3 * WIDTH), tanh=False, dropout=NO_DROPOUT)
-        case "gated_gelu_backward":
+        case "gated_activation":
+            return partial(kernels.gated_activation, normal(tokens, 3 * WIDTH), function="gelu", dropout=NO_DROPOUT)
+        case "gated_activation_backward":
             upstream, values = normal(tokens, 3 * WIDTH // 2), normal(tokens, 3 * WIDTH)
-            return partial(kernels.gated_gelu_backward, upstream, values=values, tanh=False, dropout=NO_DROPOUT)
+            return partial(
+                kernels.gated_activation_backward, upstream, values=values, function="gelu", dropout=NO_DROPOUT
+            )
         case "rotary":
             table = normal(tokens, 64).float().cos()
-            return partial(kernels.rotate_, normal(tokens, 3, HEADS, 64), rotation=Rotation(table, table), back=False)
+            vectors = normal(tokens, 3 * HEADS, 64)
+            return partial(kernels.rotate_, vectors, rotation=Rotation(table, table), heads=2 * HEADS, back=False)
         case "gather_rows":
             index = torch.randperm(tokens, device=device).int()
             return partial(kernels.gather_rows, hidden, index=index, dtype=torch.float32)
@@ -101,7 +115,9 @@ def _attention(entry: str, device: torch.device, tokens: int) -> Workload:
     head_dim, dtype = 128 if case == "wide" else 64, torch.float32 if case == "fp32" else torch.bfloat16
     q, k, v = torch.randn(sum(lengths), 3, WIDTH // head_dim, head_dim, device=device, dtype=dtype).unbind(1)
     heads, sequences = Heads(q, k, v), Sequences(cu_seqlens, cu_seqlens, cu_seqlens.diff(), longest, longest)
+    table = torch.randn(2 * longest, *q.shape[1:], device=device, dtype=dtype)
     options = {
+        "distances": Distances(keys=table, queries=table) if kind == ["distances"] else NO_DISTANCES,
         "sequences": sequences,
         "scale": head_dim**-0.5,
         "dropout": NO_DROPOUT if kind == ["plain"] else _dropout(device),
@@ -110,7 +126,7 @@ def _attention(entry: str, device: torch.device, tokens: int) -> Workload:
         return partial(kernels.attention, heads, **options)
     attended = kernels.attention(heads, **options)
     upstream = torch.randn_like(attended.output)
-    return partial(kernels.attention_backward, upstream, heads=heads, attended=attended, joined=True, **options)
+    return partial(kernels.attention_backward, upstream, heads=heads, attended=attended, products=1, **options)
 
 
 def _dropout(device: torch.device) -> Dropout:

@@ -11,7 +11,7 @@
 namespace mlmfast {
 
 // In the order of mlmfast/kernels/packing.py. Element 0 of the summary is the first fault.
-enum Summary { kRows = 1, kLongest, kSelected, kMostSelected, kPaddedStarts, kLabelsOnPadding, kDisplaced };
+enum Summary { kRows = 1, kLongest, kSelected, kMostSelected, kPaddedStarts, kLabelsOnPadding, kDisplaced, kFillers };
 
 struct Pack {
   Layout layout;
@@ -102,6 +102,7 @@ struct SumCounts : Pack {
   HOST_DEVICE void operator()(Team& team, int32_t) const {
     if (layout_is_broken(faults)) return;  // Overlapping sequences could overflow the totals.
     int32_t rows = 0, selected = 0, longest = 0, most_selected = 0, padded_starts = 0, wasted = 0, moved = 0;
+    int32_t fillers = 0;
     for (int64_t base = 0; base < layout.sequences; base += team.size()) {
       const int64_t sequence = base + team.rank();
       const bool present = sequence < layout.sequences;
@@ -120,12 +121,14 @@ struct SumCounts : Pack {
       padded_starts += extent.length > 0 && is_padding(extent.start);
       wasted += labels_on_padding[sequence];
       moved += displaced[sequence];
+      fillers += own_rows - key_counts[sequence];
     }
     longest = team.max(longest);
     most_selected = team.max(most_selected);
     padded_starts = sum(team, padded_starts);
     wasted = sum(team, wasted);
     moved = sum(team, moved);
+    fillers = sum(team, fillers);
     if (team.rank() != 0) return;
     cu_seqlens[layout.sequences] = rows;
     cu_selected[layout.sequences] = selected;
@@ -136,6 +139,7 @@ struct SumCounts : Pack {
     summary[kPaddedStarts] = padded_starts;
     summary[kLabelsOnPadding] = wasted;
     summary[kDisplaced] = moved;
+    summary[kFillers] = fillers;
     faults.check(kLabelCount, 0, selected, capacity);
   }
 };

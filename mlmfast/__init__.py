@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mlmfast import ops
-    from mlmfast.models.auto import (
+    from mlmfast.models.loading.auto import (
         AutoModel,
         AutoModelForMaskedLM,
         AutoModelForMultipleChoice,
@@ -45,8 +45,8 @@ __all__ = [
 
 # Names load on first use, so that the ops and the sampler work without importing transformers.
 _HOMES = {
-    **{name: "models.auto" for name in __all__ if name.startswith("Auto")},
-    "optimize": "models.auto",
+    **{name: "models.loading.auto" for name in __all__ if name.startswith("Auto")},
+    "optimize": "models.loading.auto",
     "MaskSampler": "sampling.sampler",
     "MaskingCollator": "sampling.collator",
     "Encoder": "tasks.encoder",

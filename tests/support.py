@@ -21,8 +21,34 @@ ROOT = Path(__file__).parent.parent
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 DTYPES = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
 SMALL_MODEL = "google/bert_uncased_L-2_H-128_A-2"
-FAMILIES = ("Bert", "Roberta", "XLMRoberta", "DistilBert", "ModernBert")
+FAMILIES = (
+    *("Bert", "Roberta", "XLMRoberta", "DistilBert", "ModernBert", "DebertaV2", "MPNet", "Esm", "Electra", "Albert"),
+    *("Camembert", "NomicBert", "EuroBert"),
+)
 VOCAB, MASK_ID = 97, 1
+# What sets a family's published checkpoints apart, at a tiny size.
+TRAITS = {
+    "deberta-v2": {
+        "relative_attention": True,
+        "pos_att_type": ["p2c", "c2p"],
+        "position_buckets": 8,
+        "max_relative_positions": 16,
+        "share_att_key": True,
+        "norm_rel_ebd": "layer_norm",
+        "position_biased_input": False,
+        "pooler_hidden_size": 48,
+    },
+    "mpnet": {"pad_token_id": 1},
+    "esm": {"position_embedding_type": "rotary", "token_dropout": True, "mask_token_id": MASK_ID},
+    "electra": {"embedding_size": 32},
+    "albert": {"embedding_size": 32},
+    "eurobert": {"num_key_value_heads": 1, "head_dim": 12, "mask_token_id": MASK_ID},
+}
+
+
+def dropout_rates(config, rate):
+    """ESM's `token_dropout` is a switch, and no rate."""
+    return {key: rate for key in config.to_dict() if "dropout" in key and key != "token_dropout"}
 
 
 @contextmanager
@@ -36,7 +62,7 @@ def downloading(name):
 def load_pretrained(name, kind=transformers.AutoModelForMaskedLM):
     with downloading(name):
         config = transformers.AutoConfig.from_pretrained(name)
-        config.update({key: 0.0 for key in config.to_dict() if "dropout" in key})
+        config.update(dropout_rates(config, 0.0))
         return kind.from_pretrained(name, config=config).to(DEVICE), transformers.AutoTokenizer.from_pretrained(name)
 
 
@@ -47,7 +73,8 @@ def tiny_config(kind=transformers.BertForMaskedLM, **changes):
     sizes["hidden_dim" if "hidden_dim" in defaults else "intermediate_size"] = 80
     if "local_attention" in defaults:
         sizes |= {"local_attention": 8, "num_hidden_layers": 3, "global_attn_every_n_layers": 2}
-    return kind.config_class(**sizes | {key: 0.0 for key in defaults if "dropout" in key} | ids | changes)
+    traits = TRAITS.get(defaults["model_type"], {})
+    return kind.config_class(**sizes | dropout_rates(kind.config_class(), 0.0) | ids | traits | changes)
 
 
 def tiny_stock(kind=transformers.BertForMaskedLM, **changes):

@@ -120,5 +120,5 @@ def test_the_profile_groups_a_cpus_ops(monkeypatch, capsys):
     profile_step.main()
     rows = {line.split(" | ")[0].removeprefix("| ") for line in capsys.readouterr().out.splitlines()}
     assert {"matrix products", "copies and casts", "fills", "the optimiser"} <= rows
-    kernel = SimpleNamespace(key="mlmfast::cpu::bias_gelu")
-    assert profile_step._row_name(kernel, profile_step._CPU_GROUPS) == "`mlmfast::cpu::bias_gelu`"
+    kernel = SimpleNamespace(key="mlmfast::cpu::bias_activation")
+    assert profile_step._row_name(kernel, profile_step._CPU_GROUPS) == "`mlmfast::cpu::bias_activation`"

@@ -26,9 +26,9 @@ def test_check_fails_when_a_kernel_is_wrong_or_raises(monkeypatch):
     from mlmfast.kernels import cpu_backend, triton_backend
     from mlmfast.tasks.proofs import Prover
 
-    right, right_gather = triton_backend.bias_gelu, cpu_backend.gather_rows
+    right, right_gather = triton_backend.bias_activation, cpu_backend.gather_rows
     monkeypatch.setattr(cpu_backend, "gather_rows", lambda *args, **kwargs: right_gather(*args, **kwargs).roll(1, 0))
-    monkeypatch.setattr(triton_backend, "bias_gelu", lambda *args, **kwargs: right(*args, **kwargs) * 1.03)
+    monkeypatch.setattr(triton_backend, "bias_activation", lambda *args, **kwargs: right(*args, **kwargs) * 1.03)
     monkeypatch.setattr(Prover, "attention", lambda *args, **kwargs: 1 / 0)
     result = CliRunner().invoke(app, ["check"])
     failed = {(line[:24].strip(), line[24:].split()[0]) for line in result.stdout.splitlines() if "FAILED" in line}

@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import mlmfast
 from mlmfast.kernels import cpu_products, memory, processor
 from mlmfast.kernels.cpu_backend import calls
-from mlmfast.models.batch import prepare
+from mlmfast.models.engine.planning import prepare
+from mlmfast.models.engine.request import request_of
 from tests.support import (
     DEVICE,
     FAMILIES,
@@ -24,6 +25,7 @@ from tests.support import (
     assert_same_output,
     assert_same_step,
     assert_within_tolerance,
+    dropout_rates,
     gradients,
     loss_after_backward,
     on_threads,
@@ -42,8 +44,7 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 
 def with_dropout(family):
     kind = getattr(transformers, f"{family}ForMaskedLM")
-    rates = {name: 0.2 for name in tiny_config(kind).to_dict() if "dropout" in name}
-    return with_ours(tiny_stock(kind, **rates))[1]
+    return with_ours(tiny_stock(kind, **dropout_rates(tiny_config(kind), 0.2)))[1]
 
 
 def some_batch(lengths=(41, 5, 1, 12)):
@@ -82,11 +83,20 @@ def test_by_default_a_step_runs_our_kernels_and_none_of_torchs_for_the_same_work
     with OpLog() as log:
         loss_after_backward(model, some_batch())
     expected = {"embeddings", "add_rows", "attention", "attention_backward", "residual_norm", "norm_backward"}
-    expected |= {"bias_gelu", "bias_gelu_backward", "copy_rows", "column_sum", "cross_entropy"}
-    if family == "ModernBert":
-        expected |= {"rotate", "gated_gelu", "gated_gelu_backward"}
+    expected |= {"bias_activation", "bias_activation_backward", "copy_rows", "column_sum", "cross_entropy"}
+    if family in ("ModernBert", "NomicBert", "EuroBert"):
+        expected |= {"rotate", "gated_activation", "gated_activation_backward"}
+    if family == "Esm":
+        expected = expected - {"embeddings"} | {"rotate"}
+    if family == "EuroBert":
+        expected -= {"embeddings", "bias_activation", "bias_activation_backward", "column_sum"}
     assert {name.removeprefix("cpu::") for name in launched if name.startswith("cpu::")} == expected
-    assert not [op for op in log.ops if re.search("gelu|norm|softmax|bernoulli|attention|embedding", op.name)]
+    torchs = [op for op in log.ops if re.search("gelu|silu|norm|softmax|bernoulli|attention|embedding", op.name)]
+    if family == "DebertaV2":  # Its small table of distances goes through stock's norm and dropout.
+        torchs = [op for op in torchs if op.shape not in (None, (16, 48))]
+    if family == "Esm":  # A pre-norm layer's last dropout has no kernel. No published checkpoint has one.
+        torchs = [op for op in torchs if op.name != "bernoulli_"]
+    assert not torchs
 
 
 def test_the_public_ops_run_our_kernels_by_default(launched):
@@ -106,7 +116,7 @@ def test_with_dropout_a_step_matches_the_triton_backends(family, monkeypatch):
     assert_same_gradients(on_cpu, interpreted)
 
 
-@pytest.mark.parametrize("family", ["Bert", "ModernBert"])
+@pytest.mark.parametrize("family", ["Bert", "ModernBert", "DebertaV2", "MPNet", "EuroBert"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_step_repeats_bit_for_bit(family, dtype):
     model, batch = with_dropout(family), some_batch([60] * 20)
@@ -154,7 +164,7 @@ import os, torch
 from mlmfast.kernels import cpu_backend
 torch.set_num_threads(3)
 values = torch.empty(2000, 500)
-for call in (lambda: None, lambda: cpu_backend.bias_gelu(values, bias=None, tanh=False), values.sin):
+for call in (lambda: None, lambda: cpu_backend.bias_activation(values, bias=None, function="gelu"), values.sin):
     call()
     print(len(os.listdir("/proc/self/task")))
 """
@@ -255,7 +265,7 @@ def test_spare_rows_and_slots_change_no_result(kind, monkeypatch):
     (stock, ours), batch = with_ours(tiny_stock(kind)), some_batch((19, 5, 12))
     if "Classification" in kind.__name__:
         batch["labels"] = batch["labels"].clamp(max=1) if "Token" in kind.__name__ else torch.tensor([0, 1, 1])
-    assert len(prepare(ours.base_model, batch).packed.packed_ids) == 64
+    assert len(prepare(ours.base_model, request_of(ours, batch)).packed.packed_ids) == 64
     assert_same_step(stock, ours, batch)
 
 
@@ -270,7 +280,7 @@ def test_a_table_that_counts_its_ids_gets_no_spare_rows(monkeypatch):
 def test_what_fsdp_finds_in_a_layers_arguments_holds_no_parameter():
     """It casts and hooks every tensor with a gradient that it finds there."""
     model, found = with_ours(tiny_stock())[1].bert, []
-    batch = prepare(model, some_batch())
+    batch = prepare(model, request_of(model, some_batch()))
     model.embeddings(packed_batch=batch)
     torch.distributed.utils._apply_to_tensors(found.append, batch)
     assert batch.word_table is not None and found

@@ -13,7 +13,7 @@ from mlmfast.kernels import cpu_backend, native
 from mlmfast.kernels.cpu_backend import calls
 from mlmfast.kernels.cpu_backend.adamw import ClippedAdamW
 from mlmfast.kernels.cpu_backend.matrices import multiply_into
-from mlmfast.kernels.interface import NO_DROPOUT, Heads, Norm, Sequences
+from mlmfast.kernels.interface import NO_DROPOUT, Distances, Heads, Norm, Sequences
 from mlmfast.ops import differentiable
 from mlmfast.reference.attention import attention
 from mlmfast.reference.tolerance import share_of_tolerance
@@ -48,11 +48,13 @@ def test_narrowing_rounds_as_torch_does_at_and_beside_every_tie(instruction_set,
     assert_same_bits(converted(numbers, dtype), numbers.to(dtype))
 
 
-@pytest.mark.parametrize("tanh", [False, True])
-def test_gelu_far_from_zero_and_of_nan(instruction_set, tanh):
-    values = torch.tensor([[-1e10, -1e4, -30, -12, 0, 12, 30, 1e4, 1e10, torch.nan]])
-    output = cpu_backend.bias_gelu(values, bias=None, tanh=tanh)
-    gradient, _ = cpu_backend.bias_gelu_backward(torch.ones_like(values), values=values, bias=None, tanh=tanh)
+@pytest.mark.parametrize("function", ["gelu", "gelu_tanh", "silu"])
+def test_activations_far_from_zero_and_of_nan(instruction_set, function):
+    values = torch.tensor([[-1e10, -1e4, -30, -12, 0, 12, 30, 1e4, 1e10, torch.nan]]) * (5 if function == "silu" else 1)
+    output = cpu_backend.bias_activation(values, bias=None, function=function)
+    gradient, _ = cpu_backend.bias_activation_backward(
+        torch.ones_like(values), values=values, bias=None, function=function
+    )
     torch.testing.assert_close(output, values.relu(), rtol=0, atol=1e-20, equal_nan=True)
     torch.testing.assert_close(gradient[0, :-1], torch.tensor([0, 0, 0, 0, 0.5, 1, 1, 1, 1]), rtol=0, atol=1e-7)
     assert gradient[0, -1].isnan()
@@ -70,7 +72,9 @@ def test_a_nan_is_never_lost_so_a_scaler_and_the_check_for_divergence_see_it(ins
     q, k, v = torch.randn(3, 20, 1, 8)
     k[7, 0, 0], boundaries = torch.nan, torch.tensor([0, 10, 20], dtype=torch.int32)
     sequences = Sequences(boundaries, boundaries, None, 10, 10)
-    output, _ = cpu_backend.attention(Heads(q, k, v), sequences=sequences, scale=1.0, dropout=NO_DROPOUT)
+    output, _ = cpu_backend.attention(
+        Heads(q, k, v), sequences=sequences, scale=1.0, distances=Distances(), dropout=NO_DROPOUT
+    )
     assert output[:10].isnan().all() and output[10:].isfinite().all()
 
 
@@ -91,7 +95,9 @@ def test_huge_scores_pick_one_value(instruction_set):
     q, v = torch.randn(50, 1, 8) * 1e6, torch.randn(50, 1, 8)
     boundaries = torch.tensor([0, 50], dtype=torch.int32)
     sequences = Sequences(boundaries, boundaries, None, 50, 50)
-    output, _ = cpu_backend.attention(Heads(q, q, v), sequences=sequences, scale=0.3, dropout=NO_DROPOUT)
+    output, _ = cpu_backend.attention(
+        Heads(q, q, v), sequences=sequences, scale=0.3, distances=Distances(), dropout=NO_DROPOUT
+    )
     assert torch.equal(output, v[(q[:, 0] @ q[:, 0].T).argmax(1)])
 
 
@@ -117,11 +123,13 @@ def results_of_every_kernel(dtype):
     return [
         *recorder.attention([150, 0, 1, 70], heads=3, rate=0.1, tail=2),
         *recorder.attention([300], heads=1, window=40),
+        *recorder.attention([150, 3] * 5, terms=["bias", "keys", "queries"], rate=0.1),
+        *recorder.attention([150, 70], sharing=3),
         *recorder.embeddings(500, 312, rate=0.1),
         *recorder.residual_norm(500, 312, rate=0.1),
         *recorder.pre_norm(500, 312, rate=0.1),
-        *recorder.bias_gelu(500, 1201),
-        *recorder.gated_gelu(500, 312, rate=0.1),
+        *recorder.bias_activation(500, 1201),
+        *recorder.gated_activation(500, 312, rate=0.1),
         *recorder.rotary(500, 3, 26),
         *recorder.gather_rows(500, 312),
         cpu_backend.column_sum(recorder.normal(500, 1201)),
@@ -205,13 +213,16 @@ def test_a_kernel_refuses_what_would_take_it_outside_its_buffers(call, error, me
 
 
 @pytest.mark.parametrize("boundaries", [[0, 90, 20], [-50, 7, 10**9], [15, 3, -1]])
-def test_attention_stays_in_bounds_whatever_the_boundaries_hold(instruction_set, boundaries):
+@pytest.mark.parametrize("reach", [0, 3, 20])
+def test_attention_stays_in_bounds_whatever_the_boundaries_hold(instruction_set, boundaries, reach):
     boundaries, used = torch.tensor(boundaries, dtype=torch.int32), torch.tensor([99, -4], dtype=torch.int32)
     options = {"sequences": Sequences(boundaries, boundaries, used, 20, 20), "scale": 1.0, "dropout": NO_DROPOUT}
     with guard_bands():
         heads = Heads(*(torch.randn(20, 2, 16) * 1 for _ in range(3)))
+        tables = (torch.randn(2, 2 * reach) * 1, *(torch.randn(2 * reach, 2, 16) * 1 for _ in range(2)))
+        options["distances"] = Distances(*tables) if reach else Distances()
         attended = cpu_backend.attention(heads, **options)
-        cpu_backend.attention_backward(heads.q, heads=heads, attended=attended, joined=True, **options)
+        cpu_backend.attention_backward(heads.q, heads=heads, attended=attended, products=1, **options)
 
 
 @pytest.mark.parametrize("max_norm", [0.0, 1.0, 1e6])

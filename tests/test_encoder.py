@@ -139,7 +139,7 @@ def test_words_line_up_under_each_kind_of_tokenizer(name):
 
 def test_score_equals_masking_one_token_at_a_time(model, monkeypatch):
     monkeypatch.setattr(encoders, "inference_tokens", lambda device: 100)
-    monkeypatch.setattr("mlmfast.models.packed._LOGITS_AT_ONCE", 3 * 49)
+    monkeypatch.setattr("mlmfast.models.engine.vocabulary._LOGITS_AT_ONCE", 3 * 49)
     stock, expected = transformers.AutoModelForMaskedLM.from_pretrained(model), [0.0] * len(TEXTS)
     for index, ids in enumerate(corpora.tokenizer()(TEXTS).input_ids):
         for at in range(1, len(ids) - 1):

@@ -15,7 +15,7 @@ from transformers import (
     RobertaForMaskedLM,
 )
 
-from mlmfast.models.batch import Batch
+from mlmfast.models.engine.batch import Batch
 from tests.support import (
     DEVICE,
     assert_same_gradients,
@@ -146,7 +146,7 @@ def test_the_fused_pre_norm_layer_drops_what_its_separate_kernels_drop(triton_ba
             losses.append(loss_after_backward(model, batch))
     assert_same_output(*losses)
     assert_same_gradients(fused, separate)
-    assert launched["gated_gelu"] == 3 * 3 and launched["rotary"] == 5 * 3
+    assert launched["gated_activation"] == 3 * 3 and launched["rotary"] == 5 * 3
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 
 import pytest
 import torch
@@ -47,6 +48,8 @@ def labelled(kind, batch):
     """The batch with the labels that this head takes."""
     name, mask = kind.__name__, batch["attention_mask"]
     choice = torch.randint(2, mask.shape[:1], device=DEVICE)
+    if "MPNet" in name and "input_ids" in batch:  # Its padding id is always 1.
+        batch = batch | {"input_ids": batch["input_ids"].clamp(min=1)}
     if "Answering" in name:
         start, end = torch.multinomial(mask.float(), 2, replacement=True).T
         return without(batch, "labels") | {"start_positions": start, "end_positions": end}
@@ -54,9 +57,15 @@ def labelled(kind, batch):
         return {key: value.unflatten(0, (-1, 2)) for key, value in batch.items()} | {"labels": choice[::2]}
     if "Token" in name:
         return batch | {"labels": torch.where(batch["labels"] < 0, -100, batch["labels"] % 2)}
+    if name == "ElectraForPreTraining":
+        return batch | {"labels": (batch["labels"] > 0).long()}
     if "PreTraining" in name:
-        return batch | {"next_sentence_label": choice}
+        return batch | {"sentence_order_label" if "Albert" in name else "next_sentence_label": choice}
     return batch if "MaskedLM" in name else batch | {"labels": choice} if "For" in name else without(batch, "labels")
+
+
+def asking_for_logits(model):
+    return {} if model.get_output_embeddings() is None else {"return_logits": True}
 
 
 def results(model, batch, mask=None):
@@ -64,11 +73,13 @@ def results(model, batch, mask=None):
     mask = batch["attention_mask"].bool() if mask is None else mask
     model.zero_grad()
     is_ours = hasattr(model, "_stock_class")
-    options = {"return_logits": True} if is_ours and model.get_output_embeddings() is not None else {}
+    options = asking_for_logits(model) if is_ours else {}
     with fast_path_only():
         output = model(**batch, **options)
     by_token = ("last_hidden_state", "prediction_logits", "start_logits", "end_logits")
-    by_token += ("logits",) if any(word in type(model).__name__ for word in ("Token", "MaskedLM")) else ()
+    by_token += (
+        ("logits",) if any(word in type(model).__name__ for word in ("Token", "MaskedLM", "ElectraForPre")) else ()
+    )
     found = {name: value[mask] if name in by_token else value for name, value in output.items()}
     if "start_logits" in output and not is_ours:  # Our softmax leaves padding out.
         pairs = ((output[f"{side}_logits"], batch[f"{side}_positions"]) for side in ("start", "end"))
@@ -85,11 +96,17 @@ def assert_same_results(found, expected, ours, stock):
 
 
 def test_the_kinds_are_all_that_transformers_has():
-    assert len(KINDS) == 8 + 4 * 6
+    assert len(KINDS) == 8 + 2 * 7 + 7 * 6 + 3 * 4
 
 
 @kinds("")
 def test_outputs_loss_and_gradients(kind, backend, launched):
+    if (
+        backend == "triton"
+        and DEVICE.type == "cpu"
+        and not (kind.__name__.startswith("Bert") or "MaskedLM" in kind.__name__)
+    ):
+        pytest.skip("the interpreter is slow, and gets all of BERT's heads and one of each other family's")
     (stock, ours), batch = with_ours(tiny_stock(kind)), labelled(kind, ragged_batch())
     assert_same_results(results(ours, batch), results(stock, batch), ours, stock)
     assert launched["pack"] == 1
@@ -110,18 +127,21 @@ def test_packed_input_gives_what_each_sequence_gives_alone(kind):
     assert_same_results(found, results(stock, batch), ours, stock)
 
 
-@settings(max_examples=120)
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(max_examples=40)
 @given(
-    kind=st.sampled_from(KINDS),
+    head=st.integers(0, 167),
     lengths=st.lists(st.integers(1, 24), min_size=4, max_size=4).map(lambda drawn: sorted(drawn, reverse=True)),
     masking=st.sampled_from(["right", "left", "holes", "fillers", "absent"]),
     mask_dtype=st.sampled_from([torch.int64, torch.int32, torch.float32]),
     dtype=st.sampled_from([torch.float32, torch.float64]),
     options=st.sets(st.sampled_from(["no types", "positions", "embeds", "tuple", "states", "positional", "eval"])),
-    backend_name=st.sampled_from(["cpu" if DEVICE.type == "cpu" else "torch"] * 5 + ["torch"] * 2 + ["triton"]),
+    backend_name=st.sampled_from(["cpu" if DEVICE.type == "cpu" else "triton"] * 3 + ["torch"]),
 )
-def test_drawn_calls(monkeypatch, recwarn, kind, lengths, masking, mask_dtype, dtype, options, backend_name):
-    """Whichever path serves the call, real tokens get stock's results. Only two reasons may send it to stock's."""
+def test_drawn_calls(monkeypatch, recwarn, family, head, lengths, masking, mask_dtype, dtype, options, backend_name):
+    """Whichever path serves the call, real tokens get stock's results. Only its mask may send it to stock's."""
+    heads = [kind for kind in KINDS if kind.__name__.startswith(family)]
+    kind = heads[head % len(heads)]
     monkeypatch.setenv("MLMFAST_BACKEND", backend_name if dtype == torch.float32 else "torch")
     stock, ours = with_ours(tiny_stock(kind).to(dtype).train("eval" not in options))
     batch = ragged_batch([lengths[0]] * 4 if masking == "absent" else lengths, left=masking == "left")
@@ -130,12 +150,13 @@ def test_drawn_calls(monkeypatch, recwarn, kind, lengths, masking, mask_dtype, d
         mask[:, 2::5] = 0
         batch["labels"][:, 2::5] = -100
     if masking == "fillers" and "embeds" not in options and "Answering" not in kind.__name__:
-        batch["input_ids"][(mask == 0) & (mask.roll(1, 1) == 1)] = 1
+        batch["input_ids"][(mask == 0) & (mask.roll(1, 1) == 1)] = 2
     batch["labels"][0, 0] = 5
     if "positions" in options:
         batch["position_ids"] = torch.arange(7, 7 + lengths[0], device=DEVICE).repeat(4, 1)
     if "embeds" in options or ("Answering" in kind.__name__ and masking == "holes"):
-        batch["inputs_embeds"] = torch.randn(*batch.pop("input_ids").shape, 48, device=DEVICE, dtype=dtype)
+        width = stock.get_input_embeddings().embedding_dim
+        batch["inputs_embeds"] = torch.randn(*batch.pop("input_ids").shape, width, device=DEVICE, dtype=dtype)
     if "DistilBertForMultiple" in kind.__name__:  # Stock cannot take positions for each choice.
         batch.pop("position_ids", None)
     call = labelled(kind, without(batch, "token_type_ids") if "no types" in options else batch)
@@ -148,26 +169,33 @@ def test_drawn_calls(monkeypatch, recwarn, kind, lengths, masking, mask_dtype, d
     def tensors(model, **extra):
         output = model(*map(call.get, names), **without(call, *names), **extra)
         parts = output if "tuple" in options else output.to_tuple()
-        flat = [own for part in parts for own in (part if isinstance(part, tuple) else [part])]
-        by_token = [
-            own.shape[:2] == mask.shape and own.ndim >= (2 if "Answering" in kind.__name__ else 3) for own in flat
-        ]
+        places.append([part is None for part in parts])
+        flat = [own for part in parts if part is not None for own in (part if isinstance(part, tuple) else [part])]
+        least_dimensions = 2 if "Answering" in kind.__name__ or "ElectraForPre" in kind.__name__ else 3
+        by_token = [own.shape[:2] == mask.shape and own.ndim >= least_dimensions for own in flat]
         flat = [own[mask.bool()] if has_rows else own for own, has_rows in zip(flat, by_token, strict=True)]
         sum(own.sin().mean() for own in flat).backward()
         return flat
 
     recwarn.clear()
-    logits = {"return_logits": True} if ours.get_output_embeddings() is not None else {}
-    for found, expected in zip(tensors(ours, **logits), tensors(stock), strict=True):
+    places = []
+    for found, expected in zip(tensors(ours, **asking_for_logits(ours)), tensors(stock), strict=True):
         assert_same_output(found, expected)
+    assert places[0] == places[1]
     assert_same_gradients(ours, stock)
     for message in (str(own.message) for own in recwarn if "mlmfast" in str(own.message)):
-        assert {"left": "pools the first position", "holes": "mask has holes"}[masking] in message
+        reasons = {
+            "left": "pools the first position",
+            "holes": "mask has holes|hides tokens",
+            "fillers": "hides tokens",
+        }
+        assert re.search(reasons[masking], message)
+        assert "hides tokens" not in message or family in ("DebertaV2", "Esm")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "parameters"])
-@kinds("ModernBertFor", "RobertaForMasked", "DistilBertForSeq", "PreTraining")
+@kinds("ModernBertFor", "Masked", "DistilBertForSeq", "PreTraining", "AlbertModel", "EsmModel", "EuroBertModel")
 def test_16_bit_results_have_stocks_dtypes(kind, autocast, dtype):
     stock, ours = with_ours(tiny_stock(kind).to(torch.float32 if autocast else dtype))
     batch = labelled(kind, ragged_batch())
@@ -183,9 +211,9 @@ def test_a_head_that_reads_the_first_position_computes_the_last_layer_for_it_alo
             rows.append(len(values))
             return super().forward(values)
 
-    ours, rows = with_ours(tiny_stock(kind))[1], []
+    ours, rows = with_ours(tiny_stock(kind, **{"classifier_pooling": "bos"} if "Euro" in kind.__name__ else {}))[1], []
     for layer in ours._family.layers(ours.base_model):
-        ours._family.layer_parts(layer).up.__class__ = Counting
+        ours._family.blocks(layer).feed_forward.up[0].__class__ = Counting
     ours(**labelled(kind, ragged_batch()))
     assert rows[-2:] == [37, 4]
 
@@ -216,7 +244,7 @@ def test_a_head_of_the_users_own_gets_every_position(path, launched):
     assert launched["pack"] == 1
 
 
-@kinds("DistilBertForSequence", "ModernBertForSequence", "PreTraining")
+@kinds("DistilBertForSequence", "ModernBertForSequence", "ertForPreTraining", "DebertaV2ForSequence", "MPNetForSeq")
 def test_pooling_padding_runs_stocks_code(kind):
     (stock, ours), batch = with_ours(tiny_stock(kind)), labelled(kind, ragged_batch(left=True))
     with pytest.warns(UserWarning, match="pools the first position"):
@@ -288,10 +316,10 @@ def test_auto_classes_and_checkpoints_in_both_directions(name, tmp_path, launche
 
 
 def test_an_unsupported_model_loads_and_runs_as_stock_with_one_warning(tmp_path):
-    stock = tiny_stock(transformers.ElectraForMaskedLM).eval().cpu()
+    stock = tiny_stock(transformers.MegatronBertForMaskedLM).eval().cpu()
     stock.save_pretrained(tmp_path)
     ids = torch.randint(VOCAB, (2, 5))
-    with pytest.warns(UserWarning, match="no supported encoder in ElectraForMaskedLM") as caught:
+    with pytest.warns(UserWarning, match="no supported encoder in MegatronBertForMaskedLM") as caught:
         assert torch.equal(mlmfast.AutoModelForMaskedLM.from_pretrained(tmp_path)(ids).logits, stock(ids).logits)
     assert len(caught) == 1
 

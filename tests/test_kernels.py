@@ -53,6 +53,19 @@ ATTENTION_CASES = {
     "head of 128": {"queries": [70, 13], "head_dim": 128, "rate": 0.1},
     "head of 1": {"queries": [20, 13], "head_dim": 1, "heads": 1},
     "two-level search": {"queries": [3, 0, 2] * 15, "heads": 1, "head_dim": 16},
+    "shared keys": {"queries": [70, 0, 13], "sharing": 3, "rate": 0.1},
+    "one shared key, few queries": {"queries": [7, 2], "keys": [150, 20], "heads": 1, "sharing": 4, "head_dim": 26},
+    "relative bias": {"queries": [140, 1, 0, 17], "terms": ["bias"], "head_dim": 16, "rate": 0.1, "tail": 5},
+    "disentangled": {"queries": [133, 1, 0, 17], "terms": ["keys", "queries"], "heads": 1, "rate": 0.1, "tail": 5},
+    "content to position": {"queries": [70, 33], "used": [41, 0], "terms": ["keys"], "head_dim": 26},
+    "position to content": {"queries": [70, 33], "used": [41, 33], "terms": ["queries"], "head_dim": 26},
+    "every term, a window": {"queries": [66, 5], "terms": ["bias", "keys", "queries"], "window": 9, "heads": 1},
+    "every term, many sequences": {
+        "queries": [3, 9] * 6,
+        "terms": ["bias", "keys", "queries"],
+        "heads": 1,
+        "head_dim": 8,
+    },
     "everything dropped": {"queries": [20], "rate": 1.0},
 }
 
@@ -84,6 +97,23 @@ def test_attention_on_drawn_shapes(prove, dtype, lengths, head_dim, window, rate
     queries, others = zip(*lengths, strict=True)
     keys, used = (others, None) if window is None else (queries, list(map(min, lengths)))
     prove("attention", dtype, queries, keys, used=used, head_dim=head_dim, window=window, rate=rate, tail=tail)
+
+
+@each_dtype
+@given(
+    lengths=st.lists(st.tuples(st.integers(0, 300), st.integers(0, 400)), min_size=1, max_size=3),
+    terms=st.sets(st.sampled_from(["bias", "keys", "queries"]), min_size=1).map(sorted),
+    head_dim=st.sampled_from([8, 26, 64, 80]),
+    rate=rates,
+)
+def test_the_cpus_distance_terms_on_drawn_shapes(instruction_set, dtype, lengths, terms, head_dim, rate):
+    queries, used = [length for length, _ in lengths], list(map(min, lengths))
+    prove_on_cpu("attention", dtype, queries, used=used, head_dim=head_dim, terms=terms, rate=rate, tail=1)
+
+
+def test_a_program_sums_the_distances_gradients_of_several_sequences(monkeypatch):
+    monkeypatch.setitem(launch.settings("attention_distance_gradient/narrow/distances", DEVICE), "programs", 5)
+    prove_on_triton("attention", torch.bfloat16, [40, 7, 33, 2, 19], heads=1, terms=["bias", "keys", "queries"])
 
 
 @each_dtype
@@ -125,7 +155,7 @@ def test_cross_entropy_predicts_the_first_maximum_and_never_the_padding(dtype):
 
 @each_dtype
 @pytest.mark.parametrize("rate", [0.0, 0.1])
-@pytest.mark.parametrize("kernel", ["embeddings", "residual_norm", "pre_norm"])
+@pytest.mark.parametrize("kernel", ["embeddings", "residual_norm", "pre_norm", "rms_norm"])
 @pytest.mark.parametrize(("rows", "width"), [(1, 7), (3, 26), (67, 312), (33, 768), (5, 4099)])
 def test_norm_kernels(prove, kernel, rows, width, rate, dtype):
     prove(kernel, dtype, rows, width, rate=rate)
@@ -137,40 +167,47 @@ def test_embeddings_with_a_run_that_spans_more_chunks_than_one_tile_holds(prove,
 
 
 @each_dtype
-@pytest.mark.parametrize("kernel", ["embeddings", "residual_norm", "pre_norm"])
+@pytest.mark.parametrize("kernel", ["embeddings", "residual_norm", "pre_norm", "rms_norm"])
 @given(st.integers(1, 120), st.integers(4, 300), rates)
 def test_norm_kernels_on_drawn_shapes(prove, kernel, dtype, rows, width, rate):
     prove(kernel, dtype, rows, width, rate=rate)
 
 
 @each_dtype
-@pytest.mark.parametrize("tanh", [False, True])
+@pytest.mark.parametrize("function", ["gelu", "gelu_tanh", "silu"])
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 26), (67, 1201), (19, 3072)])
-def test_bias_gelu(prove, rows, width, tanh, dtype):
-    prove("bias_gelu", dtype, rows, width, tanh=tanh)
+def test_bias_activation(prove, rows, width, function, dtype):
+    prove("bias_activation", dtype, rows, width, function=function)
 
 
 @each_dtype
-@given(st.integers(1, 70), st.sampled_from([1, 26, 77, 128, 312, 1152]), st.booleans(), rates)
-def test_gated_gelu(prove, dtype, rows, width, tanh, rate):
-    prove("gated_gelu", dtype, rows, width, tanh=tanh, rate=rate)
+@given(
+    st.integers(1, 70),
+    st.sampled_from([1, 26, 77, 128, 312, 1152]),
+    st.sampled_from(["gelu", "gelu_tanh", "silu"]),
+    rates,
+)
+def test_gated_activation(prove, dtype, rows, width, function, rate):
+    prove("gated_activation", dtype, rows, width, function=function, rate=rate)
 
 
 @each_dtype
-@given(st.integers(1, 70), st.sampled_from([1, 3, 12]), st.sampled_from([2, 26, 64, 128]))
-def test_rotary(prove, dtype, rows, heads, head_dim):
-    prove("rotary", dtype, rows, heads, head_dim)
+@given(st.integers(1, 70), st.sampled_from([1, 3, 12]), st.sampled_from([2, 26, 64, 128]), st.sampled_from([1, 3]))
+def test_rotary(prove, dtype, rows, heads, head_dim, sharing):
+    prove("rotary", dtype, rows, heads, head_dim, sharing=sharing)
 
 
 @each_dtype
-@pytest.mark.parametrize("kernel", ["bias_gelu", "gather_rows", "column_sum"])
+@pytest.mark.parametrize("kernel", ["bias_activation", "gather_rows", "column_sum"])
 @given(st.integers(1, 150), st.integers(1, 700))
 def test_strip_kernels_on_drawn_shapes(prove, kernel, dtype, rows, width):
     prove(kernel, dtype, rows, width)
 
 
 @each_dtype
-@pytest.mark.parametrize("kernel", ["cast_and_join", "gather_rows", "column_sum", "bias_gelu", "gated_gelu"])
+@pytest.mark.parametrize(
+    "kernel", ["cast_and_join", "look_up", "gather_rows", "column_sum", "bias_activation", "gated_activation"]
+)
 @pytest.mark.parametrize("width", [26, 312])
 def test_row_kernels_at_odd_widths(prove, kernel, width, dtype):
     prove(kernel, dtype, 35, width)
@@ -206,7 +243,7 @@ def test_the_cpus_product_on_drawn_shapes(instruction_set, rows, depth, columns)
     [
         ("residual_norm", "norm_backward"),
         ("pre_norm", "pre_norm_backward"),
-        ("bias_gelu", "bias_gelu_backward"),
+        ("bias_activation", "bias_activation_backward"),
         ("column_sum", "column_sum"),
     ],
 )
@@ -226,12 +263,17 @@ def test_programs_that_stride_over_many_tiles(kernel, entry, monkeypatch):
         ("cross_entropy", (2489, 768, 30522), {}),
         ("embeddings", (16384, 768), {"words": 30522, "rate": 0.1}),
         ("residual_norm", (16384, 768), {"rate": 0.1}),
-        ("bias_gelu", (16384, 3072), {}),
+        ("bias_activation", (16384, 3072), {}),
         ("pre_norm", (16384, 768), {}),
-        ("gated_gelu", (16384, 1152), {}),
+        ("gated_activation", (16384, 1152), {}),
         ("rotary", (16384, 12, 64), {}),
         ("attention", ([8192, 1500],), {"window": 64}),
         ("column_sum", (16384, 2304), {}),
+        ("attention", ([512, 301, 77],), {"heads": 12, "terms": ["keys", "queries"], "rate": 0.1}),
+        ("attention", ([512] * 6 + [301, 77],), {"heads": 12, "terms": ["bias"], "rate": 0.1}),
+        ("attention", ([512] * 6 + [301, 77],), {"heads": 6, "sharing": 3}),
+        ("rms_norm", (16384, 768), {}),
+        ("gated_activation", (16384, 3072), {"function": "silu"}),
     ],
 )
 def test_at_the_sizes_of_bert_base(kernel, args, options, dtype):

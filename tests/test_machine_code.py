@@ -19,7 +19,7 @@ def compiled(module, architecture, *options):
 @pytest.mark.parametrize("architecture", SHARED_MEMORY_LIMITS)
 def test_every_launch_of_a_full_size_step(architecture, model):
     kernels = compiled("benchmarks.machine_code", architecture, "--model", model)
-    own = {"rotary", "gated_gelu", "gated_gelu_backward"} if model == "modernbert" else set()
+    own = {"rotary", "gated_activation", "gated_activation_backward"} if model == "modernbert" else set()
     assert {kernel["name"] for kernel in kernels} == own | EVERY_KERNEL - {"sample", "pack"}
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_MEMORY_LIMITS[architecture], kernel

@@ -255,7 +255,7 @@ def test_the_fused_layer_drops_what_its_separate_kernels_drop(backend, launched)
 
 
 def test_every_dropout_has_a_mask_of_its_own_and_its_own_rate(triton_backend, monkeypatch):
-    from mlmfast.models.batch import Batch
+    from mlmfast.models.engine.batch import Batch
 
     seen, dropout = [], Batch.dropout
     monkeypatch.setattr(Batch, "dropout", lambda *args: seen.append(args[1:]) or dropout(*args))

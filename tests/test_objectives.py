@@ -106,7 +106,7 @@ def test_a_task_loss_is_stocks_over_the_whole_step(task):
 
 
 def test_evaluation_counts_the_right_guesses(monkeypatch):
-    monkeypatch.setattr("mlmfast.models.packed._LOGITS_AT_ONCE", 7 * VOCAB)
+    monkeypatch.setattr("mlmfast.models.engine.vocabulary._LOGITS_AT_ONCE", 7 * VOCAB)
     (stock, ours), (examples, ids, mask, types) = with_ours(tiny_stock(initializer_range=1.0)), examples_and_padding()
     sampler = MaskSampler(VOCAB, MASK_ID, [0, FRAME], rate=1, mask_prob=0, random_prob=0)
     for model in (stock, ours):

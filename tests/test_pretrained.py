@@ -27,7 +27,7 @@ from tests.support import (
 EVERY_KERNEL = {
     *("sample", "pack", "embeddings", "sum_runs", "add_carries", "gather_rows", "column_sum", "cross_entropy"),
     *("attention_forward", "attention_query_gradient", "attention_key_gradient"),
-    *("residual_norm", "norm_backward", "bias_gelu", "bias_gelu_backward"),
+    *("residual_norm", "norm_backward", "bias_activation", "bias_activation_backward"),
 }
 
 

@@ -6,7 +6,7 @@ import torch
 from benchmarks.step_counts import count_step, recorded_launches
 from mlmfast import ops
 from mlmfast.kernels.interface import NO_DROPOUT, Norm, NormState
-from mlmfast.kernels.triton_backend import attention_tiles, cross_entropy_rows, gelu, layer_norm, rows
+from mlmfast.kernels.triton_backend import activations, attention_tiles, cross_entropy_rows, layer_norm, rows
 from mlmfast.ops import loss
 from mlmfast.reference.attention import attention as reference_attention
 from mlmfast.reference.loss import masked_linear_cross_entropy as reference_loss
@@ -110,8 +110,8 @@ def test_8600_rows_of_250002_words(chunk_bytes, monkeypatch):
 @pytest.mark.parametrize(
     "kernel",
     [
-        lambda x, vector: gelu.bias_gelu(x, bias=vector, tanh=False),
-        lambda x, vector: gelu.bias_gelu_backward(x, values=x, bias=vector, tanh=False).values,
+        lambda x, vector: activations.bias_activation(x, bias=vector, function="gelu"),
+        lambda x, vector: activations.bias_activation_backward(x, values=x, bias=vector, function="gelu").values,
         lambda x, vector: (
             layer_norm.residual_norm(
                 x,
@@ -129,6 +129,7 @@ def test_8600_rows_of_250002_words(chunk_bytes, monkeypatch):
                 x,
                 state=NormState(x, x[:, 0].float()),
                 gain=vector,
+                centered=True,
                 dropout=NO_DROPOUT,
                 dropout_after=False,
                 grad_kept_total=None,

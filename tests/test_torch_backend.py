@@ -31,7 +31,7 @@ def strategy(request, monkeypatch):
 
 @each_dtype
 @pytest.mark.parametrize("rate", [0.0, 0.1, 1.0])
-@pytest.mark.parametrize("kernel", ["embeddings", "residual_norm", "pre_norm", "gated_gelu"])
+@pytest.mark.parametrize("kernel", ["embeddings", "residual_norm", "pre_norm", "rms_norm", "gated_activation"])
 @pytest.mark.parametrize(("rows", "width"), [(1, 7), (67, 312)])
 def test_kernels_with_dropout(kernel, rows, width, rate, dtype):
     assert_within_tolerance(getattr(TorchProver(dtype), kernel)(rows, width, rate=rate))
@@ -41,9 +41,11 @@ def test_kernels_with_dropout(kernel, rows, width, rate, dtype):
 @pytest.mark.parametrize(
     ("kernel", "args", "options"),
     [
-        ("bias_gelu", (19, 301), {}),
-        ("bias_gelu", (19, 301), {"tanh": True}),
-        ("gated_gelu", (19, 77), {"tanh": True}),
+        ("bias_activation", (19, 301), {}),
+        ("bias_activation", (19, 301), {"function": "gelu_tanh"}),
+        ("gated_activation", (19, 77), {"function": "silu"}),
+        ("look_up", (70, 12), {}),
+        ("rotary", (19, 2, 26), {"sharing": 3}),
         ("rotary", (19, 3, 26), {}),
         ("gather_rows", (19, 77), {}),
         ("column_sum", (150, 77), {}),
@@ -65,6 +67,9 @@ def test_the_other_row_kernels(kernel, args, options, dtype):
         {"queries": [7, 0, 3, 2], "keys": [150, 20, 0, 65]},
         {"queries": [70, 20, 9], "used": [61, 20, 0]},
         {"queries": [300, 11], "window": 20, "used": [250, 11], "heads": 1},
+        {"queries": [40, 9], "sharing": 3},
+        {"queries": [40, 1, 9], "terms": ["bias"]},
+        {"queries": [40, 0, 1, 9], "used": [31, 0, 1, 9], "terms": ["keys", "queries"], "tail": 3},
     ],
     ids=str,
 )

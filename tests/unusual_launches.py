@@ -13,7 +13,7 @@ from benchmarks.machine_code import absent_card, read_all, tables_of
 from benchmarks.step_counts import recorded_launches
 from benchmarks.workloads import workload
 from mlmfast.kernels.interface import Dropout
-from mlmfast.kernels.triton_backend import cross_entropy_rows, gated_gelu, gather_rows, launch
+from mlmfast.kernels.triton_backend import cross_entropy_rows, gated_activation, gather_rows, launch
 
 
 def attention(dtype, head_dim, longest, **options):
@@ -77,7 +77,7 @@ def compare_launches():
             values = torch.empty(1 + rows * 32, dtype=dtype)[start:][: rows * 32].view(rows, 32)
             gather_rows(values, index=torch.zeros(rows, dtype=torch.int32), dtype=dtype)
             for rate in (0.0, 0.1, 0.75) * (start == 0):
-                gated_gelu(values, tanh=False, dropout=Dropout(seed if rate else None, 2, rate))
+                gated_activation(values, function="gelu", dropout=Dropout(seed if rate else None, 2, rate))
     print(json.dumps([len(received) // 2, len({own[4] for own in received})]))
 
 

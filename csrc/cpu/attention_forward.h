@@ -1,11 +1,11 @@
 // Bidirectional attention over packed sequences: the forward pass.
 //
-// output = dropout(softmax(scale q k^T)) v. A task copies one head's keys and values into the caches, and walks each
-// tile of queries over them with an online softmax, so memory is linear in the length. It also writes each query's
-// log-sum-exp, in base 2. A query without keys gets +inf there, and a zero output.
+// output = dropout(softmax(scale q k^T + the distances' terms)) v. A task copies one head's keys and values into the
+// caches, and walks each tile of queries over them with an online softmax, so memory is linear in the length. It also
+// writes each query's log-sum-exp, in base 2. A query without keys gets +inf there, and a zero output.
 #pragma once
 
-#include "attention_tiles.h"
+#include "attention_distances.h"
 
 namespace mlmfast::cpu {
 namespace {
@@ -59,16 +59,18 @@ inline void weigh(const Attention& job, const ForwardTiles& tiles, Range keys, i
   }
 }
 
-inline void attend(const Attention& job, const Head& head, const ForwardTiles& tiles, Range queries) {
+inline void attend(const Attention& job, const Head& head, const ForwardTiles& tiles, const DistanceTerms& terms,
+                   Range queries) {
   const Range rows{head.query_rows.first + queries.first, queries.count};
-  head.read_queries(job.q, rows, job.scale * kLog2E, tiles.q, tiles.q_by_dim);
+  head.query_columns.read_queries(job.q, rows, job.scale * kLog2E, tiles.q, tiles.q_by_dim);
   Softmax softmax{};
   for (float& peak : softmax.peak) peak = kLowest;
   if (job.dropout.active) position_words(head.random_key, kQueries, queries.first, queries.count, softmax.words);
 
   Into into = Into::kOverwrite;
   head.for_each_key_tile(queries, [&](Range keys) {
-    head.score(tiles.k, keys, tiles.q_by_dim, queries, tiles.scores);
+    const Into into_scores = terms.start_scores({queries, tiles.q}, {keys, tiles.k.from(keys.first)}, tiles.scores);
+    head.score(tiles.k, keys, tiles.q_by_dim, queries, tiles.scores, into_scores);
     weigh(job, tiles, keys, queries.count, softmax);
     for (int64_t query = 0; into == Into::kAdd && query < queries.count; ++query) {
       float* const weighted = tiles.weighted.row(query);
@@ -84,10 +86,11 @@ inline void attend(const Attention& job, const Head& head, const ForwardTiles& t
   for (int64_t query = 0; query < queries.count; ++query) {
     const float total = softmax.total[query];
     if (total == 0) {
-      head.clear_rows(job.output, {rows.first + query, 1});
+      head.query_columns.clear_rows(job.output, {rows.first + query, 1});
       log_sum_exp[query] = kInfinity;
     } else {
-      head.write_row(tiles.weighted.row(query), job.dropout.keep_scale / total, job.output, rows.first + query);
+      const float factor = job.dropout.keep_scale / total;
+      head.query_columns.write_row(tiles.weighted.row(query), factor, job.output, rows.first + query);
       log_sum_exp[query] = softmax.peak[query] + __builtin_log2f(total);
     }
   }
@@ -98,19 +101,22 @@ void attention(const Attention& job, int threads) {
   // result is the same in whichever task it falls.
   const int64_t all_heads = (job.sequences + 1) * job.heads;  // with those of the rows after the last sequence
   const int64_t shares = ceil_div(2 * threads, larger(job.sequences * job.heads, 1));
-  const int64_t floats = scratch_floats<ForwardTiles>(most_keys(job), job.head_dim);
+  const int64_t floats = scratch_floats<ForwardTiles>(job, false);
   for_each_task(all_heads * shares, threads, floats, [&](int64_t task, float* memory) {
-    const Head head(job, task / shares);
+    const int64_t sequence = task / shares / job.heads;
+    const Head head(job, sequence, task / shares % job.heads);
     const int64_t first_query = task % shares * kTileQueries;
     if (first_query >= head.query_rows.count) return;
 
     Scratch scratch(memory);
+    const DistanceTerms terms(job, scratch, distance_length(job, sequence), false);
     const ForwardTiles tiles(scratch, head.keys, head.dims);
-    head.read_rows(job.k, {head.key_rows.first, head.keys}, tiles.k);
-    head.read_rows(job.v, {head.key_rows.first, head.keys}, tiles.v);
+    terms.read(head.query_columns);
+    head.key_columns.read_rows(job.k, {head.key_rows.first, head.keys}, tiles.k);
+    head.key_columns.read_rows(job.v, {head.key_rows.first, head.keys}, tiles.v);
     if (job.dropout.active) position_words(head.random_key, kKeys, 0, head.keys, tiles.key_words);
     for (int64_t first = first_query; first < head.query_rows.count; first += shares * kTileQueries) {
-      attend(job, head, tiles, {first, smaller(kTileQueries, head.query_rows.count - first)});
+      attend(job, head, tiles, terms, {first, smaller(kTileQueries, head.query_rows.count - first)});
     }
   });
 }

@@ -33,24 +33,9 @@ inline int64_t key_count(const Attention& job, int64_t sequence) {
   return job.key_counts ? smaller(larger(job.key_counts[sequence], 0), rows) : rows;
 }
 
-inline int64_t most_keys(const Attention& job) {
-  int64_t most = 0;
-  for (int64_t sequence = 0; sequence < job.sequences; ++sequence) most = larger(most, key_count(job, sequence));
-  return most;
-}
-
-// One head of one sequence.
-struct Head {
-  Head(const Attention& job, int64_t index)
-      : number(index % job.heads),
-        dims(job.head_dim),
-        query_rows(rows_of(job, job.queries, index / job.heads)),
-        key_rows(rows_of(job, job.keys, index / job.heads)),
-        keys(key_count(job, index / job.heads)),
-        window(job.window),
-        random_key(job.dropout, uint32_t(index)) {}
-
-  Row row(const Matrix& matrix, int64_t index) const { return Row(matrix, index).from(number * dims); }
+// One head's columns, in any matrix whose rows hold heads side by side.
+struct Columns {
+  Row row(const Matrix& matrix, int64_t index) const { return Row(matrix, index).from(head * dims); }
 
   // Copies rows into a tile, times `factor`, with zeros up to whole vectors.
   void read_rows(const Matrix& matrix, Range rows, Tile tile, float factor = 1) const {
@@ -77,6 +62,22 @@ struct Head {
     for (int64_t offset = 0; offset < rows.count; ++offset) row(matrix, rows.first + offset).clear(dims);
   }
 
+  const int64_t head, dims;
+};
+
+// One query head of one sequence.
+struct Head {
+  Head(const Attention& job, int64_t sequence, int64_t head)
+      : number(head),
+        dims(job.head_dim),
+        query_columns{head, dims},
+        key_columns{head / (job.heads / job.key_heads), dims},
+        query_rows(rows_of(job, job.queries, sequence)),
+        key_rows(rows_of(job, job.keys, sequence)),
+        keys(key_count(job, sequence)),
+        window(job.window),
+        random_key(job.dropout, uint32_t(sequence * job.heads + head)) {}
+
   // Calls body(keys) for each tile of the keys that some of these queries see.
   template <class Body>
   void for_each_key_tile(Range queries, const Body& body) const {
@@ -85,10 +86,10 @@ struct Head {
     for (int64_t first = begin; first < end; first += kTileKeys) body(Range{first, smaller(kTileKeys, end - first)});
   }
 
-  // scores = K Q^T, with -inf outside the window.
-  void score(Tile all_keys, Range tile_keys, Tile queries_by_dim, Range queries, Tile scores) const {
+  // scores = K Q^T, or that added to them, with -inf outside the window.
+  void score(Tile all_keys, Range tile_keys, Tile queries_by_dim, Range queries, Tile scores, Into into) const {
     const ProductShape shape{tile_keys.count, dims, queries.count};
-    multiply(plain(all_keys.from(tile_keys.first)), queries_by_dim, shape, scores, Into::kOverwrite);
+    multiply(plain(all_keys.from(tile_keys.first)), queries_by_dim, shape, scores, into);
     if (window < 0) return;
     const int32_t reach = int32_t(window);
     for (int64_t key = 0; key < tile_keys.count; ++key) {
@@ -101,6 +102,7 @@ struct Head {
   }
 
   const int64_t number, dims;
+  const Columns query_columns, key_columns;
   const Range query_rows, key_rows;
   const int64_t keys;  // The first of the key rows. The others are not attended to.
   const int64_t window;
@@ -124,13 +126,6 @@ class Scratch {
   float* memory_;
   int64_t floats_ = 0;
 };
-
-template <class Tiles>
-int64_t scratch_floats(int64_t keys, int64_t dims) {
-  Scratch counter;
-  Tiles(counter, keys, dims);
-  return counter.floats();
-}
 
 }  // namespace
 }  // namespace mlmfast::cpu

@@ -67,6 +67,7 @@ Norm read_norm(const Arguments& given, Shape shape) {
   norm.gain = given.matrix("gain", one_row(shape));
   norm.shift = given.matrix("shift", one_row(shape), kOptional);
   norm.eps = given.value<float>("eps");
+  norm.centered = given.value<bool>("centered");
   norm.output = given.matrix("output", shape);
   norm.normalized = given.matrix("normalized", shape, kOptional);
   norm.inverse_deviation = given.floats("inverse_deviation", shape.rows, kOptional);
@@ -108,6 +109,7 @@ NormBackward read_norm_backward(const Arguments& given) {
   job.gain = given.matrix("gain", one_row(job.shape));
   job.grad_kept_total = given.matrix("grad_kept_total", job.shape, kOptional);
   job.inverse_deviation = given.floats("inverse_deviation", job.shape.rows);
+  job.centered = given.value<bool>("centered");
   job.dropout = given.dropout();
   job.dropout_after = given.value<bool>("dropout_after");
   job.grad_total = given.matrix("grad_total", job.shape);
@@ -116,14 +118,22 @@ NormBackward read_norm_backward(const Arguments& given) {
   return job;
 }
 
+Function read_function(const Arguments& given) {
+  const auto name = given.value<std::string>("function");
+  if (name == "gelu") return Function::kGelu;
+  if (name == "gelu_tanh") return Function::kGeluTanh;
+  if (name == "silu") return Function::kSilu;
+  throw py::value_error("there is no activation called " + name);
+}
+
 template <bool kGated, bool kBackward>
-Gelu read_gelu(const Arguments& given) {
-  Gelu job{};
+Activate read_activate(const Arguments& given) {
+  Activate job{};
   job.shape = given.shape(kBackward ? "grad_output" : "output");
   const Shape of_values{job.shape.rows, kGated ? 2 * job.shape.width : job.shape.width};
   job.values = given.matrix("values", of_values);
   job.bias = given.matrix("bias", one_row(of_values), kOptional);
-  job.tanh = given.value<bool>("tanh");
+  job.function = read_function(given);
   job.dropout = given.dropout();
   if (kBackward) {
     job.grad_output = given.matrix("grad_output", job.shape);
@@ -137,14 +147,35 @@ Gelu read_gelu(const Arguments& given) {
 
 Rotate read_rotate(const Arguments& given) {
   Rotate job{};
-  job.rows = given.shape("qkv").rows;
+  const Shape shape = given.shape("vectors");
+  job.rows = shape.rows;
   job.heads = given.value<int64_t>("heads");
   job.head_dim = given.value<int64_t>("head_dim");
-  job.qkv = given.matrix("qkv", {job.rows, 3 * job.heads * job.head_dim});
+  if (job.heads * job.head_dim > shape.width) throw py::value_error("vectors has too few heads");
+  job.vectors = given.matrix("vectors", shape);
   job.cos = given.matrix("cos", {job.rows, job.head_dim});
   job.sin = given.matrix("sin", {job.rows, job.head_dim});
   job.back = given.value<bool>("back");
   return job;
+}
+
+void read_distances(const Arguments& given, Attention& job) {
+  const bool same_sides = job.queries.rows == job.keys.rows && job.heads == job.key_heads &&
+                          std::equal(job.queries.boundaries, job.queries.boundaries + job.sequences + 1,
+                                     job.keys.boundaries);
+  if (!same_sides) throw py::value_error("distances need the same rows and heads for queries and keys");
+  const Shape of_table{2 * job.reach, job.heads * job.head_dim};
+  job.distances.bias = given.matrix("bias", {job.heads, 2 * job.reach}, kOptional);
+  job.distances.keys = given.matrix("keys", of_table, kOptional);
+  job.distances.queries = given.matrix("queries", of_table, kOptional);
+}
+
+void read_distance_gradients(const Arguments& given, Attention& job) {
+  const Shape of_biases{job.groups * job.heads, 2 * job.reach};
+  const Shape of_tables{job.groups * 2 * job.reach, job.heads * job.head_dim};
+  if (job.distances.bias.data) job.grad_distances.bias = given.matrix("grad_bias", of_biases);
+  if (job.distances.keys.data) job.grad_distances.keys = given.matrix("grad_keys", of_tables);
+  if (job.distances.queries.data) job.grad_distances.queries = given.matrix("grad_queries", of_tables);
 }
 
 template <bool kBackward>
@@ -153,6 +184,10 @@ Attention read_attention(const Arguments& given) {
   job.sequences = given.shape("cu_seqlens_q").width - 1;
   if (job.sequences < 0) throw py::value_error("cu_seqlens_q needs at least one boundary");
   job.heads = given.value<int64_t>("heads");
+  job.key_heads = given.value<int64_t>("key_heads");
+  if (job.heads > 0 && (job.key_heads < 1 || job.heads % job.key_heads)) {
+    throw py::value_error("heads must be a multiple of key_heads");
+  }
   job.head_dim = given.value<int64_t>("head_dim");
   job.queries = {given.shape("q").rows, given.integers("cu_seqlens_q", job.sequences + 1)};
   job.keys = {given.shape("k").rows, given.integers("cu_seqlens_k", job.sequences + 1)};
@@ -161,17 +196,23 @@ Attention read_attention(const Arguments& given) {
   job.scale = given.value<float>("scale");
   job.dropout = given.dropout();
 
-  const Shape of_queries{job.queries.rows, job.heads * job.head_dim}, of_keys{job.keys.rows, of_queries.width};
+  const Shape of_queries{job.queries.rows, job.heads * job.head_dim};
+  const Shape of_keys{job.keys.rows, job.key_heads * job.head_dim};
   job.q = given.matrix("q", of_queries);
   job.k = given.matrix("k", of_keys);
   job.v = given.matrix("v", of_keys);
   job.output = given.matrix("output", of_queries);
   job.log_sum_exp = given.floats("log_sum_exp", job.heads * job.queries.rows);
+  job.reach = given.value<int64_t>("reach");
+  if (job.reach > 0) read_distances(given, job);
   if (kBackward) {
     job.grad_output = given.matrix("grad_output", of_queries);
     job.grad_q = given.matrix("grad_q", of_queries);
     job.grad_k = given.matrix("grad_k", of_keys);
     job.grad_v = given.matrix("grad_v", of_keys);
+    job.groups = given.value<int64_t>("groups");
+    if (job.groups < 1) throw py::value_error("groups must be at least 1");
+    read_distance_gradients(given, job);
   }
   return job;
 }
@@ -264,10 +305,10 @@ void bind(py::module_ module) {
   define(module, "embeddings", &Kernels::embeddings, read_embeddings);
   define(module, "residual_norm", &Kernels::residual_norm, read_residual_norm);
   define(module, "norm_backward", &Kernels::norm_backward, read_norm_backward);
-  define(module, "bias_gelu", &Kernels::bias_gelu, read_gelu<false, false>);
-  define(module, "bias_gelu_backward", &Kernels::bias_gelu_backward, read_gelu<false, true>);
-  define(module, "gated_gelu", &Kernels::gated_gelu, read_gelu<true, false>);
-  define(module, "gated_gelu_backward", &Kernels::gated_gelu_backward, read_gelu<true, true>);
+  define(module, "bias_activation", &Kernels::bias_activation, read_activate<false, false>);
+  define(module, "bias_activation_backward", &Kernels::bias_activation_backward, read_activate<false, true>);
+  define(module, "gated_activation", &Kernels::gated_activation, read_activate<true, false>);
+  define(module, "gated_activation_backward", &Kernels::gated_activation_backward, read_activate<true, true>);
   define(module, "rotate", &Kernels::rotate, read_rotate);
   define(module, "attention", &Kernels::attention, read_attention<false>);
   define(module, "attention_backward", &Kernels::attention_backward, read_attention<true>);

@@ -52,10 +52,11 @@ struct AddRows {
   Matrix table;
 };
 
-// The LayerNorm that ends a kernel, and where its results go.
+// The norm that ends a kernel, and where its results go.
 struct Norm {
   Matrix gain, shift;
   float eps;
+  bool centered;  // LayerNorm, or else RMSNorm
   Matrix output, normalized;
   float* inverse_deviation;
 };
@@ -82,25 +83,28 @@ struct NormBackward {
   Shape shape;
   Matrix grad_output, normalized, gain, grad_kept_total;
   const float* inverse_deviation;
+  bool centered;
   Dropout dropout;
   bool dropout_after;
   Matrix grad_total, grad_branch;
   float* sums;  // [3, width]
 };
 
+enum class Function { kGelu, kGeluTanh, kSilu };
+
 // A forward pass writes `output`. A backward pass reads `grad_output` and writes the other gradients.
-struct Gelu {
+struct Activate {
   Shape shape;  // of the output
   Matrix values, bias;
-  bool tanh;
+  Function function;
   Dropout dropout;
   Matrix output, grad_output, grad_values;
   float* grad_bias;
 };
 
 struct Rotate {
-  int64_t rows, heads, head_dim;
-  Matrix qkv, cos, sin;
+  int64_t rows, heads, head_dim;  // Heads after the first `heads` stay as they are.
+  Matrix vectors, cos, sin;
   bool back;
 };
 
@@ -110,8 +114,14 @@ struct Side {
   const int32_t* boundaries;
 };
 
+// Attention's terms for each distance, or their gradients. Any may be absent.
+struct Distances {
+  Matrix bias;           // [heads, 2 reach]
+  Matrix keys, queries;  // [2 reach, heads * head_dim]
+};
+
 struct Attention {
-  int64_t sequences, heads, head_dim;
+  int64_t sequences, heads, key_heads, head_dim;
   Side queries, keys;
   const int32_t* key_counts;  // absent: all of a sequence's rows are keys
   int64_t window;             // negative for none
@@ -120,6 +130,12 @@ struct Attention {
   Matrix q, k, v, output;
   float* log_sum_exp;  // [heads, queries.rows], in base 2
   Matrix grad_output, grad_q, grad_k, grad_v;
+  int64_t reach;  // 0 without distances
+  Distances distances;
+  // The backward pass takes every `groups`th sequence as one task. Each group writes gradients of the distances' terms
+  // for its own sequences, and these lie one after another.
+  int64_t groups;
+  Distances grad_distances;
 };
 
 struct CrossEntropy {
@@ -174,7 +190,7 @@ struct Kernels {
   Kernel<Embeddings> embeddings;
   Kernel<ResidualNorm> residual_norm;
   Kernel<NormBackward> norm_backward;
-  Kernel<Gelu> bias_gelu, bias_gelu_backward, gated_gelu, gated_gelu_backward;
+  Kernel<Activate> bias_activation, bias_activation_backward, gated_activation, gated_activation_backward;
   Kernel<Rotate> rotate;
   Kernel<Attention> attention, attention_backward;
   Kernel<CrossEntropy> cross_entropy;

@@ -1,4 +1,4 @@
-// The kernels that end in a LayerNorm, and their backward pass.
+// The kernels that end in a LayerNorm or an RMSNorm, and their backward pass.
 //
 // Each reads and writes memory once. A row waits in fp32 scratch, in the L1 cache, while its statistics are taken.
 #pragma once
@@ -9,12 +9,12 @@
 namespace mlmfast::cpu {
 namespace {
 
-// Writes finish(LayerNorm(total)) for one row, and what the backward pass needs. `total` ends in zeros.
+// Writes finish(norm(total)) for one row, and what the backward pass needs. `total` ends in zeros.
 template <class Finish>
 inline void normalize(const float* total, int64_t width, const Norm& norm, int64_t row, const Finish& finish) {
   Floats sum{};
   for_each_span(width, [&](Span span) { sum += load(total + span.column); });
-  const float mean = sum_of_lanes(sum) / width;
+  const float mean = norm.centered ? sum_of_lanes(sum) / width : 0;
 
   Floats squares{};  // Around the mean: E[x²] - E[x]² would cancel where the mean is large.
   for_each_span(width, [&](Span span) {
@@ -34,7 +34,7 @@ inline void normalize(const float* total, int64_t width, const Norm& norm, int64
   });
 }
 
-// output = dropout(LayerNorm(the sum of one row of each table)).
+// output = dropout(norm(the sum of one row of each table)).
 void embeddings(const Embeddings& job, int threads) {
   const int64_t width = job.shape.width;
   for_each_row(job.shape, threads, whole_vectors(width), [&](int64_t row, float* total) {
@@ -47,7 +47,7 @@ void embeddings(const Embeddings& job, int threads) {
   });
 }
 
-// output = LayerNorm(total), where total = dropout(values + bias) + residual.
+// output = norm(total), where total = dropout(values + bias) + residual.
 void residual_norm(const ResidualNorm& job, int threads) {
   const int64_t width = job.shape.width;
   for_each_row(job.shape, threads, whole_vectors(width), [&](int64_t row, float* total) {
@@ -66,7 +66,7 @@ void residual_norm(const ResidualNorm& job, int threads) {
 }
 
 // With x the normalized row and g = grad_output * gain: grad_total = (g - mean(g) - x mean(g x)) / deviation, plus any
-// gradient of the kept total. The sums are the gradients of the gain, the shift and the bias.
+// gradient of the kept total. RMSNorm has no mean(g). The sums are the gradients of the gain, the shift and the bias.
 void norm_backward(const NormBackward& job, int threads) {
   const int64_t width = job.shape.width;
   const int64_t padded_width = whole_vectors(width);
@@ -89,7 +89,7 @@ void norm_backward(const NormBackward& job, int threads) {
       weighted_sum += scaled * x;
     });
 
-    const float mean = sum_of_lanes(sum) / width;
+    const float mean = job.centered ? sum_of_lanes(sum) / width : 0;
     const float weighted_mean = sum_of_lanes(weighted_sum) / width;
     const float inverse_deviation = job.inverse_deviation[row];
     const Row grad_kept(job.grad_kept_total, row), grad_total(job.grad_total, row), grad_branch(job.grad_branch, row);

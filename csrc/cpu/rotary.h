@@ -6,14 +6,14 @@
 namespace mlmfast::cpu {
 namespace {
 
-// Each query and key of [rows, 3, heads, head_dim], with halves (x, y), becomes (x cos - y sin, y cos + x sin).
+// Each of a row's first heads, with halves (x, y), becomes (x cos - y sin, y cos + x sin).
 void rotate(const Rotate& job, int threads) {
   const int64_t half = job.head_dim / 2;
   const float direction = job.back ? -1.0f : 1.0f;
-  for_each_row({job.rows, 2 * job.heads * job.head_dim}, threads, 0, [&](int64_t row, float*) {
-    const Row qkv(job.qkv, row), cos(job.cos, row), sin(job.sin, row);
-    for (int64_t head = 0; head < 2 * job.heads; ++head) {
-      const Row first = qkv.from(head * job.head_dim), second = first.from(half);
+  for_each_row({job.rows, job.heads * job.head_dim}, threads, 0, [&](int64_t row, float*) {
+    const Row vectors(job.vectors, row), cos(job.cos, row), sin(job.sin, row);
+    for (int64_t head = 0; head < job.heads; ++head) {
+      const Row first = vectors.from(head * job.head_dim), second = first.from(half);
       for_each_span(half, [&](Span span) {
         const Floats x = first.load(span), y = second.load(span);
         const Floats cosine = cos.load(span), sine = sin.load(span) * direction;

@@ -37,6 +37,7 @@ class Norm(NamedTuple):
     gain: Tensor
     shift: Tensor | None
     eps: float
+    centered: bool = True  # LayerNorm subtracts a row's mean, and RMSNorm does not.
 
 
 class Rotation(NamedTuple):
@@ -47,11 +48,51 @@ class Rotation(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """[tokens, heads, head_dim] each. They may be views of one projection."""
+    """[tokens, heads, head_dim] each. They may be views of one projection.
+
+    `k` and `v` may have fewer heads than `q`. Each then serves a run of adjacent query heads.
+    """
 
     q: Tensor
     k: Tensor
     v: Tensor
+
+
+class Distances(NamedTuple):
+    """Learned terms that attention adds for each distance d, which is a query's position minus its key's:
+
+        score = scale (q·k + q·keys[reach + d] + queries[reach + d]·k) + bias[reach + d]
+
+    Every row must be a query, no sequence may be longer than `reach`, and there must be a key head for each query head.
+    """
+
+    bias: Tensor | None = None  # [heads, 2 reach]
+    keys: Tensor | None = None  # [2 reach, heads, head_dim] in the queries' dtype, as is the next
+    queries: Tensor | None = None
+
+    @property
+    def reach(self) -> int:
+        """0 if there are no terms."""
+        if self.bias is not None:
+            return self.bias.shape[1] // 2
+        table = self.queries if self.keys is None else self.keys
+        return 0 if table is None else table.shape[0] // 2
+
+
+NO_DISTANCES = Distances()
+
+
+class AttentionGradients(NamedTuple):
+    """One [tokens, width] matrix for each product that made the heads, and the terms' gradients in fp32 or wider."""
+
+    q: Tensor
+    k: Tensor | None  # None if it has the next columns of the matrix before it, and likewise for `v`
+    v: Tensor | None
+    distances: Distances
+
+    @property
+    def by_product(self) -> tuple[Tensor, ...]:
+        return tuple([matrix for matrix in (self.q, self.k, self.v) if matrix is not None])
 
 
 class Attended(NamedTuple):
@@ -78,7 +119,7 @@ class NormGradients(NamedTuple):
     sums: Tensor  # [3, width]: of the gain, the shift and the bias
 
 
-class GeluGradients(NamedTuple):
+class ActivationGradients(NamedTuple):
     values: Tensor
     bias: Tensor
 
@@ -93,7 +134,7 @@ class Kernels(Protocol):
         """A seed for `Dropout` on that device, from torch's generator, so that `torch.manual_seed` sets it."""
 
     def cast_and_join(self, tensors: list[Tensor], *, counts: list[int], dtype: torch.dtype) -> list[Tensor]:
-        """Copies in `dtype`. Each result joins the next `count` tensors, of one shape, along their rows."""
+        """Copies in `dtype`. Each result joins the next `count` tensors along their rows."""
 
     def gather_rows(self, values: Tensor, *, index: Tensor, dtype: torch.dtype) -> Tensor:
         """values[index] in `dtype`, with zeros where the int32 index is -1."""
@@ -111,7 +152,7 @@ class Kernels(Protocol):
         dtype: torch.dtype,
         save: bool,
     ) -> Normed:
-        """dropout(LayerNorm(the sum of one row of each table)), for up to three tables.
+        """dropout(norm(the sum of one row of each table)), for up to three tables.
 
         The ids are int32 and already checked. A table without ids has one row for each token.
         """
@@ -137,7 +178,7 @@ class Kernels(Protocol):
         keep_total: bool,
         save: bool,
     ) -> Normed:
-        """LayerNorm(total) in `dtype`, where total = dropout(values + bias) + residual."""
+        """norm(total) in `dtype`, where total = dropout(values + bias) + residual."""
 
     def norm_backward(
         self,
@@ -145,6 +186,7 @@ class Kernels(Protocol):
         *,
         state: NormState,
         gain: Tensor,
+        centered: bool,
         dropout: Dropout,
         dropout_after: bool,
         grad_kept_total: Tensor | None,
@@ -157,23 +199,27 @@ class Kernels(Protocol):
         the total's, and is worth asking for only in another dtype.
         """
 
-    def bias_gelu(self, values: Tensor, *, bias: Tensor | None, tanh: bool) -> Tensor:
-        """GELU(values + bias), in its exact form or its tanh form."""
+    def bias_activation(self, values: Tensor, *, bias: Tensor | None, function: str) -> Tensor:
+        """function(values + bias), for "gelu", "gelu_tanh" or "silu"."""
 
-    def bias_gelu_backward(
-        self, grad_output: Tensor, *, values: Tensor, bias: Tensor | None, tanh: bool
-    ) -> GeluGradients: ...
+    def bias_activation_backward(
+        self, grad_output: Tensor, *, values: Tensor, bias: Tensor | None, function: str
+    ) -> ActivationGradients: ...
 
-    def gated_gelu(self, values: Tensor, *, tanh: bool, dropout: Dropout) -> Tensor:
-        """dropout(GELU(x) y), where a row of the values is x and then y."""
+    def gated_activation(self, values: Tensor, *, function: str, dropout: Dropout) -> Tensor:
+        """dropout(function(x) y), where a row of the values is x and then y."""
 
-    def gated_gelu_backward(self, grad_output: Tensor, *, values: Tensor, tanh: bool, dropout: Dropout) -> Tensor: ...
+    def gated_activation_backward(
+        self, grad_output: Tensor, *, values: Tensor, function: str, dropout: Dropout
+    ) -> Tensor: ...
 
-    def rotate_(self, qkv: Tensor, *, rotation: Rotation, back: bool) -> None:
-        """Turns the queries and keys of a contiguous [rows, 3, heads, head_dim] in place. `back` is the gradient."""
+    def rotate_(self, vectors: Tensor, *, rotation: Rotation, heads: int, back: bool) -> None:
+        """Turns the first `heads` heads of a contiguous [rows, all heads, head_dim] in place. `back` undoes it."""
 
-    def attention(self, heads: Heads, *, sequences: Sequences, scale: float, dropout: Dropout) -> Attended:
-        """dropout(softmax(scale q k^T)) v. A query without keys, or after the last boundary, gives zeros."""
+    def attention(
+        self, heads: Heads, *, sequences: Sequences, scale: float, distances: Distances, dropout: Dropout
+    ) -> Attended:
+        """dropout(softmax(scores)) v. A query without keys, or after the last boundary, gives zeros."""
 
     def attention_backward(
         self,
@@ -183,10 +229,11 @@ class Kernels(Protocol):
         attended: Attended,
         sequences: Sequences,
         scale: float,
+        distances: Distances,
         dropout: Dropout,
-        joined: bool,
-    ) -> list[Tensor]:
-        """A [tokens, parts, heads, head_dim] gradient for each product: [QKV] if `joined`, or else [Q, KV]."""
+        products: int,
+    ) -> AttentionGradients:
+        """`products` says how many made the heads: 1 for QKV, 2 for Q and KV, and 3 for one each."""
 
     def cross_entropy_rows(
         self, logits: Tensor, *, labels: Tensor, classes: int, smoothing: float, gradient: bool, upstream: Tensor | None

@@ -20,7 +20,7 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
     So, as NumPy does, this asks for huge pages. Unlike a pool of buffers, that keeps nothing between steps.
     """
     tensor = like.new_empty(shape, dtype=dtype)
-    if _madvise is not None and tensor.is_cpu and has_data(tensor) and tensor.nbytes >= _HUGE_PAGE_BYTES:
+    if tensor.is_cpu and _madvise is not None and has_data(tensor) and tensor.nbytes >= _HUGE_PAGE_BYTES:
         # From the start of its first page, so that neighbours on the heap form one range and can share a huge page.
         before = tensor.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(before + tensor.nbytes)

@@ -36,6 +36,7 @@ class Summary(NamedTuple):
     padded_starts: int  # sequences whose first entry is padding
     labels_on_padding: int
     displaced: int  # sequences in which packing changed the distances between entries
+    fillers: int  # rows that are masked, but do not hold the padding id
 
 
 class Packed(NamedTuple):
@@ -53,6 +54,17 @@ class Packed(NamedTuple):
     row_of_slot: Tensor  # [slots]
     selected_labels: Tensor  # -1 in a row that is selected without a label
 
+    def cut_to(self, rows: int, slots: int) -> "Packed":
+        return self._replace(
+            entry_of_row=self.entry_of_row[:rows],
+            slot_of_row=self.slot_of_row[:rows],
+            packed_ids=self.packed_ids[:rows],
+            packed_types=self.packed_types[:rows],
+            packed_positions=self.packed_positions[:rows],
+            row_of_slot=self.row_of_slot[:slots],
+            selected_labels=self.selected_labels[:slots],
+        )
+
     def with_spares(self, rows: int, slots: int) -> "Packed":
         """Lengthened to these counts, by rows that no sequence has and slots that no row has."""
 
@@ -68,6 +80,33 @@ class Packed(NamedTuple):
             row_of_slot=lengthened(self.row_of_slot, slots, -1),
             selected_labels=lengthened(self.selected_labels, slots, -1),
         )
+
+
+class _Arrays(NamedTuple):
+    """The caller's tensors, under their names in csrc/packing.h."""
+
+    boundaries: Tensor | None
+    input_ids: Tensor | None
+    attention_mask: Tensor | None
+    type_ids: Tensor | None
+    position_ids: Tensor | None
+    labels: Tensor | None
+    also_selected: Tensor | None
+
+
+class _Settings(NamedTuple):
+    tokens: int  # entries
+    sequences: int
+    max_length: int
+    capacity: int  # slots
+    first_position: int
+    pad_token_id: int
+    ignore_index: int
+
+
+class _Results(NamedTuple):
+    packed: Packed
+    summary: Tensor
 
 
 def pack(
@@ -100,75 +139,67 @@ def pack(
     sequences = -(-entries // max_length) if cu_seqlens is None else cu_seqlens.shape[0] - 1
     capacity = entries if max_labels is None else min(max(max_labels, 1), entries)
     capacity = 0 if labels is None and also_selected is None else capacity
-    arrays = [cu_seqlens, input_ids, attention_mask, type_ids, position_ids, labels, also_selected]
-    if any(array is not None and array.shape != shape for array in arrays[1:]):
+    by_entry = (input_ids, attention_mask, type_ids, position_ids, labels, also_selected)
+    if any(array is not None and array.shape != shape for array in by_entry):
         raise ValueError(f"every tensor of a batch must have the shape {list(shape)}")
-    sizes = [entries, sequences, max_length, capacity, first_position]
-    *results, summary = _pack(arrays, sizes, list(limits), pad_token_id, ignore_index, read, device)
+    arrays = _Arrays(cu_seqlens, input_ids, attention_mask, type_ids, position_ids, labels, also_selected)
+    settings = _Settings(entries, sequences, max_length, capacity, first_position, pad_token_id, ignore_index)
+    packed, summary = _pack(arrays, settings, limits, read, device)
     if not read:
-        return Packed(*results), None
-    counts = Summary(*summary.tolist())
-    _raise_fault(counts, arrays, sizes, limits, pad_token_id)
-    rows, slots = max(counts.rows, 1), max(counts.selected, 1)
-    return Packed(*results[:4], *(x[:rows] for x in results[4:9]), *(x[:slots] for x in results[9:])), counts
+        return packed, None
+    counts = Summary._make(summary.tolist())
+    _raise_fault(counts, arrays, settings, limits)
+    return packed.cut_to(rows=max(counts.rows, 1), slots=max(counts.selected, 1)), counts
 
 
 @opaque
-def _pack(
-    arrays: list[Tensor | None],
-    sizes: list[int],
-    limits: list[int],
-    pad_token_id: int,
-    ignore_index: int,
-    read: bool,
-    device: torch.device,
-) -> list[Tensor]:
-    entries, sequences, max_length, capacity, first_position = sizes
-    lengths = [sequences + 1] * 2 + [sequences] + [entries] * 6 + [capacity] * 2
-    results = [torch.empty(length, dtype=torch.int32, device=device) for length in lengths]
-    summary = torch.empty(len(Summary._fields), dtype=torch.int64, device=device)
-    names = ("boundaries", "input_ids", "attention_mask", "type_ids", "position_ids", "labels", "also_selected")
-    scratch = {name: torch.empty_like(results[2]) for name in ("labels_on_padding", "displaced")}
-    native.run(
-        "pack",
-        dict(zip(names, arrays, strict=True)),
-        dict(zip(Packed._fields, results, strict=True), summary=summary, **scratch),
-        sequences=sequences,
-        tokens=entries,
-        max_length=max_length,
-        capacity=capacity,
-        first_position=first_position,
-        pad_token_id=pad_token_id,
-        ignore_index=ignore_index,
-        assert_on_device=not read,
-        **Limits(*limits)._asdict(),
+def _pack(arrays: _Arrays, settings: _Settings, limits: Limits, read: bool, device: torch.device) -> _Results:
+    def integers(length: int) -> Tensor:
+        return torch.empty(length, dtype=torch.int32, device=device)
+
+    packed = Packed(
+        cu_seqlens=integers(settings.sequences + 1),
+        cu_selected=integers(settings.sequences + 1),
+        key_counts=integers(settings.sequences),
+        row_of_entry=integers(settings.tokens),
+        entry_of_row=integers(settings.tokens),
+        slot_of_row=integers(settings.tokens),
+        packed_ids=integers(settings.tokens),
+        packed_types=integers(settings.tokens),
+        packed_positions=integers(settings.tokens),
+        row_of_slot=integers(settings.capacity),
+        selected_labels=integers(settings.capacity),
     )
+    summary = torch.empty(len(Summary._fields), dtype=torch.int64, device=device)
+    scratch = {"labels_on_padding": integers(settings.sequences), "displaced": integers(settings.sequences)}
+    outputs = packed._asdict() | scratch | {"summary": summary}
+    native.run("pack", arrays._asdict(), outputs, assert_on_device=not read, **settings._asdict(), **limits._asdict())
     if not read and has_data(summary) and not native.asserts_on(device):
-        _raise_fault(Summary(*summary.tolist()), arrays, sizes, Limits(*limits), pad_token_id)
-    return [*results, summary]
+        _raise_fault(Summary._make(summary.tolist()), arrays, settings, limits)
+    return _Results(packed, summary)
 
 
-def _raise_fault(
-    counts: Summary, arrays: list[Tensor | None], sizes: list[int], limits: Limits, pad_token_id: int
-) -> None:
-    cu_seqlens, input_ids, _, type_ids, position_ids, labels, _ = arrays
-    entries, _, max_length, capacity, first_position = sizes
-    shift = 0 if cu_seqlens is None else first_position
+def _raise_fault(counts: Summary, arrays: _Arrays, settings: _Settings, limits: Limits) -> None:
+    shift = 0 if arrays.boundaries is None else settings.first_position
 
     def tokens_in(sequence: int) -> int:
-        return 0 if input_ids is None else int((input_ids[sequence] != pad_token_id).sum())
+        return 0 if arrays.input_ids is None else int((arrays.input_ids[sequence] != settings.pad_token_id).sum())
 
     native.raise_fault(
         counts.fault,
         {
-            Fault.BOUNDARY: ("cu_seq_lens_q", cu_seqlens, entries),
-            Fault.LENGTH: ("the limit (max_length_q, or the model's positions)", cu_seqlens, max_length),
-            Fault.TOKEN_ID: ("input_ids", input_ids, limits.vocab_size - 1),
-            Fault.TYPE_ID: ("token_type_ids", type_ids, limits.type_count - 1),
-            Fault.POSITION: ("position_ids", position_ids, limits.position_count - 1 - shift),
-            Fault.TOKEN_COUNT: ("the model's limit", tokens_in, limits.position_count - first_position),
-            Fault.LABEL: ("labels", labels, limits.class_count - 1),
-            Fault.LABEL_COUNT: ("max_labels", counts.selected, capacity),
+            Fault.BOUNDARY: ("cu_seq_lens_q", arrays.boundaries, settings.tokens),
+            Fault.LENGTH: (
+                "the limit (max_length_q, or the model's positions)",
+                arrays.boundaries,
+                settings.max_length,
+            ),
+            Fault.TOKEN_ID: ("input_ids", arrays.input_ids, limits.vocab_size - 1),
+            Fault.TYPE_ID: ("token_type_ids", arrays.type_ids, limits.type_count - 1),
+            Fault.POSITION: ("position_ids", arrays.position_ids, limits.position_count - 1 - shift),
+            Fault.TOKEN_COUNT: ("the model's limit", tokens_in, limits.position_count - settings.first_position),
+            Fault.LABEL: ("labels", arrays.labels, limits.class_count - 1),
+            Fault.LABEL_COUNT: ("max_labels", counts.selected, settings.capacity),
         },
     )
 

@@ -1,1 +1,4 @@
-"""The packed encoder, over the parameters and module tree of a transformers model."""
+"""Packed encoders over the parameters and module trees of transformers' models: families, their engine, and loading.
+
+Users' pickles name the modules at this level, so they stay here.
+"""

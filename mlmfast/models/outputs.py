@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from transformers.modeling_outputs import MaskedLMOutput
+from transformers.models.albert.modeling_albert import AlbertForPreTrainingOutput
 from transformers.models.bert.modeling_bert import BertForPreTrainingOutput
 
 _FIELD_WALKERS = ("torch.", "dataclasses", "transformers.utils.generic")  # They read every field, as FSDP does.
@@ -51,8 +52,18 @@ class PreTrainingOutputWithoutLogits(_WithoutLogits, BertForPreTrainingOutput):
     _absent = "prediction_logits"
 
 
+@dataclass(repr=False)
+class AlbertOutputWithoutLogits(_WithoutLogits, AlbertForPreTrainingOutput):
+    _absent = "prediction_logits"
+
+
+_BY_STOCK_CLASS: dict[type, type] = {
+    MaskedLMOutput: MaskedLMOutputWithoutLogits,
+    BertForPreTrainingOutput: PreTrainingOutputWithoutLogits,
+    AlbertForPreTrainingOutput: AlbertOutputWithoutLogits,
+}
+
+
 def without_logits(stock: type) -> type:
     """A compiled graph cannot warn on a later read, so it returns stock's class."""
-    if torch.compiler.is_compiling():
-        return stock
-    return MaskedLMOutputWithoutLogits if stock is MaskedLMOutput else PreTrainingOutputWithoutLogits
+    return stock if torch.compiler.is_compiling() else _BY_STOCK_CLASS[stock]

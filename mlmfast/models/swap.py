@@ -11,28 +11,18 @@ from typing import Any
 
 from torch import nn
 
-from mlmfast.models import (
-    bert,
-    distilbert,
-    embeddings,
-    encoder,
-    heads,
-    layer,
-    masked_lm,
-    modernbert,
-    roberta,
-    xlm_roberta,
-)
-from mlmfast.models.batch import Call
-from mlmfast.models.family import Family, Task
+from mlmfast.models.engine import embeddings, encoder, heads, layer, masked_lm
+from mlmfast.models.engine.family import Family, Task
+from mlmfast.models.engine.request import Arguments
+from mlmfast.models.families import family_of_class
 
-FAMILIES = (bert.FAMILY, roberta.FAMILY, xlm_roberta.FAMILY, distilbert.FAMILY, modernbert.FAMILY)
 _FORWARDS = {
     Task.MASKED_LM: masked_lm.forward,
     Task.PRE_TRAINING: masked_lm.pre_training_forward,
     Task.SEQUENCES: heads.pooled_forward,
     Task.CHOICES: heads.pooled_forward,
     Task.TOKENS: heads.token_forward,
+    Task.UNMASKED_TOKENS: heads.unmasked_token_forward,
     Task.ANSWERS: heads.answer_forward,
 }
 
@@ -40,13 +30,13 @@ _FORWARDS = {
 @functools.cache
 def fast_class(stock: type[nn.Module]) -> type[nn.Module] | None:
     """The class to swap in for `stock`, or None if it is not one whose forward pass we know."""
-    for family in FAMILIES:
-        members = _members(stock, family)
-        if members is not None:
-            names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-            ours = {"__reduce_ex__": _reduce, "_stock_class": stock, "_family": family}
-            return type(stock.__name__, (stock,), names | ours | members)
-    return None
+    family = family_of_class(stock)
+    members = None if family is None else _members(stock, family)
+    if members is None:
+        return None
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
+    ours = {"__reduce_ex__": _reduce, "_stock_class": stock, "_family": family}
+    return type(stock.__name__, (stock,), names | ours | members)
 
 
 def _members(stock: type[nn.Module], family: Family) -> dict[str, Any] | None:
@@ -60,15 +50,15 @@ def _members(stock: type[nn.Module], family: Family) -> dict[str, Any] | None:
     return None
 
 
-def _with_signature(ours: Callable[[Any, Call], Any], signature: inspect.Signature) -> Callable[..., Any]:
+def _with_signature(ours: Callable[[Any, Arguments], Any], signature: inspect.Signature) -> Callable[..., Any]:
     """Families order their arguments differently, and Trainer, PEFT and pipelines read which ones there are."""
-    names = [name for name, own in signature.parameters.items() if own.kind is own.POSITIONAL_OR_KEYWORD][1:]
+    names = [name for name, given in signature.parameters.items() if given.kind is given.POSITIONAL_OR_KEYWORD][1:]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        call = dict(zip(names, args, strict=False)) | kwargs
-        if len(call) != len(args) + len(kwargs):
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        if len(arguments) != len(args) + len(kwargs):
             signature.bind(self, *args, **kwargs)  # It raises what Python would.
-        return ours(self, call)
+        return ours(self, arguments)
 
     forward.__signature__, forward.__doc__ = signature, ours.__doc__  # type: ignore[attr-defined]
     return forward

@@ -27,6 +27,7 @@ class _Plan(NamedTuple):
     ids: list[Tensor | None]
     padding_ids: list[int]
     eps: float
+    centered: bool
     dropout: Dropout
     dtype: torch.dtype
     save: bool
@@ -36,7 +37,7 @@ class _Plan(NamedTuple):
 class _Embeddings(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: _Plan, gain: Tensor, shift: Tensor | None, *tables: Tensor) -> Any:
-        norm = Norm(gain, shift, plan.eps)
+        norm = Norm(gain, shift, plan.eps, plan.centered)
         output, state, _ = plan.kernels.embeddings(
             list(tables), ids=plan.ids, norm=norm, dropout=plan.dropout, dtype=plan.dtype, save=plan.save
         )
@@ -58,6 +59,7 @@ class _Embeddings(torch.autograd.Function):
             torch.zeros_like(normalized) if upstream is None else upstream,
             state=NormState(normalized, inverse_deviation),
             gain=gain,
+            centered=plan.centered,
             dropout=plan.dropout,
             dropout_after=True,
             grad_kept_total=None,
@@ -80,14 +82,54 @@ class _Embeddings(torch.autograd.Function):
         return None, grad_gain, grad_shift if shift_trained else None, *grad_tables
 
 
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, table: Tensor, kernels: Kernels, ids: Tensor, padding_id: int, dtype: torch.dtype, share_table: bool
+    ) -> Any:
+        ctx.kernels, ctx.ids, ctx.padding_id, ctx.size = kernels, ids, padding_id, table.shape[0]
+        rows = kernels.gather_rows(table, index=ids, dtype=dtype)
+        if not share_table:
+            return rows
+        ctx.set_materialize_grads(False)
+        return rows, table.detach()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, upstream: Tensor | None, grad_shared_table: Tensor | None = None) -> Any:
+        kernels: Kernels = ctx.kernels
+        grad_table = grad_shared_table
+        if upstream is not None:
+            (grad_table,) = kernels.table_gradients(
+                upstream.contiguous(), ids=[ctx.ids], sizes=[ctx.size], padding_ids=[ctx.padding_id], onto=grad_table
+            )
+        return grad_table, None, None, None, None, None
+
+
+def _padding_id(lookup: Lookup) -> int:
+    return -1 if lookup.padding_id is None else lookup.padding_id
+
+
+def _may_share(lookup: Lookup) -> bool:
+    """Rows must be added in fp32, and a compiled graph may not add to a gradient in place."""
+    is_trained_in_fp32 = torch.is_grad_enabled() and lookup.table.requires_grad and lookup.table.dtype == torch.float32
+    return is_trained_in_fp32 and lookup.ids is not None and not torch.compiler.is_compiling()
+
+
+def look_up(kernels: Kernels, lookup: Lookup, dtype: torch.dtype) -> Embedded:
+    """One table's rows, in `dtype`. Unlike torch's on a card, its gradient sums repeated ids in a fixed order."""
+    if lookup.ids is None:
+        return Embedded(lookup.table.to(dtype), None)
+    share_table = _may_share(lookup)
+    results = _LookUp.apply(lookup.table, kernels, lookup.ids, _padding_id(lookup), dtype, share_table)
+    return Embedded(*results) if share_table else Embedded(results, None)
+
+
 def embeddings(kernels: Kernels, lookups: list[Lookup], norm: Norm, dropout: Dropout, dtype: torch.dtype) -> Embedded:
-    """dropout(LayerNorm(the sum of the lookups)), in `dtype`."""
-    words, save = lookups[0], torch.is_grad_enabled()
-    # Rows must be added in fp32, and a compiled graph may not add to a gradient in place.
-    is_trained_in_fp32 = save and words.table.requires_grad and words.table.dtype == torch.float32
-    share_table = is_trained_in_fp32 and words.ids is not None and not torch.compiler.is_compiling()
+    """dropout(norm(the sum of the lookups)), in `dtype`."""
+    save, share_table = torch.is_grad_enabled(), _may_share(lookups[0])
     ids = [lookup.ids for lookup in lookups]
-    padding_ids = [-1 if lookup.padding_id is None else lookup.padding_id for lookup in lookups]
-    plan = _Plan(kernels, ids, padding_ids, norm.eps, dropout, dtype, save, share_table)
+    padding_ids = [_padding_id(lookup) for lookup in lookups]
+    plan = _Plan(kernels, ids, padding_ids, norm.eps, norm.centered, dropout, dtype, save, share_table)
     results = _Embeddings.apply(plan, norm.gain, norm.shift, *[lookup.table for lookup in lookups])
     return Embedded(*results) if share_table else Embedded(results, None)

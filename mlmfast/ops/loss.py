@@ -1,6 +1,6 @@
 """ops.masked_linear_cross_entropy: only labelled rows reach the vocabulary, and no logits outlive their chunk."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,14 +13,31 @@ from mlmfast.kernels.opaque import opaque
 from mlmfast.kernels.packing import Limits, pack
 from mlmfast.kernels.products import add_product_, product
 from mlmfast.ops import differentiable
-from mlmfast.ops.arguments import RowMap
 from mlmfast.ops.backend import compute_dtype, load_backend, select_backend
 from mlmfast.ops.first_order import first_order
+from mlmfast.ops.steps.rows import RowMap
 from mlmfast.ops.tracing import is_traced, warn_of_plain_ops
 
 # Every chunk reads all the weights, so chunks should be large. This is 8,793 rows of BERT's logits in bf16.
 CHUNK_BYTES = 512 * 2**20
 _LABELS_PER_BLOCK = 1024
+
+
+class _Wanted(NamedTuple):
+    """Which gradients to make."""
+
+    rows: bool
+    weight: bool
+    bias: bool
+
+
+class _Results(NamedTuple):
+    """All summed in fp32 or wider. A gradient that is not wanted is None."""
+
+    losses: Tensor  # of each row
+    grad_rows: Tensor | None
+    grad_weight: Tensor | None
+    grad_bias: Tensor | None
 
 
 def masked_linear_cross_entropy(
@@ -114,7 +131,7 @@ def selected_cross_entropy(
     # A sum's gradients are known but for one factor, so the forward pass makes them while it has the logits: three
     # products, not four. fp16 must wait for the factor, which is what keeps its small gradients from vanishing.
     early = torch.is_grad_enabled() and not per_row and rows.dtype != torch.float16
-    wanted = [early and tensor is not None and tensor.requires_grad for tensor in (rows, weight, bias)]
+    wanted = _Wanted._make([early and tensor is not None and tensor.requires_grad for tensor in (rows, weight, bias)])
     count, width = rows.shape
     logits_are_smaller = count * rows.element_size() <= width * weight.element_size()  # than the weight's gradient
     if any(wanted) and logits_are_smaller and _chunks(rows, len(weight)) == 1:
@@ -171,28 +188,32 @@ class _CrossEntropy(torch.autograd.Function):
         labels: Tensor,
         smoothing: float,
         backend: str,
-        wanted: list[bool],
+        wanted: _Wanted,
         per_row: bool,
     ) -> Tensor:
-        losses, *gradients = _losses_and_gradients(rows, weight, bias, labels, None, smoothing, backend, wanted)
+        results = _losses_and_gradients(rows, weight, bias, labels, None, smoothing, backend, wanted)
         ctx.early, ctx.smoothing, ctx.backend = any(wanted), smoothing, backend
-        ctx.save_for_backward(*(gradients if ctx.early else (rows, weight, bias, labels)))
-        return losses if per_row else losses.sum()
+        if ctx.early:
+            ctx.save_for_backward(results.grad_rows, results.grad_weight, results.grad_bias)
+        else:
+            ctx.save_for_backward(rows, weight, bias, labels)
+        return results.losses if per_row else results.losses.sum()
 
     @staticmethod
     @first_order
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        wanted = list(ctx.needs_input_grad[:3])
         if ctx.early:  # Not in place: a second backward pass must find what was saved.
-            gradients = [gradient * upstream for gradient in ctx.saved_tensors]
+            grad_rows, grad_weight, grad_bias = (
+                None if saved is None else saved * upstream for saved in ctx.saved_tensors
+            )
         else:
             rows, weight, bias, labels = ctx.saved_tensors
             upstream = upstream.expand(labels.shape).contiguous()
-            _, *gradients = _losses_and_gradients(
+            wanted = _Wanted._make(ctx.needs_input_grad[:3])
+            _, grad_rows, grad_weight, grad_bias = _losses_and_gradients(
                 rows, weight, bias, labels, upstream, ctx.smoothing, ctx.backend, wanted
             )
-        placed = [gradients.pop(0) if is_wanted else None for is_wanted in wanted]
-        return *placed, None, None, None, None, None
+        return grad_rows, grad_weight, grad_bias, None, None, None, None, None
 
 
 def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -232,9 +253,8 @@ def _losses_and_gradients(
     upstream: Tensor | None,
     smoothing: float,
     backend_name: str,
-    wanted: list[bool],
-) -> list[Tensor]:
-    """Each row's loss, then those of the gradients of rows, weight and bias that are wanted, all summed in fp32."""
+    wanted: _Wanted,
+) -> _Results:
     backend, classes, sum_dtype = load_backend(backend_name, rows.device), weight.shape[0], _sum_dtype(rows.dtype)
     weight, bias = _compute_copies(backend, weight, bias, rows.dtype)
     chunks = _chunks(rows, len(weight))
@@ -247,14 +267,22 @@ def _losses_and_gradients(
                 logits, labels=targets, classes=classes, smoothing=smoothing, gradient=any(wanted), upstream=factors
             )
         )
-        if wanted[0]:
+        if wanted.rows:
             grad_rows.append(product(logits, weight, None, sum_dtype))
-        if wanted[1] and grad_weight is None:
+        if wanted.weight and grad_weight is None:
             grad_weight = product(logits.T, chunk, None, sum_dtype)
         elif grad_weight is not None:
             grad_weight = add_product_(grad_weight, logits.T, chunk)
-        if wanted[2]:
+        if wanted.bias:
             grad_bias = backend.column_sum(logits) if grad_bias is None else grad_bias + backend.column_sum(logits)
         del logits  # Or it would still be there while the next chunk's are made.
-    by_row = [parts[0] if chunks == 1 else torch.cat(parts) for parts in (losses, grad_rows) if parts]
-    return by_row + [gradient[:classes] for gradient in (grad_weight, grad_bias) if gradient is not None]
+    return _Results(
+        losses=_joined(losses),
+        grad_rows=_joined(grad_rows) if wanted.rows else None,
+        grad_weight=None if grad_weight is None else grad_weight[:classes],
+        grad_bias=None if grad_bias is None else grad_bias[:classes],
+    )
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mlmfast.reference.attention import attention
 from mlmfast.reference.loss import masked_linear_cross_entropy
-from mlmfast.reference.rowwise import bias_gelu, embeddings, residual_norm
+from mlmfast.reference.rowwise import bias_activation, embeddings, residual_norm
 
 
 def masked_lm_loss(
@@ -34,7 +34,7 @@ def masked_lm_loss(
 
     def project_and_activate(name: str, values: Tensor) -> Tensor:
         weight, bias = pair(f"{name}.dense")
-        return bias_gelu(values @ weight.T, bias)
+        return bias_activation(values @ weight.T, bias)
 
     real = attention_mask.bool()
     cu_seqlens = [0, *real.sum(1).cumsum(0).tolist()]

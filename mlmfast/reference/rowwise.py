@@ -1,10 +1,19 @@
 """The work between the matrix products. Each op treats every row alone."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mlmfast.reference.dropout import dropout
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
 
 
 def gather_rows(values: Tensor, index: Tensor) -> Tensor:
@@ -12,8 +21,8 @@ def gather_rows(values: Tensor, index: Tensor) -> Tensor:
     return torch.where(index[:, None] >= 0, values.index_select(0, index.clamp(min=0)), 0)
 
 
-def bias_gelu(values: Tensor, bias: Tensor | None, tanh: bool = False) -> Tensor:
-    return F.gelu(values if bias is None else values + bias, approximate="tanh" if tanh else "none")
+def bias_activation(values: Tensor, bias: Tensor | None, function: str = "gelu") -> Tensor:
+    return _FUNCTIONS[function](values if bias is None else values + bias)
 
 
 def residual_norm(
@@ -25,11 +34,14 @@ def residual_norm(
     eps: float,
     keep: Tensor | None = None,
     rate: float = 0.0,
+    centered: bool = True,
 ) -> Tensor:
-    """LayerNorm(dropout(values + bias) + residual)."""
+    """norm(dropout(values + bias) + residual), with LayerNorm, or else RMSNorm, which has no shift."""
     total = dropout(values if bias is None else values + bias, keep, rate)
     if residual is not None:
         total = total + residual
+    if not centered:
+        return F.rms_norm(total.to(gain.dtype), gain.shape, gain, eps)
     return F.layer_norm(total.to(gain.dtype), gain.shape, gain, shift, eps)
 
 
@@ -59,16 +71,17 @@ def pre_norm(
     eps: float,
     keep: Tensor | None = None,
     rate: float = 0.0,
+    centered: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """The LayerNorm of stream + dropout(values), and that sum."""
+    """The norm of stream + dropout(values), and that sum."""
     stream = stream + dropout(values, keep, rate)
-    return residual_norm(stream, None, None, gain, shift, eps), stream
+    return residual_norm(stream, None, None, gain, shift, eps, centered=centered), stream
 
 
-def gated_gelu(values: Tensor, tanh: bool = False, keep: Tensor | None = None, rate: float = 0.0) -> Tensor:
-    """dropout(GELU(first half of each row) * second half)."""
+def gated_activation(values: Tensor, function: str = "gelu", keep: Tensor | None = None, rate: float = 0.0) -> Tensor:
+    """dropout(function(first half of each row) * second half)."""
     inputs, gates = values.chunk(2, dim=1)
-    return dropout(bias_gelu(inputs, None, tanh) * gates, keep, rate)
+    return dropout(bias_activation(inputs, None, function) * gates, keep, rate)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -23,13 +23,13 @@ def share_of_tolerance(ours: Tensor, plain: Tensor, exact: Tensor, *, gradient: 
     for size in (_largest, _root_mean_square):
         error = size(ours.double() - exact)
         allowance = (3 if gradient else 2) * size(plain.double() - exact) + floor * size(exact)
-        shares.append(0.0 if error == 0 else error / allowance if allowance > 0 else math.inf)
+        shares.append(_share(error, allowance))
     return max(shares)
 
 
 def output_share(ours: Tensor, stock: Tensor) -> float:
     """A whole model's fp32 output matches stock's within 1e-4, relative: it passes at 1 or less."""
-    return _norm(ours - stock) / (1e-4 * _norm(stock))
+    return _share(_norm(ours - stock), 1e-4 * _norm(stock))
 
 
 def gradient_shares(ours: Mapping[str, Tensor], stock: Mapping[str, Tensor]) -> dict[str, float]:
@@ -38,7 +38,11 @@ def gradient_shares(ours: Mapping[str, Tensor], stock: Mapping[str, Tensor]) -> 
     The second term is for key biases, whose true gradient is zero.
     """
     overall = math.hypot(*map(_norm, stock.values()))
-    return {name: _norm(ours[name] - own) / (1e-4 * _norm(own) + 1e-6 * overall) for name, own in stock.items()}
+    return {name: _share(_norm(ours[name] - own), 1e-4 * _norm(own) + 1e-6 * overall) for name, own in stock.items()}
+
+
+def _share(error: float, allowance: float) -> float:
+    return 0.0 if error == 0 else error / allowance if allowance > 0 else math.inf
 
 
 def _largest(values: Tensor) -> float:

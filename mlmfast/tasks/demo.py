@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mlmfast.checks import check_integer
 from mlmfast.devices import autocast
-from mlmfast.models.auto import optimize
+from mlmfast.models.loading.auto import optimize
 from mlmfast.sampling.sampler import MaskSampler
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"

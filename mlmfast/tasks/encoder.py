@@ -17,10 +17,12 @@ from mlmfast.data.tokens import Example, Framer
 from mlmfast.data.words import found_words, windows
 from mlmfast.devices import inference_tokens, resolve_device
 from mlmfast.errors import UsageError
-from mlmfast.models import family
-from mlmfast.models.batch import Batch, Reads
-from mlmfast.models.loading import length_limit, load_config, load_model, load_tokenizer, position_limit
-from mlmfast.models.packed import as_call, encode, vocabulary_logits
+from mlmfast.models.engine import batch as batches
+from mlmfast.models.engine.batch import Batch
+from mlmfast.models.engine.packed import as_call, encode
+from mlmfast.models.engine.planning import Reads
+from mlmfast.models.engine.vocabulary import vocabulary_logits
+from mlmfast.models.loading.checkpoints import length_limit, load_config, load_model, load_tokenizer, position_limit
 from mlmfast.models.sentence_modules import SentenceDefaults, sentence_defaults
 from mlmfast.settings import Combine, PathLike, Pooling, choice
 from mlmfast.tasks.inference import Cutter, each_result, stretches
@@ -111,7 +113,7 @@ class Encoder:
 
         def run(packed: Packed) -> Any:
             if method is Pooling.CLS and tuple(layers) == (-1,):
-                batch, encoded = encode(self._model, self._call(packed), Reads(pooling=family.Pooling.FIRST))
+                batch, encoded = encode(self._model, self._call(packed), Reads(pooling=batches.Pooling.FIRST))
                 vectors = encoded.first_rows(batch).float()
             else:
                 vectors = _pool(*self._rows(packed, layers, combine), method)

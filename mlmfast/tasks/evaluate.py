@@ -10,7 +10,7 @@ from mlmfast.data.store import open_store
 from mlmfast.data.tokens import Framer
 from mlmfast.devices import dtype_of
 from mlmfast.errors import UsageError
-from mlmfast.models.loading import length_limit, load_config, load_model, load_tokenizer
+from mlmfast.models.loading.checkpoints import length_limit, load_config, load_model, load_tokenizer
 from mlmfast.settings import EvaluateSettings
 from mlmfast.tasks.pretraining import USUAL_LENGTH
 from mlmfast.tasks.task_model import TaskModel, task_of

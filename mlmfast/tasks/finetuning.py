@@ -10,7 +10,14 @@ from mlmfast.data.labelled import Record, labelled_records
 from mlmfast.data.tables import as_number
 from mlmfast.data.tokens import Example
 from mlmfast.errors import UsageError
-from mlmfast.models.loading import length_limit, load_config, load_model, load_tokenizer, set_dropout, writer_of
+from mlmfast.models.loading.checkpoints import (
+    length_limit,
+    load_config,
+    load_model,
+    load_tokenizer,
+    set_dropout,
+    writer_of,
+)
 from mlmfast.settings import FinetuneSettings, PathLike, Paths, Task
 from mlmfast.tasks.task_model import TaskModel, auto_class
 from mlmfast.training.loop import Job, Loop

@@ -14,7 +14,7 @@ from mlmfast.data.files import check_output, list_files, whole_file
 from mlmfast.data.labelled import Record, read_records
 from mlmfast.data.tables import as_number
 from mlmfast.errors import UsageError
-from mlmfast.models.loading import load_config
+from mlmfast.models.loading.checkpoints import load_config
 from mlmfast.settings import PathLike, Paths, PredictSettings, Task
 from mlmfast.tasks.inference import stretches
 from mlmfast.tasks.scores import Entity, entities

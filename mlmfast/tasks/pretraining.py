@@ -15,7 +15,14 @@ from mlmfast.data.store import open_store
 from mlmfast.data.tokens import Framer
 from mlmfast.data.vocabulary import fit_config, new_tokenizer
 from mlmfast.errors import UsageError
-from mlmfast.models.loading import length_limit, load_config, load_model, load_tokenizer, set_dropout, writer_of
+from mlmfast.models.loading.checkpoints import (
+    length_limit,
+    load_config,
+    load_model,
+    load_tokenizer,
+    set_dropout,
+    writer_of,
+)
 from mlmfast.models.sentence_modules import optional_file
 from mlmfast.settings import Masking, Objective, PathLike, Paths, TrainSettings
 from mlmfast.training.evaluation import make_sampler, masked_scores

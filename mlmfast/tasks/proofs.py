@@ -12,11 +12,16 @@ import torch
 from torch import Tensor
 
 from mlmfast.kernels.cpu_backend.matrices import multiply_into
-from mlmfast.kernels.interface import Dropout, Heads, Kernels, Norm, Rotation, Sequences
+from mlmfast.kernels.interface import Distances, Dropout, Heads, Kernels, Norm, Rotation, Sequences
 from mlmfast.ops import differentiable
-from mlmfast.ops.arguments import RowMap
-from mlmfast.ops.embeddings import Lookup, embeddings
+from mlmfast.ops.embeddings import Lookup, embeddings, look_up
 from mlmfast.ops.loss import selected_cross_entropy
+from mlmfast.ops.steps.activations import Gate
+from mlmfast.ops.steps.attention import HeadShape, Rotate
+from mlmfast.ops.steps.chain import run_steps
+from mlmfast.ops.steps.flow import Flow, Link, present
+from mlmfast.ops.steps.norms import add_and_normalize
+from mlmfast.ops.steps.rows import RowMap
 from mlmfast.reference import rowwise
 from mlmfast.reference.attention import attention
 from mlmfast.reference.dropout import hidden_keep_mask
@@ -58,6 +63,9 @@ class Prover:
     def keep_mask(self, rate: float, rows: int, width: int) -> Tensor | None:
         return hidden_keep_mask(SEED, SITE, rate, rows, width).to(self.device) if rate else None
 
+    def step(self, flow: Flow, link: Link) -> Flow:
+        return run_steps(self.kernels, self.dtype, flow, [link])
+
     def compare(self, ours: Callable[..., Tensor], reference: Callable[..., Tensor], **inputs: Tensor) -> Shares:
         """Runs ours, the reference, and the reference in float64, each with the same upstream gradient."""
         results, upstream = [], None
@@ -78,29 +86,41 @@ class Prover:
         keys: Sequence[int] | None = None,
         *,
         heads: int = 2,
+        sharing: int = 1,
         head_dim: int = 64,
         used: Sequence[int] | None = None,
         window: int | None = None,
         rate: float = 0.0,
         tail: int = 0,
+        terms: Sequence[str] = (),
     ) -> Shares:
-        """Sequences of these lengths, then `tail` rows of NaN. Keys and values are strided views of one buffer."""
+        """Sequences of these lengths, then `tail` rows of NaN. Keys and values are strided views of one buffer.
+
+        There are `heads` key heads, and `sharing` query heads for each. `terms` names fields of `Distances`.
+        """
         keys = queries if keys is None else keys
         cu_q, cu_k = [0, *accumulate(queries)], [0, *accumulate(keys)]
-        q, kv = self.normal(cu_q[-1] + tail, heads, head_dim), self.normal(cu_k[-1] + tail, 2, heads, head_dim)
+        q = self.normal(cu_q[-1] + tail, heads * sharing, head_dim)
+        kv = self.normal(cu_k[-1] + tail, 2, heads, head_dim)
         q[cu_q[-1] :], kv[cu_k[-1] :] = torch.nan, torch.nan
         seqused_k = None if used is None else self.integers(used)
         sequences = Sequences(self.integers(cu_q), self.integers(cu_k), seqused_k, max(queries), max(keys), window)
         options: dict[str, Any] = {"window": window, "seqused_k": used, "dropout_p": rate, "seed": SEED, "site": SITE}
-        return self.compare(
-            lambda q, k, v: differentiable.attention(
-                self.kernels, Heads(q, k, v), sequences, head_dim**-0.5, self.dropout(rate)
-            ),
-            lambda q, k, v: attention(q, k, v, cu_q, cu_k, **options),
-            q=q,
-            k=kv[:, 0],
-            v=kv[:, 1],
-        )
+        places = 2 * max(*queries, 1)
+        tables = {
+            term: self.normal(heads, places) if term == "bias" else self.normal(places, heads, head_dim)
+            for term in terms
+        }
+
+        def ours(q: Tensor, k: Tensor, v: Tensor, *given: Tensor) -> Tensor:
+            distances, dropout = Distances(**dict(zip(terms, given, strict=True))), self.dropout(rate)
+            return differentiable.attention(self.kernels, Heads(q, k, v), sequences, head_dim**-0.5, dropout, distances)
+
+        def reference(q: Tensor, k: Tensor, v: Tensor, *given: Tensor) -> Tensor:
+            bias, key_table, query_table = Distances(**dict(zip(terms, given, strict=True)))
+            return attention(q, k, v, cu_q, cu_k, bias=bias, key_table=key_table, query_table=query_table, **options)
+
+        return self.compare(ours, reference, q=q, k=kv[:, 0], v=kv[:, 1], **tables)
 
     def cross_entropy(
         self, rows: int, width: int, classes: int, *, smoothing: float = 0.0, per_row: bool = False
@@ -137,6 +157,14 @@ class Prover:
             shift=self.normal(width),
         )
 
+    def look_up(self, rows: int, width: int, *, words: int = 50) -> Shares:
+        ids = self.below(words, rows)
+        return self.compare(
+            lambda table: look_up(self.kernels, Lookup(table, ids, padding_id=0), self.dtype).rows,
+            lambda table: torch.nn.functional.embedding(ids, table, padding_idx=0),
+            table=self.normal(words, width),
+        )
+
     def residual_norm(self, rows: int, width: int, *, rate: float = 0.0) -> Shares:
         keep, dropout = self.keep_mask(rate, rows, width), self.dropout(rate)
         return self.compare(
@@ -153,44 +181,51 @@ class Prover:
             shift=self.normal(width),
         )
 
-    def pre_norm(self, rows: int, width: int, *, rate: float = 0.0) -> Shares:
+    def pre_norm(self, rows: int, width: int, *, rate: float = 0.0, centered: bool = True) -> Shares:
         """The stream is fp32. Both results are read, so the backward kernel must join their gradients."""
         keep, dropout = self.keep_mask(rate, rows, width), self.dropout(rate)
 
         def reference(values: Tensor, stream: Tensor, gain: Tensor) -> Tensor:
-            return torch.cat(rowwise.pre_norm(values, stream, gain, None, EPS, keep, rate))
+            return torch.cat(rowwise.pre_norm(values, stream, gain, None, EPS, keep, rate, centered))
+
+        def ours(values: Tensor, stream: Tensor, gain: Tensor) -> Tensor:
+            link = add_and_normalize(Norm(gain, None, EPS, centered), None, dropout, self.dtype, keeps_total=True)
+            flow = self.step(Flow(stream, None, (values,)), link)
+            return torch.cat([present(flow.inputs), present(flow.stream)])
 
         return self.compare(
-            lambda x, stream, gain: torch.cat(
-                differentiable.pre_norm(self.kernels, x, stream, Norm(gain, None, EPS), dropout)
-            ),
+            ours,
             reference,
             values=self.normal(rows, width),
             stream=self.normal(rows, width).float() + 3,
             gain=self.normal(width),
         )
 
-    def gated_gelu(self, rows: int, width: int, *, tanh: bool = False, rate: float = 0.0) -> Shares:
+    def rms_norm(self, rows: int, width: int, *, rate: float = 0.0) -> Shares:
+        return self.pre_norm(rows, width, rate=rate, centered=False)
+
+    def gated_activation(self, rows: int, width: int, *, function: str = "gelu", rate: float = 0.0) -> Shares:
         keep, dropout = self.keep_mask(rate, rows, width), self.dropout(rate)
         return self.compare(
-            lambda values: differentiable.gated_gelu(self.kernels, values, tanh, dropout),
-            lambda values: rowwise.gated_gelu(values, tanh, keep, rate),
+            lambda values: present(self.step(Flow(results=(values,)), Link(Gate(function, dropout, 1))).inputs),
+            lambda values: rowwise.gated_activation(values, function, keep, rate),
             values=self.normal(rows, 2 * width, scale=2),
         )
 
-    def rotary(self, rows: int, heads: int, head_dim: int) -> Shares:
+    def rotary(self, rows: int, heads: int, head_dim: int, *, sharing: int = 1) -> Shares:
         angles = self.normal(rows, head_dim // 2, scale=3).float().repeat(1, 2)
         rotation = Rotation(angles.cos(), angles.sin())
+        link = Link(Rotate(HeadShape(head_dim, sharing), rotation))
         return self.compare(
-            lambda qkv: torch.stack(differentiable.rotate(self.kernels, qkv, rotation)),
-            lambda qkv: torch.stack([*(rowwise.rotate(qkv[:, part], *rotation) for part in (0, 1)), qkv[:, 2]]),
-            qkv=self.normal(rows, 3, heads, head_dim),
+            lambda qkv: self.step(Flow(results=(qkv.flatten(1),)), link).results[0].view(qkv.shape),
+            lambda qkv: torch.cat([rowwise.rotate(qkv[:, :-heads], rotation.cos, rotation.sin), qkv[:, -heads:]], 1),
+            qkv=self.normal(rows, (sharing + 2) * heads, head_dim),
         )
 
-    def bias_gelu(self, rows: int, width: int, *, tanh: bool = False) -> Shares:
+    def bias_activation(self, rows: int, width: int, *, function: str = "gelu") -> Shares:
         return self.compare(
-            lambda values, bias: differentiable.bias_gelu(self.kernels, values, bias, tanh),
-            lambda values, bias: rowwise.bias_gelu(values, bias, tanh),
+            lambda values, bias: differentiable.bias_activation(self.kernels, values, bias, function),
+            lambda values, bias: rowwise.bias_activation(values, bias, function),
             values=self.normal(rows, width, scale=2),
             bias=self.normal(width),
         )
@@ -236,7 +271,7 @@ class Prover:
 
     def cast_and_join(self, rows: int, width: int) -> Shares:
         """Three fp32 matrices, three vectors and a transposed matrix. The results must be torch's, bit for bit."""
-        shapes = [(rows, width)] * 3 + [(width,)] * 3 + [(width, rows)]
+        shapes = [(2 * rows, width), (rows, width), (rows, width)] + [(width,)] * 3 + [(width, rows)]
         *sources, last = (torch.randn(shape, generator=self.generator).to(self.device) for shape in shapes)
         results = self.kernels.cast_and_join([*sources, last.T], counts=[3, 3, 1], dtype=self.dtype)
         expected = {"matrices": torch.cat(sources[:3]), "vectors": torch.cat(sources[3:]), "transposed": last.T}

@@ -14,8 +14,8 @@ from mlmfast.data.tokens import Example, Framer
 from mlmfast.data.words import Words, found_words, given_words, tagged_examples
 from mlmfast.devices import autocast, dtype_of, inference_tokens, resolve_device
 from mlmfast.errors import UsageError
-from mlmfast.models.loading import length_limit, load_model, load_tokenizer
-from mlmfast.models.packed import as_call
+from mlmfast.models.engine.packed import as_call
+from mlmfast.models.loading.checkpoints import length_limit, load_model, load_tokenizer
 from mlmfast.settings import ModelSettings, Task
 from mlmfast.tasks import scores
 from mlmfast.tasks.inference import Cutter, each_result, stretches

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from mlmfast.data.batches import Packed
-from mlmfast.models.batch import Batch, Reads
-from mlmfast.models.family import Pooling
-from mlmfast.models.heads import summed_cross_entropy
-from mlmfast.models.masked_lm import transform
-from mlmfast.models.packed import as_call, encode, vocabulary_logits
-from mlmfast.models.span_boundary import SpanBoundaryHead, find_spans, rows_of
+from mlmfast.models.engine.batch import Batch, Pooling
+from mlmfast.models.engine.family import family_of
+from mlmfast.models.engine.heads import summed_cross_entropy
+from mlmfast.models.engine.masked_lm import relation_logits
+from mlmfast.models.engine.packed import as_call, encode
+from mlmfast.models.engine.planning import Reads
+from mlmfast.models.engine.span_boundary import SpanBoundaryHead, find_spans, rows_of
+from mlmfast.models.engine.vocabulary import plain_decoder, transform, vocabulary_logits
 from mlmfast.sampling.sampler import MaskSampler
 from mlmfast.settings import Objective, Task
 
@@ -37,7 +39,8 @@ class MaskedLoss(Loss):
         super().__init__(model, max_length)
         self.sampler, self.terms, config = sampler, tuple(objective.split("+")), model.config
         if objective is Objective.SBO:
-            self.span_boundary = SpanBoundaryHead(config.hidden_size, config.vocab_size)
+            word_width = model.get_input_embeddings().weight.shape[1]
+            self.span_boundary = SpanBoundaryHead(config.hidden_size, word_width, config.vocab_size)
 
     def prepare(self, part: Packed, step: Tensor | int, sampler: MaskSampler | None = None) -> tuple[Inputs, Tensor]:
         extras = {name: part.get(name) for name in ("cu_seqlens", "word_ids", "example_ids")}
@@ -59,12 +62,11 @@ class MaskedLoss(Loss):
 
     def forward(self, inputs: Inputs, with_accuracy: bool = False) -> Tensor:
         """With `with_accuracy`, one more entry counts the masked tokens that were guessed right."""
-        model, head = self.model, self.model._family.head_parts(self.model)
+        model, head = self.model, family_of(self.model).head_parts(self.model)
         batch, encoded = encode(model, inputs["call"], inputs["reads"])
         rows, labels, others = encoded.rows, batch.packed.selected_labels, []
         if "nsp" in self.terms:
-            pooled = model.bert.pooler(encoded.first_rows(batch).to(encoded.dtype)[:, None])
-            others.append(summed_cross_entropy(model.cls.seq_relationship(pooled), inputs["relations"]))
+            others.append(summed_cross_entropy(relation_logits(model, batch, encoded), inputs["relations"]))
         if "sbo" in self.terms:
             spans, words = inputs["spans"], model.get_input_embeddings().weight
             features = self.span_boundary(batch, rows, spans)
@@ -73,7 +75,8 @@ class MaskedLoss(Loss):
         if with_accuracy:
             total, right = _loss_and_right_guesses(model, batch, rows, labels)
             return torch.stack([total, *others, right])
-        total = batch.vocabulary_loss(transform(batch, head, rows), head.decoder.weight, head.decoder.bias, labels)
+        weight, bias = plain_decoder(model)
+        total = batch.vocabulary_loss(transform(batch, head, rows), weight, bias, labels)
         return torch.stack([total, *others])
 
 

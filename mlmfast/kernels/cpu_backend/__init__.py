@@ -6,10 +6,10 @@ from torch import Tensor
 from mlmfast.kernels.cpu_backend.layer_norm import embeddings, norm_backward, residual_norm
 from mlmfast.kernels.cpu_backend.packed_attention import attention, attention_backward
 from mlmfast.kernels.cpu_backend.pointwise import (
-    bias_gelu,
-    bias_gelu_backward,
-    gated_gelu,
-    gated_gelu_backward,
+    bias_activation,
+    bias_activation_backward,
+    gated_activation,
+    gated_activation_backward,
     rotate_,
 )
 from mlmfast.kernels.cpu_backend.rows import cast_and_join, column_sum, cross_entropy_rows, gather_rows, table_gradients
@@ -21,15 +21,15 @@ __all__ = [
     "WIDE_STREAM",
     "attention",
     "attention_backward",
-    "bias_gelu",
-    "bias_gelu_backward",
+    "bias_activation",
+    "bias_activation_backward",
     "cast_and_join",
     "column_sum",
     "cross_entropy_rows",
     "draw_seed",
     "embeddings",
-    "gated_gelu",
-    "gated_gelu_backward",
+    "gated_activation",
+    "gated_activation_backward",
     "gather_rows",
     "norm_backward",
     "residual_norm",

@@ -31,7 +31,7 @@ def embeddings(
     inputs = {"gain": norm.gain, "shift": norm.shift}
     for place, (table, table_ids) in enumerate(zip(tables, ids, strict=True)):
         inputs |= {f"table_{place}": table, f"ids_{place}": table_ids}
-    calls.run("embeddings", inputs, _by_name(results), eps=norm.eps, dropout=dropout)
+    calls.run("embeddings", inputs, _by_name(results), eps=norm.eps, centered=norm.centered, dropout=dropout)
     return results
 
 
@@ -49,7 +49,7 @@ def residual_norm(
 ) -> Normed:
     results = _new_results(values, values.shape, dtype, keep_total, save)
     inputs = {"values": values, "bias": bias, "residual": residual, "gain": norm.gain, "shift": norm.shift}
-    calls.run("residual_norm", inputs, _by_name(results), eps=norm.eps, dropout=dropout)
+    calls.run("residual_norm", inputs, _by_name(results), eps=norm.eps, centered=norm.centered, dropout=dropout)
     return results
 
 
@@ -59,6 +59,7 @@ def norm_backward(
     *,
     state: NormState,
     gain: Tensor,
+    centered: bool,
     dropout: Dropout,
     dropout_after: bool,
     grad_kept_total: Tensor | None,
@@ -75,6 +76,7 @@ def norm_backward(
         "norm_backward",
         {"grad_output": grad_output, "gain": gain, "grad_kept_total": grad_kept_total} | state._asdict(),
         {"grad_total": gradients.total, "grad_branch": gradients.branch, "sums": gradients.sums.view(-1)},
+        centered=centered,
         dropout=dropout,
         dropout_after=dropout_after,
     )

@@ -1,35 +1,35 @@
 """The launchers of csrc/cpu/attention_forward.h and csrc/cpu/attention_backward.h."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from mlmfast.kernels.cpu_backend import calls
-from mlmfast.kernels.interface import Attended, Dropout, Heads, Sequences
+from mlmfast.kernels.cpu_backend.rows import column_sum
+from mlmfast.kernels.head_layout import empty_gradients, named_gradients
+from mlmfast.kernels.interface import Attended, AttentionGradients, Distances, Dropout, Heads, Sequences
 from mlmfast.kernels.memory import empty
 from mlmfast.kernels.opaque import opaque
 
+# Each group of sequences has its own sums for the distances' gradients. With 12 heads, this keeps 96 threads busy.
+_MOST_GROUPS = 8
 
-def _run(
-    kernel: str,
-    heads: Heads,
-    sequences: Sequences,
-    scale: float,
-    dropout: Dropout,
-    inputs: dict[str, Tensor | None],
-    outputs: dict[str, Tensor | None],
-) -> None:
+
+def _matrices(tensors: Heads | Distances, prefix: str = "") -> dict[str, Tensor | None]:
     """The kernels take a token's heads side by side, as one row."""
-    _, head_count, head_dim = heads.q.shape
-    shared = {
-        "q": heads.q.flatten(1),
-        "k": heads.k.flatten(1),
-        "v": heads.v.flatten(1),
-        "cu_seqlens_q": sequences.cu_seqlens_q,
-        "cu_seqlens_k": sequences.cu_seqlens_k,
-        "seqused_k": sequences.seqused_k,
-    }
-    settings = {"heads": head_count, "head_dim": head_dim, "window": sequences.window, "scale": scale}
-    calls.run(kernel, shared | inputs, outputs, dropout=dropout, **settings)
+    return {prefix + name: None if tensor is None else tensor.flatten(1) for name, tensor in tensors._asdict().items()}
+
+
+def _inputs(heads: Heads, sequences: Sequences, distances: Distances) -> dict[str, Tensor | None]:
+    boundaries = {"cu_seqlens_q": sequences.cu_seqlens_q, "cu_seqlens_k": sequences.cu_seqlens_k}
+    return _matrices(heads) | _matrices(distances) | boundaries | {"seqused_k": sequences.seqused_k}
+
+
+def _sizes(heads: Heads, sequences: Sequences, distances: Distances) -> dict[str, Any]:
+    _, query_heads, head_dim = heads.q.shape
+    of_heads = {"heads": query_heads, "key_heads": heads.k.shape[1], "head_dim": head_dim}
+    return of_heads | {"window": sequences.window, "reach": distances.reach}
 
 
 def _by_name(attended: Attended) -> dict[str, Tensor | None]:
@@ -37,10 +37,17 @@ def _by_name(attended: Attended) -> dict[str, Tensor | None]:
 
 
 @opaque
-def attention(heads: Heads, *, sequences: Sequences, scale: float, dropout: Dropout) -> Attended:
-    queries, head_count, _ = heads.q.shape
-    attended = Attended(empty(heads.q, heads.q.shape), empty(heads.q, (head_count, queries), torch.float32))
-    _run("attention", heads, sequences, scale, dropout, inputs={}, outputs=_by_name(attended))
+def attention(heads: Heads, *, sequences: Sequences, scale: float, distances: Distances, dropout: Dropout) -> Attended:
+    queries, query_heads, _ = heads.q.shape
+    attended = Attended(empty(heads.q, heads.q.shape), empty(heads.q, (query_heads, queries), torch.float32))
+    calls.run(
+        "attention",
+        _inputs(heads, sequences, distances),
+        _by_name(attended),
+        scale=scale,
+        dropout=dropout,
+        **_sizes(heads, sequences, distances),
+    )
     return attended
 
 
@@ -52,20 +59,27 @@ def attention_backward(
     attended: Attended,
     sequences: Sequences,
     scale: float,
+    distances: Distances,
     dropout: Dropout,
-    joined: bool,
-) -> list[Tensor]:
-    queries, keys, (_, head_count, head_dim) = heads.q.shape[0], heads.k.shape[0], heads.q.shape
-    products = [(queries, 3)] if joined else [(queries, 1), (keys, 2)]
-    gradients = [empty(heads.q, (rows, parts, head_count, head_dim)) for rows, parts in products]
-    grad_q, grad_k, grad_v = (part for gradient in gradients for part in gradient.flatten(2).unbind(1))
-    _run(
-        "attention_backward",
-        heads,
-        sequences,
-        scale,
-        dropout,
-        inputs={"grad_output": grad_output.flatten(1)} | _by_name(attended),
-        outputs={"grad_q": grad_q, "grad_k": grad_k, "grad_v": grad_v},
+    products: int,
+) -> AttentionGradients:
+    matrices, grad_heads = empty_gradients(heads, products)
+    sequence_count = sequences.cu_seqlens_q.shape[0] - 1
+    groups = max(min(sequence_count, _MOST_GROUPS), 1) if distances.reach else sequence_count + 1
+    partial_sums = Distances._make(
+        None if table is None else empty(table, (groups * table.shape[0], *table.shape[1:]), torch.float32)
+        for table in distances
     )
-    return gradients
+    calls.run(
+        "attention_backward",
+        _inputs(heads, sequences, distances) | _by_name(attended) | {"grad_output": grad_output.flatten(1)},
+        _matrices(grad_heads, "grad_") | _matrices(partial_sums, "grad_"),
+        scale=scale,
+        dropout=dropout,
+        groups=groups,
+        **_sizes(heads, sequences, distances),
+    )
+    grad_distances = Distances._make(
+        None if sums is None else column_sum(sums.view(groups, -1)).view(-1, *sums.shape[1:]) for sums in partial_sums
+    )
+    return named_gradients(matrices, grad_distances)

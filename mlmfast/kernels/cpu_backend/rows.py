@@ -15,10 +15,10 @@ def cast_and_join(tensors: list[Tensor], *, counts: list[int], dtype: torch.dtyp
     remaining, results = iter(tensors), []
     for count in counts:
         group = list(islice(remaining, count))
-        rows = group[0].shape[0]
-        joined = empty(group[0], (count * rows, *group[0].shape[1:]), dtype)
-        for place, tensor in enumerate(group):
-            calls.run("copy_rows", {"values": tensor}, {"output": joined.narrow(0, place * rows, rows)})
+        rows = [tensor.shape[0] for tensor in group]
+        joined = empty(group[0], (sum(rows), *group[0].shape[1:]), dtype)
+        for tensor, part in zip(group, joined.split_with_sizes(rows), strict=True):
+            calls.run("copy_rows", {"values": tensor}, {"output": part})
         results.append(joined)
     return results
 

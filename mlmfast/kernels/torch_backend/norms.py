@@ -1,4 +1,4 @@
-"""LayerNorm with what surrounds it: bias, dropout and residual, or the embedding tables."""
+"""LayerNorm and RMSNorm with what surrounds them: bias, dropout and residual, or the embedding tables."""
 
 import torch
 from torch import Tensor
@@ -12,11 +12,15 @@ from mlmfast.kernels.torch_backend.precision import wide_dtype, widened, without
 def _normalize(total: Tensor, norm: Norm, dtype: torch.dtype, save: bool) -> tuple[Tensor, NormState | None]:
     """The output stays in the total's dtype. The state is for an output in `dtype`."""
     gain, shift = norm.gain.to(total.dtype), None if norm.shift is None else norm.shift.to(total.dtype)
-    if not save:
+    if norm.centered and not save:
         return torch.layer_norm(total, gain.shape, gain, shift, norm.eps), None
-    normalized, _, inverse_deviation = torch.native_layer_norm(total, gain.shape, None, None, norm.eps)
+    if norm.centered:
+        normalized, _, inverse_deviation = torch.native_layer_norm(total, gain.shape, None, None, norm.eps)
+    else:
+        inverse_deviation = (total.square().mean(1, keepdim=True) + norm.eps).rsqrt()
+        normalized = total * inverse_deviation
     output = normalized * gain if shift is None else torch.addcmul(shift, normalized, gain)
-    return output, NormState(normalized.to(dtype), inverse_deviation.flatten())
+    return output, NormState(normalized.to(dtype), inverse_deviation.flatten()) if save else None
 
 
 @opaque
@@ -60,6 +64,7 @@ def norm_backward(
     *,
     state: NormState,
     gain: Tensor,
+    centered: bool,
     dropout: Dropout,
     dropout_after: bool,
     grad_kept_total: Tensor | None,
@@ -77,6 +82,8 @@ def norm_backward(
     grad_total, grad_gain, grad_shift = torch.ops.aten.native_layer_norm_backward(
         upstream, state.normalized.to(wide), gain.shape, mean, deviation, gain, gain, [True, True, True]
     )
+    if not centered:  # That kernel has subtracted this mean.
+        grad_total += (upstream * gain).mean(1, keepdim=True)
     grad_total *= inverse_deviation
     if grad_kept_total is not None:
         grad_total += grad_kept_total

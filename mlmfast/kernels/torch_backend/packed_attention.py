@@ -6,11 +6,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from mlmfast.kernels.interface import Attended, Dropout, Heads, Sequences
+from mlmfast.kernels.head_layout import empty_gradients, named_gradients
+from mlmfast.kernels.interface import Attended, AttentionGradients, Distances, Dropout, Heads, Sequences
 from mlmfast.kernels.opaque import has_data, opaque
 from mlmfast.kernels.torch_backend import rectangles
 from mlmfast.kernels.torch_backend.dropout import masks_of, replacing_default_generator
-from mlmfast.kernels.torch_backend.precision import wide_dtype, without_autocast
+from mlmfast.kernels.torch_backend.precision import wide_dtype, widened, without_autocast
 
 
 def pads(heads: Heads) -> bool:
@@ -18,19 +19,27 @@ def pads(heads: Heads) -> bool:
     return not heads.q.is_cpu and heads.q.shape[0] > 0 and heads.k.shape[0] > 0
 
 
-def _attend(heads: Heads, sequences: Sequences, scale: float, dropout: Dropout) -> Tensor:
-    masks = masks_of(dropout, heads.q)
+def _attend(heads: Heads, sequences: Sequences, scale: float, distances: Distances, dropout: Dropout) -> Tensor:
+    q, k, v = heads
+    if k.shape[1] != q.shape[1]:
+        sharing = q.shape[1] // k.shape[1]
+        heads = Heads(q, k.repeat_interleave(sharing, dim=1), v.repeat_interleave(sharing, dim=1))
+    masks = masks_of(dropout, q)
     if not pads(heads):
-        return rectangles.by_length(heads, sequences, scale, masks)
+        return rectangles.by_length(heads, sequences, scale, masks, distances)
     if masks is None:
-        return rectangles.padded(heads, sequences, scale, 0.0)
+        return rectangles.padded(heads, sequences, scale, 0.0, distances)
     with replacing_default_generator(masks.generator):
-        return rectangles.padded(heads, sequences, scale, masks.rate)
+        return rectangles.padded(heads, sequences, scale, masks.rate, distances)
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return (tensor.clone() if tensor.is_inference() else tensor.detach()).requires_grad_()
 
 
 @contextmanager
-def _recording(heads: Heads) -> Iterator[Heads]:
-    """The heads as the leaves of a private graph, wherever the call comes from.
+def _recording(heads: Heads, distances: Distances) -> Iterator[tuple[Heads, Distances]]:
+    """The inputs as the leaves of a private graph, wherever the call comes from.
 
     Inside a custom op autograd is not only off but left out of dispatch. The hooks keep what this graph saves from any
     hooks of the caller's, such as those with which gradient checkpointing counts a layer's tensors.
@@ -41,22 +50,23 @@ def _recording(heads: Heads) -> Iterator[Heads]:
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
-        yield Heads(*((part.clone() if part.is_inference() else part.detach()).requires_grad_() for part in heads))
+        tables = Distances._make(None if table is None else _leaf(widened(table)) for table in distances)
+        yield Heads._make(map(_leaf, heads)), tables
 
 
 @opaque
 @without_autocast
-def attention(heads: Heads, *, sequences: Sequences, scale: float, dropout: Dropout) -> Attended:
+def attention(heads: Heads, *, sequences: Sequences, scale: float, distances: Distances, dropout: Dropout) -> Attended:
     """The log-sum-exp is left at zero, since this backend's backward pass does not read it."""
     q = heads.q
     if not has_data(q):
         output = q.new_empty(q.shape)
     elif dropout.seed is not None and pads(heads):
         # torch chooses its kernel, and so its mask, by whether gradients are wanted. Both passes must choose alike.
-        with _recording(heads) as leaves:
-            output = _attend(leaves, sequences, scale, dropout).detach()
+        with _recording(heads, distances) as (leaves, tables):
+            output = _attend(leaves, sequences, scale, tables, dropout).detach()
     else:
-        output = _attend(heads, sequences, scale, dropout)
+        output = _attend(heads, sequences, scale, distances, dropout)
     return Attended(output.contiguous(), q.new_zeros((q.shape[1], q.shape[0]), dtype=wide_dtype(q)))
 
 
@@ -69,20 +79,24 @@ def attention_backward(
     attended: Attended,
     sequences: Sequences,
     scale: float,
+    distances: Distances,
     dropout: Dropout,
-    joined: bool,
-) -> list[Tensor]:
-    if has_data(grad_output):
-        with _recording(heads) as leaves:
-            output = _attend(leaves, sequences, scale, dropout)
-            grad_q, grad_k, grad_v = _gradients(output, leaves, grad_output)
-    else:
-        grad_q, grad_k, grad_v = heads
-    products = [[grad_q, grad_k, grad_v]] if joined else [[grad_q], [grad_k, grad_v]]
-    return [torch.stack(parts, dim=1) for parts in products]
+    products: int,
+) -> AttentionGradients:
+    matrices, grad_heads = empty_gradients(heads, products)
+    if not has_data(grad_output):
+        like_tables = (None if table is None else torch.empty_like(widened(table)) for table in distances)
+        return named_gradients(matrices, Distances._make(like_tables))
+    with _recording(heads, distances) as (leaves, tables):
+        output = _attend(leaves, sequences, scale, tables, dropout)
+        if output.requires_grad:  # Otherwise there are no sequences.
+            torch.autograd.backward(output, grad_output)
+    for target, leaf in zip(grad_heads, leaves, strict=True):
+        target.copy_(_gradient_of(leaf))
+    return named_gradients(
+        matrices, Distances._make(None if table is None else _gradient_of(table) for table in tables)
+    )
 
 
-def _gradients(output: Tensor, leaves: Heads, grad_output: Tensor) -> tuple[Tensor, ...]:
-    if not output.requires_grad:  # There are no sequences.
-        return tuple(torch.zeros_like(leaf) for leaf in leaves)
-    return torch.autograd.grad(output, leaves, grad_output, materialize_grads=True)
+def _gradient_of(leaf: Tensor) -> Tensor:
+    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad

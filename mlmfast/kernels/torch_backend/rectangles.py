@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlmfast.kernels.interface import Heads, Sequences
+from mlmfast.kernels.interface import NO_DISTANCES, Distances, Heads, Sequences
 from mlmfast.kernels.torch_backend.dropout import Masks
 
 _BAND_QUERIES = 64
 
 
-def by_length(heads: Heads, sequences: Sequences, scale: float, masks: Masks | None) -> Tensor:
+def by_length(heads: Heads, sequences: Sequences, scale: float, masks: Masks | None, distances: Distances) -> Tensor:
     """Neighbouring sequences of one shape go to torch's attention as one batch."""
     q, k, v = heads
     query_counts, key_rows = sequences.cu_seqlens_q.diff().tolist(), sequences.cu_seqlens_k.diff().tolist()
@@ -30,11 +30,12 @@ def by_length(heads: Heads, sequences: Sequences, scale: float, masks: Masks | N
         if keys < rows:
             batch_k, batch_v = batch_k[:, :, :keys], batch_v[:, :, :keys]
         window = sequences.window
-        if window is not None and keys > 2 * (_BAND_QUERIES + 2 * window):
+        terms = _distance_terms(batch_q, batch_k, distances, scale)
+        if window is not None and terms is None and keys > 2 * (_BAND_QUERIES + 2 * window):
             output = _banded(batch_q, batch_k, batch_v, window, scale, masks)
         else:
             mask = None if window is None or window >= queries else _within_window(queries, keys, window, q.device)
-            output = _rectangular(batch_q, batch_k, batch_v, mask, scale, masks)
+            output = _rectangular(batch_q, batch_k, batch_v, mask, scale, masks, terms)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat([*outputs, torch.zeros_like(tail)])
 
@@ -48,16 +49,38 @@ def _banded(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float, masks: M
     k, v = (F.pad(x, (0, 0, *margins)).flatten(0, 1).unfold(1, reach, _BAND_QUERIES).mT for x in (k, v))
     is_key = F.pad(q.new_ones(keys, dtype=torch.bool), margins).unfold(0, reach, _BAND_QUERIES)
     band = q.new_ones((_BAND_QUERIES, reach), dtype=torch.bool).triu().tril(2 * window)
-    output = _rectangular(blocks, k, v, band & is_key[None, :, None], scale, masks)
+    output = _rectangular(blocks, k, v, band & is_key[None, :, None], scale, masks, None)
     return output.flatten(1, 2)[:, :queries].unflatten(0, q.shape[:2])
 
 
-def _rectangular(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, masks: Masks | None) -> Tensor:
-    if q.shape[2] and k.shape[2] > 1 and masks is None:
+def _distance_terms(q: Tensor, k: Tensor, distances: Distances, scale: float) -> Tensor | None:
+    """What to add to the [batch, heads, queries, keys] scores, in fp32 or wider. Only this backend stores it."""
+    if distances.reach == 0:
+        return None
+    wide, (batch, heads, queries, _), keys = torch.promote_types(q.dtype, torch.float32), q.shape, k.shape[2]
+    places = torch.arange(queries, device=q.device)[:, None] - torch.arange(keys, device=q.device) + distances.reach
+    terms = q.new_zeros((batch, heads, queries, keys), dtype=wide)
+    if distances.keys is not None:
+        by_query = q.to(wide) @ distances.keys.to(wide).permute(1, 2, 0)
+        terms = terms + scale * by_query.gather(3, places.expand(terms.shape))
+    if distances.queries is not None:
+        by_key = distances.queries.to(wide).transpose(0, 1) @ k.to(wide).mT
+        terms = terms + scale * by_key.gather(2, places.expand(terms.shape))
+    if distances.bias is not None:
+        terms = terms + distances.bias[:, None].expand(-1, queries, -1).gather(2, places.expand(heads, -1, -1))
+    return terms
+
+
+def _rectangular(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, masks: Masks | None, terms: Tensor | None
+) -> Tensor:
+    if q.shape[2] and k.shape[2] > 1 and masks is None and terms is None:
         return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
     # torch's fused CPU kernel lacks dropout, empty tensors, and a gradient of exactly 0 with one key.
     wide = torch.promote_types(q.dtype, torch.float32)
     scores = (q.to(wide) * scale) @ k.to(wide).mT
+    if terms is not None:
+        scores = scores + terms
     weights = (
         scores.softmax(-1)
         if mask is None
@@ -68,7 +91,9 @@ def _rectangular(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: fl
     return weights.to(v.dtype) @ v
 
 
-def padded(heads: Heads, sequences: Sequences, scale: float, rate: float) -> Tensor:
+def padded(
+    heads: Heads, sequences: Sequences, scale: float, rate: float, distances: Distances = NO_DISTANCES
+) -> Tensor:
     """Pads for this op alone. Every size follows from shapes. Dropout comes from torch's default generator."""
     q, k, v = heads
     cu_q, cu_k = sequences.cu_seqlens_q, sequences.cu_seqlens_k
@@ -81,7 +106,11 @@ def padded(heads: Heads, sequences: Sequences, scale: float, rate: float) -> Ten
     if sequences.window is not None:
         visible = visible & _within_window(queries, keys, sequences.window, q.device)
     blind = ~visible.any(-1, keepdim=True)  # torch's kernels differ on a query without keys, so none sees one.
-    output = F.scaled_dot_product_attention(batch_q, batch_k, batch_v, visible | blind, rate, scale=scale)
+    mask, terms = visible | blind, _distance_terms(batch_q, batch_k, distances, scale)
+    if terms is not None:
+        has_choice = (key_counts > 1)[:, None, None, None]
+        mask = torch.where(has_choice, terms, 0).masked_fill(~mask, -torch.inf).to(q.dtype)
+    output = F.scaled_dot_product_attention(batch_q, batch_k, batch_v, mask, rate, scale=scale)
     output = output.masked_fill(blind, 0).transpose(1, 2).flatten(0, 1)
 
     rows = torch.arange(q.shape[0], dtype=cu_q.dtype, device=q.device)

@@ -1,10 +1,10 @@
-"""Gathering and summing rows, GELU, rotary positions and the loss's rows."""
+"""Gathering and summing rows, activations, rotary positions and the loss's rows."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlmfast.kernels.interface import Dropout, GeluGradients, Rotation
+from mlmfast.kernels.interface import ActivationGradients, Dropout, Rotation
 from mlmfast.kernels.opaque import opaque
 from mlmfast.kernels.torch_backend.dropout import drop
 from mlmfast.kernels.torch_backend.precision import wide_dtype, widened, without_autocast
@@ -22,56 +22,64 @@ def column_sum(values: Tensor) -> Tensor:
     return values.sum(0, dtype=wide_dtype(values))
 
 
-def _gelu(values: Tensor, tanh: bool) -> Tensor:
-    return F.gelu(values, approximate="tanh" if tanh else "none")
+_GELU_FORMS = {"gelu": "none", "gelu_tanh": "tanh"}
 
 
-def _gelu_backward(grad_output: Tensor, values: Tensor, tanh: bool) -> Tensor:
-    return torch.ops.aten.gelu_backward(grad_output.to(values.dtype), values, approximate="tanh" if tanh else "none")
+def _activate(values: Tensor, function: str) -> Tensor:
+    return F.silu(values) if function == "silu" else F.gelu(values, approximate=_GELU_FORMS[function])
+
+
+def _activate_backward(grad_output: Tensor, values: Tensor, function: str) -> Tensor:
+    upstream = grad_output.to(values.dtype)
+    if function == "silu":
+        return torch.ops.aten.silu_backward(upstream, values)
+    return torch.ops.aten.gelu_backward(upstream, values, approximate=_GELU_FORMS[function])
 
 
 def _with_bias(values: Tensor, bias: Tensor | None) -> Tensor:
-    """Without a bias the values need no widening, since torch's GELU works in fp32 inside."""
+    """Without a bias the values need no widening, since torch's activations work in fp32 inside."""
     return values if bias is None else values + widened(bias)
 
 
 @opaque
 @without_autocast
-def bias_gelu(values: Tensor, *, bias: Tensor | None, tanh: bool) -> Tensor:
-    return _gelu(_with_bias(values, bias), tanh).to(values.dtype)
+def bias_activation(values: Tensor, *, bias: Tensor | None, function: str) -> Tensor:
+    return _activate(_with_bias(values, bias), function).to(values.dtype)
 
 
 @opaque
 @without_autocast
-def bias_gelu_backward(grad_output: Tensor, *, values: Tensor, bias: Tensor | None, tanh: bool) -> GeluGradients:
-    gradient = _gelu_backward(grad_output, _with_bias(values, bias), tanh)
-    return GeluGradients(gradient.to(values.dtype), column_sum(gradient))
+def bias_activation_backward(
+    grad_output: Tensor, *, values: Tensor, bias: Tensor | None, function: str
+) -> ActivationGradients:
+    gradient = _activate_backward(grad_output, _with_bias(values, bias), function)
+    return ActivationGradients(gradient.to(values.dtype), column_sum(gradient))
 
 
 @opaque
 @without_autocast
-def gated_gelu(values: Tensor, *, tanh: bool, dropout: Dropout) -> Tensor:
+def gated_activation(values: Tensor, *, function: str, dropout: Dropout) -> Tensor:
     inputs, gates = widened(values).chunk(2, dim=1)
-    return drop(_gelu(inputs, tanh).mul_(gates), dropout).to(values.dtype)
+    return drop(_activate(inputs, function).mul_(gates), dropout).to(values.dtype)
 
 
 @opaque
 @without_autocast
-def gated_gelu_backward(grad_output: Tensor, *, values: Tensor, tanh: bool, dropout: Dropout) -> Tensor:
+def gated_activation_backward(grad_output: Tensor, *, values: Tensor, function: str, dropout: Dropout) -> Tensor:
     inputs, gates = widened(values).chunk(2, dim=1)
     upstream = drop(grad_output.to(inputs.dtype), dropout)
-    grad_inputs = _gelu_backward(upstream * gates, inputs, tanh)
-    grad_gates = _gelu(inputs, tanh).mul_(upstream)
+    grad_inputs = _activate_backward(upstream * gates, inputs, function)
+    grad_gates = _activate(inputs, function).mul_(upstream)
     return torch.cat([grad_inputs, grad_gates], dim=1).to(values.dtype)
 
 
 @opaque
 @without_autocast
-def rotate_(qkv: Tensor, *, rotation: Rotation, back: bool) -> None:
-    queries_and_keys = widened(qkv[:, :2])
-    first, second = queries_and_keys.chunk(2, dim=3)
-    quarter_turned = torch.cat([second, -first] if back else [-second, first], dim=3)
-    qkv[:, :2] = queries_and_keys * rotation.cos[:, None, None] + quarter_turned * rotation.sin[:, None, None]
+def rotate_(vectors: Tensor, *, rotation: Rotation, heads: int, back: bool) -> None:
+    turned = widened(vectors[:, :heads])
+    first, second = turned.chunk(2, dim=2)
+    quarter_turned = torch.cat([second, -first] if back else [-second, first], dim=2)
+    vectors[:, :heads] = turned * rotation.cos[:, None] + quarter_turned * rotation.sin[:, None]
 
 
 @without_autocast

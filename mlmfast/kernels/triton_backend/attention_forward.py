@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from mlmfast.kernels.dropout import dropout_numbers
-from mlmfast.kernels.interface import Attended, Dropout, Heads, Sequences
+from mlmfast.kernels.interface import Attended, Distances, Dropout, Heads, Sequences
 from mlmfast.kernels.opaque import opaque
 from mlmfast.kernels.triton_backend import attention_tiles as tiles
+from mlmfast.kernels.triton_backend.attention_distances import add_terms, band_start
 from mlmfast.kernels.triton_backend.dropout import KEYS, QUERIES, drop, make_key, offset_words, start_word
 from mlmfast.kernels.triton_backend.language import LOG2_E, LOWEST, Pointer, Scalar
 from mlmfast.kernels.triton_backend.launch import launch
@@ -15,11 +15,11 @@ from mlmfast.kernels.triton_backend.launch import launch
 
 @triton.jit(do_not_specialize=tiles.UNSPECIALIZED)
 def attention_forward_kernel(
+    output: Pointer,
+    log_sum_exp: Pointer,
     q: Pointer,
     k: Pointer,
     v: Pointer,
-    output: Pointer,
-    log_sum_exp: Pointer,
     q_stride: Scalar,
     k_stride: Scalar,
     v_stride: Scalar,
@@ -31,18 +31,23 @@ def attention_forward_kernel(
     sequences: Scalar,
     window: Scalar,
     scale: Scalar,
+    bias: Pointer,
+    key_table: Pointer,
+    query_table: Pointer,
+    reach: Scalar,
     seed: Pointer,
     site: Scalar,
     threshold: Scalar,
     keep_scale: Scalar,
     HEADS: tl.constexpr,
+    SHARING: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """output = dropout(softmax(scale * q k^T)) v, on [tokens, HEADS, HEAD_DIM], accumulated in fp32.
+    """output = dropout(softmax(scale q k^T + the distances' terms)) v, on [tokens, heads, HEAD_DIM], summed in fp32.
 
     One program owns BLOCK_Q queries of one head and walks over their keys with an online softmax. It also
     writes each query's log-sum-exp, in base 2; a query without keys gets +inf there, and a zero output.
@@ -53,8 +58,8 @@ def attention_forward_kernel(
     k_start, k_length = tiles.extent(cu_seqlens_k, sequence, sequences, rows_k)
     keys = tiles.key_count(seqused_k, sequence, sequences, k_length)
     q = tiles.head_start(q, q_stride, q_start, head, HEAD_DIM)
-    k = tiles.head_start(k, k_stride, k_start, head, HEAD_DIM)
-    v = tiles.head_start(v, v_stride, k_start, head, HEAD_DIM)
+    k = tiles.head_start(k, k_stride, k_start, head // SHARING, HEAD_DIM)
+    v = tiles.head_start(v, v_stride, k_start, head // SHARING, HEAD_DIM)
     q_tile = tiles.load_tile(q, q_stride, first, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
     if seed is not None:
         random_key = make_key(seed, site, sequence * HEADS + head)
@@ -69,6 +74,24 @@ def attention_forward_kernel(
     for first_key in range(begin, end, BLOCK_K):
         k_tile = tiles.load_tile(k, k_stride, first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
         scores = tl.dot(q_tile, tl.trans(k_tile), input_precision=PRECISION)
+        if reach is not None:
+            start = band_start(reach, first, first_key, BLOCK_Q)
+            scores = add_terms(
+                scores,
+                q_tile,
+                k_tile,
+                key_table,
+                query_table,
+                bias,
+                reach,
+                start,
+                head,
+                scale,
+                1,
+                HEADS,
+                HEAD_DIM,
+                PRECISION,
+            )
         scores = tiles.hide_keys(scores, first, first_key, keys, window)
         # The scale is positive, so it can follow the maximum and share one instruction with the subtraction.
         new_maximum = tl.maximum(maximum, tl.max(scores, 1) * scale_log2)
@@ -90,39 +113,11 @@ def attention_forward_kernel(
 
 
 @opaque
-def attention(heads: Heads, *, sequences: Sequences, scale: float, dropout: Dropout) -> Attended:
-    """The maximum lengths only choose tile sizes."""
-    q, k, v = map(tiles.with_dense_rows, heads)
-    rows_q, head_count, _ = q.shape
-    sequence_count = sequences.cu_seqlens_q.shape[0] - 1
-    output = q.new_empty(q.shape)
-    log_sum_exp = q.new_empty((head_count, rows_q), dtype=torch.float32)
-    longest = max(sequences.max_seqlen_q, sequences.max_seqlen_k)
-    constants = tiles.constants("attention_forward", q, longest, dropout.seed is not None)
-    threshold, keep_scale = dropout_numbers(dropout.rate)
-    launch(
-        attention_forward_kernel,
-        tiles.tile_count(rows_q, sequence_count, constants["BLOCK_Q"]) * head_count,
-        q,
-        k,
-        v,
-        output,
-        log_sum_exp,
-        q.stride(0),
-        k.stride(0),
-        v.stride(0),
-        sequences.cu_seqlens_q,
-        sequences.cu_seqlens_k,
-        sequences.seqused_k,
-        rows_q,
-        k.shape[0],
-        sequence_count,
-        sequences.window,
-        scale,
-        dropout.seed,
-        dropout.site,
-        threshold,
-        keep_scale,
-        **constants,
-    )
+def attention(heads: Heads, *, sequences: Sequences, scale: float, distances: Distances, dropout: Dropout) -> Attended:
+    problem = tiles.problem_of(heads, sequences, scale, distances, dropout)
+    output = heads.q.new_empty(heads.q.shape)
+    log_sum_exp = heads.q.new_empty((heads.q.shape[1], problem.rows_q), dtype=torch.float32)
+    constants = tiles.constants("attention_forward", problem, sequences)
+    programs = tiles.tile_count(problem.rows_q, problem.sequences, constants["BLOCK_Q"]) * constants["HEADS"]
+    launch(attention_forward_kernel, programs, output, log_sum_exp, *problem, **constants)
     return Attended(output, log_sum_exp)

@@ -5,18 +5,20 @@ wastes at most one, so the grid follows from shapes alone and one long sequence 
 The rows after the last boundary count as one more sequence, without keys, and so receive zeros.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from mlmfast.kernels.dropout import dropout_numbers
+from mlmfast.kernels.interface import Distances, Dropout, Heads, Sequences
 from mlmfast.kernels.triton_backend.language import Block, Pointer, Scalar
-from mlmfast.kernels.triton_backend.launch import power_of_two, settings
+from mlmfast.kernels.triton_backend.launch import contiguous, power_of_two, settings
 
 # Sizes that change from batch to batch must not cause a compilation each.
-UNSPECIALIZED = ("rows_q", "rows_k", "sequences", "window", "site", "threshold")
+UNSPECIALIZED = ("rows_q", "rows_k", "sequences", "window", "reach", "groups", "site", "threshold")
 LENGTH_CLASSES = (32, 128, 1024)
 
 
@@ -24,24 +26,85 @@ def tile_count(rows: int, sequences: int, block: int) -> int:
     return rows // block + sequences + 1
 
 
-def table_entry(kernel: str, dtype: torch.dtype, head_dim: int, longest: int, dropout: bool) -> str:
-    if dtype == torch.float32:
-        return f"{kernel}/fp32"
-    if head_dim > 64:
-        return f"{kernel}/wide"
+def table_entry(kernel: str, dtype: torch.dtype, head_dim: int, longest: int, dropout: bool, distances: bool) -> str:
+    case = "fp32" if dtype == torch.float32 else "wide" if head_dim > 64 else None
+    if distances:
+        return f"{kernel}/{case or 'narrow'}/distances"
+    if case is not None:
+        return f"{kernel}/{case}"
     length = next((f"to_{limit}" for limit in LENGTH_CLASSES if longest <= limit), "long")
     return f"{kernel}/{length}/{'dropout' if dropout else 'plain'}"
 
 
-def constants(kernel: str, q: Tensor, longest: int, dropout: bool) -> dict[str, Any]:
+class Problem(NamedTuple):
+    """The arguments with which every attention kernel ends, in their order there."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q_stride: int
+    k_stride: int
+    v_stride: int
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    seqused_k: Tensor | None
+    rows_q: int
+    rows_k: int
+    sequences: int
+    window: int | None
+    scale: float
+    bias: Tensor | None
+    key_table: Tensor | None
+    query_table: Tensor | None
+    reach: int | None
+    seed: Tensor | None
+    site: int
+    threshold: int
+    keep_scale: float
+
+
+def problem_of(heads: Heads, sequences: Sequences, scale: float, distances: Distances, dropout: Dropout) -> Problem:
+    q, k, v = map(with_dense_rows, heads)
+    threshold, keep_scale = dropout_numbers(dropout.rate)
+    return Problem(
+        q=q,
+        k=k,
+        v=v,
+        q_stride=q.stride(0),
+        k_stride=k.stride(0),
+        v_stride=v.stride(0),
+        cu_seqlens_q=sequences.cu_seqlens_q,
+        cu_seqlens_k=sequences.cu_seqlens_k,
+        seqused_k=sequences.seqused_k,
+        rows_q=q.shape[0],
+        rows_k=k.shape[0],
+        sequences=sequences.cu_seqlens_q.shape[0] - 1,
+        window=sequences.window,
+        scale=scale,
+        bias=contiguous(distances.bias),
+        key_table=contiguous(distances.keys),
+        query_table=contiguous(distances.queries),
+        reach=distances.reach or None,
+        seed=dropout.seed,
+        site=dropout.site,
+        threshold=threshold,
+        keep_scale=keep_scale,
+    )
+
+
+def constants(kernel: str, problem: Problem, sequences: Sequences) -> dict[str, Any]:
+    """The maximum lengths only choose tile sizes."""
+    q, longest = problem.q, max(sequences.max_seqlen_q, sequences.max_seqlen_k)
     _, heads, head_dim = q.shape
     tf32 = q.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    entry = table_entry(kernel, q.dtype, head_dim, longest, problem.seed is not None, problem.reach is not None)
     return {
         "HEADS": int(heads),
+        "SHARING": int(heads // problem.k.shape[1]),  # query heads for each key head
         "HEAD_DIM": int(head_dim),
         "BLOCK_D": max(16, power_of_two(head_dim)),
         "PRECISION": "tf32" if tf32 else "ieee",
-        **settings(table_entry(kernel, q.dtype, head_dim, longest, dropout), q.device),
+        **settings(entry, q.device),
     }
 
 
@@ -146,6 +209,22 @@ def store_tile(
 @triton.jit
 def head_start(tensor: Pointer, stride: Scalar, start: Scalar, head: Scalar, HEAD_DIM: tl.constexpr) -> Pointer:
     return tensor + start.to(tl.int64) * stride + head * HEAD_DIM
+
+
+@triton.jit
+def score_gradient_factor(scale: Scalar, keep_scale: Scalar, keys: Scalar, window: Scalar) -> Scalar:
+    """A softmax over one key is constant. D comes from a rounded O, and would leave noise in place of that 0."""
+    constant = keys == 1
+    if window is not None:
+        constant |= window == 0
+    return tl.where(constant, 0.0, tl.cast(scale, tl.float32) * tl.cast(keep_scale, tl.float32))
+
+
+@triton.jit
+def load_statistics(statistics: Pointer, positions: Block, queries: Scalar) -> tuple[Block, Block]:
+    """Each query's log-sum-exp and D, in one load, with zeros past the last."""
+    pairs = statistics + 2 * positions[:, None] + tl.arange(0, 2)[None, :]
+    return tl.split(tl.load(pairs, mask=(positions < queries)[:, None], other=0.0))
 
 
 @triton.jit

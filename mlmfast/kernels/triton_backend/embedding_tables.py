@@ -45,11 +45,12 @@ def embeddings_kernel(
     site: Scalar,
     threshold: Scalar,
     keep_scale: Scalar,
+    CENTERED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """output = dropout(LayerNorm(word + type + position)) on [rows, WIDTH]. A program holds ROWS rows in fp32.
+    """output = dropout(norm(word + type + position)) on [rows, WIDTH]. A program holds ROWS rows in fp32.
 
     The ids come from packing, which has checked them.
     """
@@ -60,7 +61,9 @@ def embeddings_kernel(
         total += _look_up(types, type_ids, row, rows, mask, WIDTH)
     if positions is not None:
         total += _look_up(positions, position_ids, row, rows, mask, WIDTH)
-    result = normalize(total, gain, shift, eps, normalized, inverse_deviation, row, rows, offsets, mask, WIDTH)
+    result = normalize(
+        total, gain, shift, eps, normalized, inverse_deviation, row, rows, offsets, mask, CENTERED, WIDTH
+    )
     if seed is not None:
         result *= tl.where(hidden_keep(seed, site, threshold, row, columns), tl.cast(keep_scale, tl.float32), 0.0)
     tl.store(output + offsets, result, mask=mask)
@@ -162,6 +165,7 @@ def embeddings(
         dropout.site,
         threshold,
         keep_scale,
+        CENTERED=norm.centered,
         **constants,
     )
     return Normed(output, state, None)

@@ -1,4 +1,4 @@
-"""Bias, dropout, residual and LayerNorm in one pass over memory, and the same backwards."""
+"""Bias, dropout, residual and LayerNorm or RMSNorm in one pass over memory, and the same backwards."""
 
 from typing import Any
 
@@ -44,11 +44,14 @@ def normalize(
     rows: Scalar,
     offsets: Block,
     mask: Block,
+    CENTERED: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> Block:
-    """LayerNorm of fp32 rows that hold zeros outside the mask. Saves what the backward kernel needs."""
+    """The norm of fp32 rows that hold zeros outside the mask. Saves what the backward kernel needs."""
     columns = tl.arange(0, total.shape[1])
-    centered = tl.where(mask, total - tl.sum(total, 1)[:, None] * (1 / WIDTH), 0.0)
+    if CENTERED:
+        total -= tl.sum(total, 1)[:, None] * (1 / WIDTH)
+    centered = tl.where(mask, total, 0.0)
     inverse_deviation = tl.rsqrt(tl.sum(centered * centered, 1) * (1 / WIDTH) + tl.cast(eps, tl.float32))
     normalized = centered * inverse_deviation[:, None]
     if saved_normalized is not None:
@@ -78,11 +81,12 @@ def residual_norm_kernel(
     site: Scalar,
     threshold: Scalar,
     keep_scale: Scalar,
+    CENTERED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """output = LayerNorm(dropout(values + bias) + residual) on [rows, WIDTH]. A program holds ROWS rows in fp32.
+    """output = norm(dropout(values + bias) + residual) on [rows, WIDTH]. A program holds ROWS rows in fp32.
 
     A pre-norm model carries the sum on, and gets it in `stream`.
     """
@@ -97,7 +101,9 @@ def residual_norm_kernel(
         total += load_float(residual + offsets, mask)
     if stream is not None:
         tl.store(stream + offsets, total, mask=mask)
-    result = normalize(total, gain, shift, eps, normalized, inverse_deviation, row, rows, offsets, mask, WIDTH)
+    result = normalize(
+        total, gain, shift, eps, normalized, inverse_deviation, row, rows, offsets, mask, CENTERED, WIDTH
+    )
     tl.store(output + offsets, result, mask=mask)
 
 
@@ -116,6 +122,7 @@ def norm_backward_kernel(
     site: Scalar,
     threshold: Scalar,
     keep_scale: Scalar,
+    CENTERED: tl.constexpr,
     DROPOUT_AFTER: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -124,8 +131,9 @@ def norm_backward_kernel(
 ) -> None:
     """With x the normalized row and g = grad_output * gain: grad_total = (g - mean(g) - x mean(g x)) / deviation.
 
-    Any `grad_stream` is added to that. A program strides over tiles of ROWS rows. It keeps its own fp32 sums for the
-    gradients of the gain, the shift and the bias, and writes them to its row of the [programs, 3, WIDTH] partial sums.
+    RMSNorm has no mean(g). Any `grad_stream` is added to that. A program strides over tiles of ROWS rows. It keeps its
+    own fp32 sums for the gradients of the gain, the shift and the bias, and writes them to its row of the
+    [programs, 3, WIDTH] partial sums.
     """
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -145,8 +153,10 @@ def norm_backward_kernel(
         grad_gain += tl.sum(upstream * x, 0)
         grad_shift += tl.sum(upstream, 0)
         scaled = upstream * gains
-        correction = (tl.sum(scaled, 1)[:, None] + x * tl.sum(scaled * x, 1)[:, None]) * (1 / WIDTH)
-        gradient = (scaled - correction) * inverse[:, None]
+        correction = x * tl.sum(scaled * x, 1)[:, None]
+        if CENTERED:
+            correction += tl.sum(scaled, 1)[:, None]
+        gradient = (scaled - correction * (1 / WIDTH)) * inverse[:, None]
         if grad_stream is not None:
             gradient += load_float(grad_stream + offsets, mask)
         tl.store(grad_total + offsets, gradient, mask=mask)
@@ -197,6 +207,7 @@ def residual_norm(
         dropout.site,
         threshold,
         keep_scale,
+        CENTERED=norm.centered,
         **constants,
     )
     return Normed(output, state, total)
@@ -208,6 +219,7 @@ def norm_backward(
     *,
     state: NormState,
     gain: Tensor,
+    centered: bool,
     dropout: Dropout,
     dropout_after: bool,
     grad_kept_total: Tensor | None,
@@ -240,6 +252,7 @@ def norm_backward(
         dropout.site,
         threshold,
         keep_scale,
+        CENTERED=centered,
         DROPOUT_AFTER=dropout_after,
         **constants,
     )

@@ -12,50 +12,52 @@ from mlmfast.kernels.triton_backend.launch import ceil_div, launch, power_of_two
 
 @triton.jit(do_not_specialize=["rows"])
 def rotary_kernel(
-    qkv: Pointer,
+    vectors: Pointer,
     cos: Pointer,
     sin: Pointer,
     rows: Scalar,
     BACK: tl.constexpr,
     HEADS: tl.constexpr,
+    ALL_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     VECTORS: tl.constexpr,
 ) -> None:
-    """Each query and key of [rows, 3, HEADS, 2 HALF], with halves (x, y), becomes (x cos - y sin, y cos + x sin).
+    """The first HEADS of [rows, ALL_HEADS, 2 HALF], with halves (x, y), become (x cos - y sin, y cos + x sin).
 
     The tables are [rows, 2 HALF] with equal halves, of which the first is read. A program owns VECTORS queries or
     keys, counted across rows so that no number of heads wastes threads, and works in fp32.
     """
     vector = tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)
-    row, dims = vector // (2 * HEADS), tl.arange(0, BLOCK_HALF)[None, :]
+    row, dims = vector // HEADS, tl.arange(0, BLOCK_HALF)[None, :]
     mask = (row < rows)[:, None] & (dims < HALF)
     angles = row.to(tl.int64)[:, None] * (2 * HALF) + dims
-    qkv += (vector + row.to(tl.int64) * HEADS)[:, None] * (2 * HALF) + dims  # Each earlier row has its values too.
-    x, y = load_float(qkv, mask), load_float(qkv + HALF, mask)
+    vectors += (row.to(tl.int64) * ALL_HEADS + vector % HEADS)[:, None] * (2 * HALF) + dims
+    x, y = load_float(vectors, mask), load_float(vectors + HALF, mask)
     cosine, sine = load_float(cos + angles, mask), load_float(sin + angles, mask)
     if BACK:
         sine = -sine
     tl.debug_barrier()  # Where a layout gives an element to several threads, all have read it before one writes it.
-    tl.store(qkv, x * cosine - y * sine, mask=mask)
-    tl.store(qkv + HALF, y * cosine + x * sine, mask=mask)
+    tl.store(vectors, x * cosine - y * sine, mask=mask)
+    tl.store(vectors + HALF, y * cosine + x * sine, mask=mask)
 
 
 @opaque
-def rotate_(qkv: Tensor, *, rotation: Rotation, back: bool) -> None:
-    rows, _, heads, head_dim = qkv.shape
-    constants = dict(settings("rotary", qkv.device), BLOCK_HALF=power_of_two(head_dim // 2))
-    vectors = constants.pop("elements") // constants["BLOCK_HALF"]
+def rotate_(vectors: Tensor, *, rotation: Rotation, heads: int, back: bool) -> None:
+    rows, all_heads, head_dim = vectors.shape
+    constants = dict(settings("rotary", vectors.device), BLOCK_HALF=power_of_two(head_dim // 2))
+    in_program = constants.pop("elements") // constants["BLOCK_HALF"]
     launch(
         rotary_kernel,
-        ceil_div(2 * rows * heads, vectors),
-        qkv,
+        ceil_div(rows * heads, in_program),
+        vectors,
         rotation.cos.contiguous(),
         rotation.sin.contiguous(),
         rows,
         BACK=back,
         HEADS=int(heads),
+        ALL_HEADS=int(all_heads),
         HALF=int(head_dim) // 2,
-        VECTORS=vectors,
+        VECTORS=in_program,
         **constants,
     )

@@ -1,4 +1,4 @@
-"""Gathering rows and summing them, on a grid of column strips that the GELU kernels share."""
+"""Gathering rows and summing them, on a grid of column strips that the activations share."""
 
 from typing import Any
 

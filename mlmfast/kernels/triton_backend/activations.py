@@ -1,0 +1,132 @@
+"""A bias and an activation in one pass over memory, and the same backwards with the bias gradient."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mlmfast.kernels.interface import ActivationGradients
+from mlmfast.kernels.opaque import opaque
+from mlmfast.kernels.triton_backend.language import LOG2_E, Block, Pointer, Scalar, load_float, row_tile
+from mlmfast.kernels.triton_backend.launch import contiguous, launch
+from mlmfast.kernels.triton_backend.rows import column_strips, own_strip, store_partial_sum, strip_constants
+
+
+@triton.jit
+def gate_of(x: Block, FUNCTION: tl.constexpr, SINGLE: tl.constexpr) -> tuple[Block, Block]:
+    """function(x) / x and its derivative. For GELU they are the normal distribution and its density."""
+    if FUNCTION == "silu":
+        gate = 1 / (1 + tl.exp2(x * -LOG2_E))
+        slope = gate * (1 - gate)
+    elif FUNCTION == "gelu_tanh":  # (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x^3)
+        gate = 1 / (1 + tl.exp2(x * (1 + 0.044715 * x * x) * (-1.5957691216057308 * LOG2_E)))
+        slope = gate * (1 - gate) * 1.5957691216057308 * (1 + 0.134145 * x * x)
+    else:
+        bell = tl.exp2(x * x * (-0.5 * LOG2_E))
+        slope = bell * 0.3989422804014327
+        if SINGLE:
+            gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        else:
+            # At two bytes an element, `erf` takes longer than the memory does. Abramowitz and Stegun's 26.2.17
+            # takes half the instructions and is within 7.5e-8, about one fp32 rounding of the gate.
+            root = tl.rsqrt(1 + 0.2316419 * tl.abs(x))
+            t = root * root
+            tail = (
+                bell * t * (0.127414796 + t * (-0.142248368 + t * (0.710706871 + t * (t * 0.530702714 - 0.726576013))))
+            )
+            gate = tl.where(x > 0, 1 - tail, tail)
+    return gate, slope
+
+
+@triton.jit(do_not_specialize=["rows"])
+def bias_activation_kernel(
+    values: Pointer,
+    bias: Pointer,
+    output: Pointer,
+    rows: Scalar,
+    FUNCTION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """output = function(values + bias) on [rows, WIDTH], computed in fp32. A program owns one tile."""
+    group, _, columns = own_strip(WIDTH, COLUMNS)
+    _, offsets, mask = row_tile(group * ROWS, rows, columns, WIDTH, ROWS)
+    x = load_float(values + offsets, mask)
+    if bias is not None:
+        x += load_float(bias + columns, columns < WIDTH)[None, :]
+    gate, _ = gate_of(x, FUNCTION, output.dtype.element_ty == tl.float32)
+    tl.store(output + offsets, x * gate, mask=mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def bias_activation_backward_kernel(
+    grad_output: Pointer,
+    values: Pointer,
+    bias: Pointer,
+    grad_values: Pointer,
+    partial_sums: Pointer,
+    rows: Scalar,
+    FUNCTION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """grad_values = grad_output * function'(values + bias). A program strides down a strip, and sums it in fp32."""
+    group, groups, columns = own_strip(WIDTH, COLUMNS)
+    if bias is not None:
+        biases = load_float(bias + columns, columns < WIDTH)[None, :]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first_row in tl.range(group * ROWS, rows, groups * ROWS, num_stages=STAGES):
+        _, offsets, mask = row_tile(first_row, rows, columns, WIDTH, ROWS)
+        x = load_float(values + offsets, mask)
+        if bias is not None:
+            x += biases
+        gate, slope = gate_of(x, FUNCTION, grad_values.dtype.element_ty == tl.float32)
+        gradient = load_float(grad_output + offsets, mask) * (gate + x * slope)
+        tl.store(grad_values + offsets, gradient, mask=mask)
+        total += gradient
+    store_partial_sum(partial_sums, group, columns, total, WIDTH)
+
+
+@opaque
+def bias_activation(values: Tensor, *, bias: Tensor | None, function: str) -> Tensor:
+    values = values.contiguous()
+    output = torch.empty_like(values)
+    programs, constants = strip_constants("bias_activation", values)
+    launch(
+        bias_activation_kernel,
+        programs,
+        values,
+        contiguous(bias),
+        output,
+        values.shape[0],
+        FUNCTION=function,
+        **constants,
+    )
+    return output
+
+
+@opaque
+def bias_activation_backward(
+    grad_output: Tensor, *, values: Tensor, bias: Tensor | None, function: str
+) -> ActivationGradients:
+    values = values.contiguous()
+    grad_values = torch.empty_like(values)
+    programs, constants = strip_constants("bias_activation_backward", values)
+    groups = programs // column_strips(constants)
+    partial_sums = values.new_empty((groups, values.shape[1]), dtype=torch.float32)
+    launch(
+        bias_activation_backward_kernel,
+        programs,
+        grad_output.contiguous(),
+        values,
+        contiguous(bias),
+        grad_values,
+        partial_sums,
+        values.shape[0],
+        FUNCTION=function,
+        **constants,
+    )
+    return ActivationGradients(grad_values, partial_sums.sum(0))

@@ -1,0 +1,1 @@
+"""What plans and runs a call, for any family."""

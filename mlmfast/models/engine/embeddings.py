@@ -1,0 +1,67 @@
+"""From a packed batch to the rows that the layers start with."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlmfast.models.engine.batch import Batch, SharedTable
+from mlmfast.models.engine.family import EmbeddingParts, Stock, family_of
+from mlmfast.models.engine.submodules import lookup_of, norm_of, project
+from mlmfast.ops.backend import autocast_dtype, compute_dtype
+from mlmfast.ops.embeddings import Embedded, Lookup, embeddings, look_up
+
+
+def embed(base: Stock, batch: Batch) -> Tensor:
+    """Through the embeddings module's own call where there is one, since FSDP and checkpointing wait for it there."""
+    family = family_of(base)
+    if family.embeddings_class is None:
+        return _embedded(family.embedding_parts(base), batch)
+    return base.embeddings(packed_batch=batch)
+
+
+def forward(self: Stock, *args: Any, packed_batch: Batch | None = None, **kwargs: Any) -> Tensor:
+    if packed_batch is None:
+        return self._stock_class.forward(self, *args, **kwargs)
+    return _embedded(family_of(self).embedding_parts(self), packed_batch)
+
+
+def _embedded(parts: EmbeddingParts, batch: Batch) -> Tensor:
+    given, packed, kernels = batch.inputs_embeds, batch.packed, batch.backend
+    if given is None:
+        words = lookup_of(parts.words, packed.packed_ids)
+    else:  # The model's kernels may not take float64.
+        words = Lookup(batch.pack(given.to(batch.parameter_dtype) if given.dtype == torch.float64 else given))
+    norm = None if parts.norm is None else norm_of(parts.norm)
+    dtype = _stream_dtype(batch, words.table if norm is None else norm.gain)
+    if given is not None and parts.only_for_ids:
+        return words.table.to(dtype)
+
+    def rows_of(embedded: Embedded) -> Tensor:
+        if embedded.shared_table is not None and batch.word_table is None:  # The words come first.
+            batch.word_table = SharedTable(words.table, embedded.shared_table)
+        return embedded.rows
+
+    others = (parts.types, packed.packed_types), (parts.positions, packed.packed_positions)
+    lookups = [words, *(lookup_of(module, ids) for module, ids in others if module is not None)]
+    if parts.reweigh is not None:
+        lookups[0] = Lookup(parts.reweigh(batch, rows_of(look_up(kernels, words, dtype))))
+    if norm is None or parts.before_norm is not None:
+        total = rows_of(look_up(kernels, lookups[0], dtype))
+        for lookup in lookups[1:]:
+            total = total + look_up(kernels, lookup, dtype).rows
+        if norm is None:
+            return total
+        total = project(kernels, parts.before_norm, total)
+        lookups, dtype = [Lookup(total)], total.dtype
+    for table, _, _ in lookups:
+        if table.shape[1:] != norm.gain.shape:
+            raise ValueError(f"an embedding table has shape {list(table.shape)}, but the width is {len(norm.gain)}")
+    return rows_of(embeddings(kernels, lookups, norm, batch.dropout(0, parts.dropout_rate), dtype))
+
+
+def _stream_dtype(batch: Batch, parameter: Tensor) -> torch.dtype:
+    """A stream that no norm ever resets adds up its roundings, so under autocast it starts in fp32."""
+    if batch.norm_first and autocast_dtype(parameter.device) is not None:
+        return torch.promote_types(parameter.dtype, torch.float32)
+    return parameter.dtype if batch.backend.WIDE_STREAM else compute_dtype(parameter.device, parameter.dtype)

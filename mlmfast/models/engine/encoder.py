@@ -1,0 +1,165 @@
+"""The forward pass of the bare encoder: pack once, run the layers, unpack."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
+from transformers.utils.output_capturing import capture_outputs
+
+from mlmfast.models.engine.batch import Batch, Pooling
+from mlmfast.models.engine.embeddings import embed
+from mlmfast.models.engine.family import Stock, family_of
+from mlmfast.models.engine.handover import take_handover
+from mlmfast.models.engine.planning import PADDING_IS_POOLED, plan_encoder
+from mlmfast.models.engine.request import Arguments, option, request_of
+from mlmfast.models.engine.stock_path import is_plain, warn_of_stock_path
+from mlmfast.models.engine.submodules import norm_of, project
+from mlmfast.ops import differentiable
+from mlmfast.ops.backend import autocast_dtype
+
+
+class Encoded(NamedTuple):
+    rows: Tensor
+    selected_only: bool
+    dtype: torch.dtype  # of stock's hidden states
+    unpacked: Tensor | None  # the rows in stock's shape, if hidden states were asked for
+    hidden_states: tuple[Tensor | None, ...] | None
+
+    def first_rows(self, batch: Batch) -> Tensor:
+        return batch.rows_at(self.rows, batch.first_entries(), self.selected_only)
+
+    def first_states(self, batch: Batch) -> Tensor:
+        """[sequences, 1, width], which is all that a pooler reads."""
+        return self.first_rows(batch).to(self.dtype)[:, None]
+
+
+def forward(self: Stock, arguments: Arguments) -> Any:
+    """Takes and returns what transformers' forward does. Hidden states at padding are zeros."""
+    handover, has_pooler = take_handover(arguments), self._modules.get("pooler") is not None
+    batch = plan_encoder(self, request_of(self, arguments)) if handover is None else handover.plan
+    if isinstance(batch, Batch) and handover is not None and handover.selected_only is not None:
+        return _encode(self, batch, arguments, handover.selected_only)
+    if isinstance(batch, Batch) and has_pooler and batch.summary is not None and batch.summary.padded_starts:
+        batch = PADDING_IS_POOLED
+    if isinstance(batch, str):
+        warn_of_stock_path(self, batch, "cu_seq_lens_q" in arguments)
+        return self._stock_class.forward(self, **arguments)
+
+    pooling = None if handover is None else handover.pooling
+    encoded = _encode(self, batch, arguments, pooling in (Pooling.FIRST, Pooling.FIRST_UNMASKED))
+    last, pooled = _last_state(encoded, batch, pooling), None
+    if has_pooler:
+        is_by_sequence = pooling is not None or batch.given_boundaries is None
+        pooled = family_of(self).pool(self, last if is_by_sequence else encoded.first_states(batch))
+    return _output(self, arguments, last, pooled, encoded.hidden_states)
+
+
+def _last_state(encoded: Encoded, batch: Batch, pooling: Pooling | None) -> Tensor:
+    if pooling is None:
+        return batch.unpack(encoded.rows, encoded.dtype) if encoded.unpacked is None else encoded.unpacked
+    if pooling is Pooling.MEAN:
+        return batch.mean_rows(encoded.rows).to(encoded.dtype)[:, None]
+    if pooling is Pooling.EVERY_TOKEN:
+        return batch.by_sequence(encoded.rows, encoded.dtype)
+    return encoded.first_states(batch)
+
+
+def _output(
+    base: Stock, arguments: Arguments, last: Tensor, pooled: Tensor | None, states: tuple[Tensor | None, ...] | None
+) -> Any:
+    family = family_of(base)
+    fields = {"last_hidden_state": last, "hidden_states": states} | (
+        {} if pooled is None else {"pooler_output": pooled}
+    )
+    output = family.output_class(**fields)
+    if option(base, arguments, "return_dict") is not False:
+        return output
+    if (
+        family.names_its_options and pooled is None and hasattr(output, "pooler_output")
+    ):  # Its heads count on the place.
+        return last, None, *output.to_tuple()[1:]
+    return output.to_tuple()
+
+
+def _encode(base: Stock, batch: Batch, arguments: Arguments, selected_only: bool) -> Encoded:
+    family, wanted = family_of(base), option(base, arguments, "output_hidden_states")
+    if wanted is None or family.names_its_options:
+        wanted = bool(wanted)  # Elsewhere anything but False selects some states, as transformers sees fit.
+    selected_only = selected_only and wanted is False and len(family.layers(base)) > 0
+    embedded, widening = embed(base, batch), family.widening(base)
+    if widening is not None:
+        embedded = project(batch.backend, widening, embedded)
+    dtype = _stock_dtype(base, batch, embedded)
+    states: list[Tensor] = []
+    unpacked: list[tuple[Tensor, Tensor]] = []
+
+    def after_each(rows: Tensor) -> Tensor:
+        if wanted is False:
+            return rows
+        state = batch.unpack(rows, rows.dtype if widening is not None and not states else dtype)
+        # As in stock, the loss must depend on the returned state: attribution methods read its gradient.
+        onward = batch.pack(state).to(rows.dtype) if rows.requires_grad else rows
+        states.append(state)
+        unpacked.extend([(rows, state), (onward, state)])
+        return onward
+
+    def unpacked_form(rows: Tensor | None) -> Tensor | None:
+        return next((state for packed, state in unpacked if packed is rows), None)
+
+    hidden_states: tuple[Tensor | None, ...] | None
+    if family.names_its_options:
+        last = _run_layers(base, embedded, batch, selected_only, dtype, after_each).last_hidden_state
+        hidden_states = tuple(states) if wanted else None
+    else:
+        capture = {"output_hidden_states": wanted, "return_dict": True}
+        if "tie_last_hidden_states" in arguments:
+            capture["tie_last_hidden_states"] = arguments["tie_last_hidden_states"]
+        output = _run_layers_and_capture(base, embedded, batch, selected_only, dtype, after_each, **capture)
+        last = output.last_hidden_state
+        hidden_states = None if output.hidden_states is None else tuple(map(unpacked_form, output.hidden_states))
+    assert last is not None
+    return Encoded(last, selected_only, dtype, unpacked_form(last), hidden_states)
+
+
+def _stock_dtype(base: Stock, batch: Batch, embedded: Tensor) -> torch.dtype:
+    """Read from a result where it can be: outside its module's call, a parameter under FSDP shows another dtype."""
+    if autocast_dtype(embedded.device) is None or embedded.dtype == torch.float64:
+        return embedded.dtype
+    # CUDA's autocast runs LayerNorm in fp32 whatever its parameters are. The CPU's keeps the dtype of its input.
+    if (embedded.is_cuda or embedded.is_meta) and family_of(base).norm_class is nn.LayerNorm:
+        return torch.float32
+    family = family_of(base)
+    comes_from_product = family.widening(base) is not None or family.embeddings_of(base).before_norm is not None
+    return embedded.dtype if comes_from_product else batch.parameter_dtype
+
+
+def _run_layers(
+    self: Stock,
+    embedded: Tensor,
+    batch: Batch,
+    selected_only: bool,
+    dtype: torch.dtype,
+    after_each: Callable[[Tensor], Tensor],
+    **capture_options: Any,
+) -> BaseModelOutput:
+    """Enters each layer through its own call, where FSDP, checkpointing and output capture wait for it."""
+    family = family_of(self)
+    positions, layers = family.positions(self, batch, embedded), family.layers(self)
+    table = () if positions.table is None else (positions.table,)
+    shared = {"packed_batch": batch, "positions": positions._replace(table=None)}
+    hidden, last = after_each(embedded), len(layers) - 1 if selected_only else -1
+    for depth, layer in enumerate(layers):
+        hidden = after_each(layer(hidden, *table, depth=depth, selected_only=depth == last, **shared))
+    norm: Stock = family.final_norm(self)
+    if norm is not None:
+        if is_plain(norm, family.norm_class) and norm.weight is not None:
+            hidden = differentiable.residual_norm(batch.backend, hidden, norm_of(norm))
+        else:  # accelerate makes it an FSDP unit of its own.
+            hidden = norm(hidden.to(dtype))
+        hidden = after_each(hidden.to(dtype))
+    return BaseModelOutput(last_hidden_state=hidden)
+
+
+_run_layers_and_capture = capture_outputs(_run_layers)

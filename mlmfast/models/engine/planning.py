@@ -1,0 +1,182 @@
+"""Deciding how a call is served: as a checked, packed batch, or by stock's code. This is its only host read."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mlmfast.checks import INT32_MAX, check_integer
+from mlmfast.kernels.cpu_products import usual_row_count
+from mlmfast.kernels.interface import Sequences
+from mlmfast.kernels.packing import Limits, Packed, Summary, pack
+from mlmfast.models.engine.batch import Batch, Pooling, first_entries_of
+from mlmfast.models.engine.blocks import Layer
+from mlmfast.models.engine.family import EmbeddingParts, Stock, family_of
+from mlmfast.models.engine.request import Request
+from mlmfast.models.engine.request_checks import (
+    boundaries_of,
+    broadcast_ids,
+    checked_labels,
+    checked_mask,
+    checked_shape,
+)
+from mlmfast.models.engine.stock_path import encoder_obstacle, head_obstacle, log_path, unwrapped, warn_once
+from mlmfast.ops.backend import compute_dtype, select_backend
+
+PADDING_IS_POOLED = "it pools the first position, which is padding here"
+
+
+class Reads(NamedTuple):
+    """Which rows a head reads. They are the selected rows, which are all that the last layer needs to compute."""
+
+    labels: Tensor | None = None
+    class_count: int = 0
+    max_labels: int | None = None
+    pooling: Pooling | None = None
+    marks: Tensor | None = None  # more entries, beside labels and without pooling; `max_labels` counts them too
+
+
+_EVERY_ROW = Reads()
+
+
+def plan_encoder(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch | str:
+    """The packed call, or the reason why stock's code must run."""
+    return encoder_obstacle(base, request) or prepare(base, request, reads)
+
+
+def plan_head(model: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch | str:
+    """The same, for a model with a head."""
+    batch = head_obstacle(model, request) or plan_encoder(model.base_model, request, reads)
+    if isinstance(batch, Batch) and batch.summary is not None and batch.summary.labels_on_padding:
+        warn_once(model, "labels at padding are ignored; transformers would count them. Set them to -100.")
+    return batch
+
+
+def row_count(module: Stock, otherwise: int) -> int:
+    """The rows of an Embedding's or a Linear's weight. An adapter or a shard may not show them."""
+    if type(module) in (nn.Embedding, nn.Linear) and module.weight.ndim == 2:
+        return module.weight.shape[0]
+    return getattr(module, "num_embeddings", otherwise)
+
+
+def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch | str:
+    """The batch, or the reason why its values send it to stock's code. The model itself is taken to be fit."""
+    config, family = base.config, family_of(base)
+    parts, gain = family.embeddings_of(base), family.some_gain(base)
+    device, limits = gain.device, _limits(config, parts, reads)
+    shape = checked_shape(request.input_ids, request.inputs_embeds, parts.width or config.hidden_size, device)
+    mask = checked_mask(request.attention_mask, shape, device)
+    labels = checked_labels(reads.labels, shape, device)
+    type_ids = None if parts.types is None else broadcast_ids("token_type_ids", request.token_type_ids, shape, device)
+    position_ids = broadcast_ids("position_ids", request.position_ids, shape, device)
+    if reads.max_labels is not None:
+        check_integer("max_labels", reads.max_labels)
+
+    boundaries = boundaries_of(request, position_ids, shape, parts.first_position, device)
+    if boundaries is None:
+        return "position_ids jump and there is no attention_mask, which versions of transformers read differently"
+    cu_seqlens, max_length = boundaries
+    most_tokens = limits.position_count - parts.first_position
+    if position_ids is None and cu_seqlens is not None:
+        max_length = min(max_length, most_tokens)
+    elif position_ids is None and max_length > most_tokens and (request.input_ids is None or not parts.first_position):
+        raise ValueError(f"the input has {max_length} tokens, but the model's limit is {most_tokens}")
+
+    capacity, most_selected = (0, 1) if labels is None else (reads.max_labels, max_length)
+    pooled, marks = None, reads.marks
+    if reads.pooling in (Pooling.FIRST, Pooling.FIRST_UNMASKED):
+        pooled = first_entries_of(shape, cu_seqlens, mask if reads.pooling is Pooling.FIRST_UNMASKED else None, device)
+        marks = torch.zeros(shape, dtype=torch.bool, device=device)
+        marks.view(-1).index_fill_(0, pooled.clamp(min=0), True)
+        capacity = None if capacity is None else capacity + len(pooled)
+    # Nothing is read where shapes give every size, and the caller has shown that it does not want to wait.
+    sizes_known = mask is None and capacity is not None
+    packed, summary = pack(
+        shape,
+        device,
+        limits,
+        max_length=max_length,
+        cu_seqlens=cu_seqlens,
+        input_ids=request.input_ids,
+        attention_mask=mask,
+        type_ids=type_ids,
+        position_ids=position_ids,
+        labels=labels,
+        also_selected=marks,
+        pad_token_id=_padding_id(config, parts),
+        first_position=parts.first_position,
+        max_labels=capacity,
+        read=not (sizes_known and (cu_seqlens is not None or reads.max_labels is not None)),
+    )
+    longest = max_length
+    if summary is not None:
+        longest, most_selected = summary.longest, summary.most_selected
+        if reason := _batch_obstacle(base, summary, reads):
+            return reason
+    backend = select_backend(device, gain.dtype)
+    if device.type == "cpu" and not torch.compiler.is_compiling() and not _counts_ids(parts):
+        packed = _in_usual_sizes(packed, compute_dtype(device, gain.dtype))
+    drops = parts.dropout_rate or any(layer.drops for layer in _layers(base))
+    log_path("packed path on the %s backend: %d rows from %d×%d", backend.NAME, len(packed.packed_ids), *shape)
+    return Batch(
+        backend=backend,
+        shape=shape,
+        packed=packed,
+        summary=summary,
+        inputs_embeds=request.inputs_embeds,
+        given_boundaries=cu_seqlens,
+        pooled_entries=pooled,
+        every_row=Sequences(packed.cu_seqlens, packed.cu_seqlens, packed.key_counts, longest, longest),
+        selected_rows=Sequences(packed.cu_selected, packed.cu_seqlens, packed.key_counts, most_selected, longest),
+        # One seed for the call, drawn outside the layers, so that a checkpointed layer meets the same one again.
+        seed=backend.draw_seed(device) if drops else None,
+        parameter_dtype=gain.dtype,
+        norm_first=family.final_norm(base) is not None,
+    )
+
+
+def _limits(config: Stock, parts: EmbeddingParts, reads: Reads) -> Limits:
+    has_positions = parts.positions is not None
+    return Limits(
+        vocab_size=row_count(parts.words, config.vocab_size),
+        type_count=0 if parts.types is None else row_count(parts.types, config.type_vocab_size),
+        position_count=row_count(parts.positions, config.max_position_embeddings) if has_positions else INT32_MAX,
+        class_count=reads.class_count,
+    )
+
+
+def _padding_id(config: Stock, parts: EmbeddingParts) -> int:
+    """Where positions pass over an id, that is the one, whatever the config says."""
+    if parts.first_position:
+        return parts.first_position - 1
+    return -1 if config.pad_token_id is None else config.pad_token_id
+
+
+def _batch_obstacle(base: Stock, summary: Summary, reads: Reads) -> str | None:
+    if summary.padded_starts and reads.pooling is Pooling.FIRST:
+        return PADDING_IS_POOLED
+    if summary.fillers and not family_of(base).takes_fillers:
+        return "attention_mask hides tokens that are not padding, which this family treats in a way of its own"
+    if summary.displaced and any(
+        layer.attention.window is not None or layer.attention.has_distance_terms for layer in _layers(base)
+    ):
+        return "attention_mask has holes, and packing would change the distances that its attention reads"
+    return None
+
+
+def _counts_ids(parts: EmbeddingParts) -> bool:
+    """Such a table would count the ids of spare rows too."""
+    return any(getattr(table, "scale_grad_by_freq", False) for table in (parts.words, parts.types, parts.positions))
+
+
+def _in_usual_sizes(packed: Packed, dtype: torch.dtype) -> Packed:
+    """Slots are added only with gradients on. The losses pass over them, but `Encoder` reads every slot's result."""
+    rows, slots = len(packed.packed_ids), len(packed.row_of_slot)
+    return packed.with_spares(
+        rows=usual_row_count(rows, dtype), slots=usual_row_count(slots, dtype) if torch.is_grad_enabled() else slots
+    )
+
+
+def _layers(base: Stock) -> list[Layer]:
+    family = family_of(base)
+    return [family.blocks(unwrapped(layer)) for layer in family.layers(base)]

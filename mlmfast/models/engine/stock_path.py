@@ -1,0 +1,174 @@
+"""Deciding what the packed path may skip, and when a whole call must run transformers' own code instead."""
+
+import logging
+import warnings
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
+
+from mlmfast.models.engine.family import Expected, Stock, family_of
+from mlmfast.models.engine.request import Request
+from mlmfast.ops.packed_attention import MAX_HEAD_DIM
+from mlmfast.ops.tracing import is_traced
+
+# Hooks that only observe, and lose nothing if their module is skipped.
+_PASSIVE_HOOK_HOMES = ("transformers.utils.output_capturing", "torch.utils.module_tracker")
+_EXACT_ATTENTION = (None, "eager", "sdpa", "flex_attention", *(f"flash_attention_{version}" for version in (2, 3, 4)))
+_warned: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+_log = logging.getLogger("mlmfast")
+# FSDP's first version and torch's activation checkpointing wrap a module, and pass their call on to it.
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+@torch.compiler.assume_constant_result  # So it runs while a graph is traced, and does not split the graph.
+def _warn(message: str) -> None:
+    warnings.warn(f"mlmfast: {message}", stacklevel=3)
+
+
+def warn_once(model: nn.Module, message: str) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        _warn(message)
+    elif message not in _warned.setdefault(model, set()):
+        _warned[model].add(message)
+        _warn(message)
+
+
+def log_path(message: str, *values: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        _log.debug(message, *values)
+
+
+def warn_of_stock_path(model: nn.Module, reason: str, packed_input: bool = False) -> None:
+    log_path("stock path, because %s", reason)
+    danger = ". It may let packed sequences attend to each other" if packed_input else ""
+    warn_once(model, f"running transformers' own forward pass, because {reason}{danger}")
+
+
+def is_fast(module: nn.Module) -> bool:
+    return hasattr(type(module), "_stock_class")
+
+
+def _hooks(module: nn.Module) -> list[Any]:
+    if not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks):
+        return []
+    kinds = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return _active([hook for kind in kinds for hook in kind.values()])
+
+
+def _active(hooks: Iterable[Any]) -> list[Any]:
+    return [hook for hook in hooks if not _home(hook).startswith(_PASSIVE_HOOK_HOMES)]
+
+
+def _home(hook: Any) -> str:
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
+
+
+def has_user_hook(module: nn.Module) -> bool:
+    """FSDP's hooks, and the one that checkpointing puts on embeddings, must fire but do not mind packed shapes."""
+    return any(
+        not _home(hook).startswith("torch.distributed.")
+        and not getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+        for hook in _hooks(module)
+    )
+
+
+def is_plain(module: nn.Module, stock: Any) -> bool:
+    """Whether skipping the module's call, and reading its parameters instead, changes nothing."""
+    if type(module) is not stock or "forward" in module.__dict__ or _hooks(module):
+        return False
+    return all(own is None or type(own) in (nn.Parameter, Tensor) for own in module._parameters.values())
+
+
+def unwrapped(module: Stock) -> Stock:
+    for name in _WRAPPED:
+        if name in module._modules:
+            return unwrapped(module._modules[name])
+    return module
+
+
+def replaced(root: Stock, expected: Expected) -> str | None:
+    """Which of the expected submodules would do something that stock's does not, if any."""
+    for path, stock in expected.items():
+        module = root
+        for name in path.split("."):
+            module = None if module is None else module._modules.get(name)
+        if path == "classifier" and hasattr(module, "modules_to_save"):  # PEFT trains a copy of it.
+            module = module.original_module
+        kind, attributes = type(module), getattr(module, "__dict__", {})
+        # FSDP leaves sharded parameters in a norm until its layer is entered, so their type says nothing here.
+        is_stocks = kind in (stock if type(stock) is tuple else (stock,)) and "forward" not in attributes
+        if not is_stocks or (module is not None and _hooks(module)):
+            return f"its module {path} is replaced, wrapped or hooked"
+        if attributes.get("is_causal"):
+            return f"its module {path} is causal"
+        if kind is nn.LayerNorm and not module.elementwise_affine:
+            return f"its module {path} has no weight"
+    return None
+
+
+def _hooked(roots: list[Any]) -> str | None:
+    for module in roots:  # The list grows by each module's children.
+        if module is not None:
+            if _hooks(module) and has_user_hook(module):
+                return f"a hook on its {type(module).__name__} expects padded tensors"
+            roots.extend(module._modules.values())
+    return None
+
+
+def _own_forward(module: Stock) -> bool:
+    """Whether a call of the module reaches our forward."""
+    return is_fast(module) and "forward" not in module.__dict__
+
+
+def _call_obstacle(config: Stock, request: Request) -> str | None:
+    if is_traced():
+        return "the call is being traced or transformed, which would fix this batch's packing"
+    if getattr(config, "is_decoder", False) or request.has_decoder_inputs:
+        return "it is used as a decoder, or with a cache"
+    if request.is_causal or getattr(config, "is_causal", False):
+        return "is_causal is set"
+    if config._attn_implementation not in _EXACT_ATTENTION:
+        return f"its attention is {config._attn_implementation!r}, which may compute something else"
+    if request.wants_attentions:
+        return "output_attentions needs the attention matrices"
+    mask = request.attention_mask
+    if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
+        return "attention_mask is not a [batch, length] tensor"
+    if _active([*torch_modules._global_forward_hooks.values(), *torch_modules._global_forward_pre_hooks.values()]):
+        return "a global module hook expects padded tensors"
+    return None
+
+
+def encoder_obstacle(base: Stock, request: Request) -> str | None:
+    """Why the packed path cannot serve this call of the encoder as it is now, if it cannot."""
+    family = family_of(base)
+    if family.embeddings_class is not None and not _own_forward(base.embeddings):
+        return "its embeddings are replaced or wrapped"
+    reason = _call_obstacle(base.config, request) or replaced(base, family.bypassed_in_base)
+    if reason := reason or family.obstacle(base, request):
+        return reason
+    layers = [unwrapped(layer) for layer in family.layers(base)]
+    for layer in layers:
+        reason = replaced(layer, family.bypassed_in_layer) if _own_forward(layer) else "a layer is replaced or wrapped"
+        if reason is not None:
+            return reason
+    if layers and family.blocks(layers[0]).attention.head_dim > MAX_HEAD_DIM:
+        return f"its heads are wider than {MAX_HEAD_DIM}"
+    return _hooked([child for name, child in base._modules.items() if name != "pooler"])  # That gets stock's shapes.
+
+
+def head_obstacle(model: Stock, request: Request) -> str | None:
+    """Why a head cannot hand its encoder a packed call, if it cannot."""
+    if not _own_forward(model.base_model) or has_user_hook(model.base_model):
+        return "its encoder is replaced, wrapped or hooked"
+    return family_of(model).head_obstacle(model, request)
+
+
+def rows_obstacle(model: Stock) -> str | None:
+    """Why a head cannot take packed rows back from its encoder, if it cannot."""
+    own_modules = [module for module in model._modules.values() if module is not model.base_model]
+    return replaced(model, model._head.expected) or _hooked(own_modules)

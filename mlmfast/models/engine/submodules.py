@@ -1,0 +1,57 @@
+"""Using a layer's or a head's stock submodules on packed rows: through our kernels where they are plain."""
+
+from torch import Tensor, nn
+from transformers import activations
+
+from mlmfast.kernels.interface import Kernels, Norm
+from mlmfast.models.engine.blocks import Activation
+from mlmfast.models.engine.family import Stock
+from mlmfast.models.engine.stock_path import is_plain
+from mlmfast.ops import differentiable
+from mlmfast.ops.backend import compute_dtype
+from mlmfast.ops.embeddings import Lookup
+
+_ACTIVATIONS: dict[type, str] = {
+    activations.GELUActivation: "gelu",
+    activations.NewGELUActivation: "gelu_tanh",
+    activations.GELUTanh: "gelu_tanh",
+    activations.SiLUActivation: "silu",
+    nn.SiLU: "silu",
+}
+
+
+def norm_of(module: Stock) -> Norm:
+    """Of torch's LayerNorm, or of an RMSNorm as transformers writes them."""
+    if isinstance(module, nn.LayerNorm):
+        return Norm(module.weight, module.bias, module.eps)
+    return Norm(module.weight, None, module.variance_epsilon, centered=False)
+
+
+def activation_name(activation: Stock) -> str | None:
+    """As the kernels know it; None if they do not."""
+    if isinstance(activation, str):
+        return activation
+    name = _ACTIVATIONS.get(type(activation))
+    return name if name is not None and is_plain(activation, type(activation)) else None
+
+
+def activate(backend: Kernels, activation: Activation, values: Tensor) -> Tensor:
+    name = activation_name(activation)
+    if name is not None:
+        return differentiable.bias_activation(backend, values, None, name)
+    assert not isinstance(activation, str)
+    return activation(values)
+
+
+def project(backend: Kernels, module: Stock, values: Tensor) -> Tensor:
+    if not is_plain(module, nn.Linear):
+        return module(values)
+    weight = module.weight
+    return differentiable.linear(backend, values, weight, module.bias, compute_dtype(weight.device, weight.dtype))
+
+
+def lookup_of(module: Stock, ids: Tensor) -> Lookup:
+    """A module that does more than look rows up is called for its rows."""
+    if is_plain(module, nn.Embedding) and module.max_norm is None and not (module.sparse or module.scale_grad_by_freq):
+        return Lookup(module.weight, ids, module.padding_idx)
+    return Lookup(module(ids.long()).expand(ids.shape[0], -1))  # Stock would broadcast a single row.

@@ -1,0 +1,70 @@
+"""From the last layer's rows to the vocabulary, through a masked LM's `HeadParts`."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from mlmfast.models.engine.batch import Batch
+from mlmfast.models.engine.family import HeadParts, Stock, family_of
+from mlmfast.models.engine.stock_path import is_plain
+from mlmfast.models.engine.submodules import activate, norm_of
+from mlmfast.ops import differentiable
+from mlmfast.ops.backend import compute_dtype
+
+_LOGITS_AT_ONCE = 2**25
+
+
+class DecoderWeights(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+def transform(batch: Batch, head: HeadParts, hidden: Tensor) -> Tensor:
+    """What the head does before the vocabulary."""
+    if head.transform is None:
+        return hidden
+    dense: Stock = head.transform.dense
+    if is_plain(dense, nn.Linear):  # The casts are explicit because autocast does nothing on meta tensors.
+        dtype = compute_dtype(hidden.device, hidden.dtype)
+        bias = None if dense.bias is None else dense.bias.to(dtype)
+        projected = nn.functional.linear(hidden.to(dtype), dense.weight.to(dtype), bias)
+    else:
+        projected = dense(hidden)
+    activated = activate(batch.backend, head.transform.activation, projected)
+    return differentiable.residual_norm(batch.backend, activated, norm_of(head.transform.norm))
+
+
+def decoder_weights(head: HeadParts) -> DecoderWeights | None:
+    """None if the decoder must be called."""
+    decoder: Stock = head.decoder
+    if head.reads_table:
+        return DecoderWeights(decoder.weight, head.bias)
+    if not is_plain(decoder, nn.Linear) or (head.bias is not None and decoder.bias is not None):
+        return None
+    return DecoderWeights(decoder.weight, decoder.bias if head.bias is None else head.bias)
+
+
+def decode(head: HeadParts, features: Tensor) -> Tensor:
+    """The logits as stock makes them, in its dtype."""
+    decoder: Stock = head.decoder
+    logits = nn.functional.linear(features, decoder.weight) if head.reads_table else decoder(features)
+    return logits if head.bias is None else logits + head.bias
+
+
+def plain_decoder(model: Stock) -> DecoderWeights:
+    """Of a model that a command has loaded, and so has no adapters."""
+    weights = decoder_weights(family_of(model).head_parts(model))
+    assert weights is not None
+    return weights
+
+
+def vocabulary_logits(model: Stock, batch: Batch, rows: Tensor) -> Iterator[Tensor]:
+    """In fp32, for a few of the rows at a time."""
+    weight, bias = plain_decoder(model)
+    dtype, all_features = (
+        compute_dtype(weight.device, weight.dtype),
+        transform(batch, family_of(model).head_parts(model), rows),
+    )
+    for features in all_features.split(max(1, _LOGITS_AT_ONCE // len(weight))):
+        yield differentiable.linear(batch.backend, features, weight, bias, dtype).float()

@@ -1,0 +1,53 @@
+"""What several families say in the same words."""
+
+from torch import Tensor, nn
+
+from mlmfast.kernels.interface import Rotation
+from mlmfast.models.engine.batch import Batch
+from mlmfast.models.engine.blocks import FeedForwardBlock, Positions
+from mlmfast.models.engine.family import Stock
+from mlmfast.models.engine.request import Request
+
+ADAPTIVE_FREQUENCIES = "its rotary frequencies depend on the padded length"
+
+
+def configured_layers(base: Stock) -> list[nn.Module]:
+    """A model that is cut short by its config keeps the other layers, and does not run them."""
+    return list(base.layers)[: base.config.num_hidden_layers]
+
+
+def gated_block(mlp: Stock, norm: nn.Module, dropout: float = 0.0) -> FeedForwardBlock:
+    """Of a module with Llama's names."""
+    return FeedForwardBlock((mlp.gate_proj, mlp.up_proj), mlp.act_fn, mlp.down_proj, norm, dropout, gated=True)
+
+
+def rotation(rotary_emb: Stock, batch: Batch, embedded: Tensor, *layer_type: str) -> Rotation:
+    """From stock's module, since a checkpoint's frequencies need not be the formula's."""
+    cos, sin = rotary_emb(embedded, batch.packed.packed_positions[None], *layer_type)
+    return Rotation(cos[0], sin[0])
+
+
+def rotary_positions(base: Stock, batch: Batch, embedded: Tensor) -> Positions:
+    return Positions() if base.rotary_emb is None else Positions({"": rotation(base.rotary_emb, batch, embedded)})
+
+
+def rotary_obstacle(base: Stock, request: Request) -> str | None:
+    """Dynamic scaling starts at the configured length, padding included. Any shorter call resets it."""
+    rotary = base.rotary_emb
+    if rotary.rope_type == "longrope":
+        return ADAPTIVE_FREQUENCIES
+    given = request.inputs_embeds if request.input_ids is None else request.input_ids
+    if "dynamic" not in rotary.rope_type or not isinstance(given, Tensor) or given.ndim < 2:
+        return None
+    if request.position_ids is not None:
+        length = int(request.position_ids.max()) + 1
+    else:
+        length = int(given.shape[1] if request.max_length is None else request.max_length)
+    is_scaled = rotary.max_seq_len_cached > rotary.original_max_seq_len
+    return ADAPTIVE_FREQUENCIES if length + is_scaled > rotary.original_max_seq_len else None
+
+
+def library_loss_obstacle(model: Stock, request: Request) -> str | None:
+    if "_loss_function" in model.__dict__ or request.has_ignore_index:
+        return "it has a loss_function or an ignore_index of its own"
+    return None

@@ -1,0 +1,59 @@
+"""EuroBERT: Llama's layers without the causal mask. They have RMSNorm first, SwiGLU, and maybe fewer key heads."""
+
+from transformers.modeling_outputs import BaseModelOutput
+from transformers.models.eurobert import modeling_eurobert as stock
+
+from mlmfast.models.engine.batch import Pooling
+from mlmfast.models.engine.blocks import AttentionBlock, Layer, Rotary
+from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadParts, Stock, Task
+from mlmfast.models.families import common
+
+# With "late", the head runs on every token, and its logits are averaged.
+_POOLINGS = {"bos": Pooling.FIRST, "mean": Pooling.MEAN, "late": Pooling.EVERY_TOKEN}
+
+
+def _blocks(layer: Stock) -> Layer:
+    attention = layer.self_attn
+    block = AttentionBlock(
+        qkv=(attention.q_proj, attention.k_proj, attention.v_proj),
+        out=attention.o_proj,
+        norm=layer.input_layernorm,
+        head_dim=attention.head_dim,
+        scale=attention.scaling,
+        weights_dropout=attention.attention_dropout if attention.training else 0.0,
+        output_dropout=0.0,
+        positions=Rotary(),
+        sharing=attention.num_key_value_groups,
+    )
+    return Layer(block, common.gated_block(layer.mlp, layer.post_attention_layernorm), norm_first=True)
+
+
+FAMILY = Family(
+    base_class=stock.EuroBertModel,
+    embeddings_class=None,
+    layer_class=stock.EuroBertDecoderLayer,
+    output_class=BaseModelOutput,
+    heads={
+        stock.EuroBertForMaskedLM: Head(Task.MASKED_LM),
+        stock.EuroBertForSequenceClassification: Head(Task.SEQUENCES),
+        stock.EuroBertForTokenClassification: Head(Task.TOKENS),
+    },
+    bypassed_in_base={"rotary_emb": stock.EuroBertRotaryEmbedding},
+    bypassed_in_layer={
+        "input_layernorm": stock.EuroBertRMSNorm,
+        "self_attn": stock.EuroBertAttention,
+        "post_attention_layernorm": stock.EuroBertRMSNorm,
+        "mlp": stock.EuroBertMLP,
+    },
+    embedding_parts=lambda base: EmbeddingParts(base.embed_tokens),
+    layers=common.configured_layers,
+    blocks=_blocks,
+    head_parts=lambda model: HeadParts(None, model.lm_head),
+    positions=common.rotary_positions,
+    final_norm=lambda base: base.norm,
+    pooling=lambda model: _POOLINGS.get(model.classifier_pooling, Pooling.EVERY_TOKEN),
+    obstacle=common.rotary_obstacle,
+    head_obstacle=common.library_loss_obstacle,
+    norm_class=stock.EuroBertRMSNorm,
+    library_losses=True,
+)

@@ -1,0 +1,69 @@
+"""NomicBERT: post-norm layers with rotary positions and SwiGLU, whose linear layers have no biases."""
+
+from torch import nn
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.models.nomic_bert import modeling_nomic_bert as stock
+
+from mlmfast.models.engine.blocks import AttentionBlock, Layer, Rotary, active_rate
+from mlmfast.models.engine.family import Family, Head, HeadParts, Stock, Task, Transform
+from mlmfast.models.families import bert, common
+
+
+def _blocks(layer: Stock) -> Layer:
+    attention = layer.self_attn
+    block = AttentionBlock(
+        qkv=(attention.q_proj, attention.k_proj, attention.v_proj),
+        out=attention.o_proj,
+        norm=layer.post_attention_layernorm,
+        head_dim=attention.head_dim,
+        scale=attention.scaling,
+        weights_dropout=attention.attention_dropout if attention.training else 0.0,
+        output_dropout=active_rate(layer.post_attention_dropout),
+        positions=Rotary(),
+    )
+    return Layer(block, common.gated_block(layer.mlp, layer.post_mlp_layernorm, active_rate(layer.post_mlp_dropout)))
+
+
+def _head_parts(model: Stock) -> HeadParts:
+    predictions = model.cls.predictions
+    transform = predictions.transform
+    return HeadParts(Transform(transform.dense, transform.transform_act_fn, transform.layer_norm), predictions.decoder)
+
+
+_PREDICTIONS = {
+    "cls": stock.NomicBertOnlyMLMHead,
+    "cls.predictions": stock.NomicBertLMPredictionHead,
+    "cls.predictions.transform": stock.NomicBertPredictionHeadTransform,
+    "cls.predictions.transform.layer_norm": nn.LayerNorm,
+}
+
+FAMILY = Family(
+    base_class=stock.NomicBertModel,
+    embeddings_class=stock.NomicBertEmbeddings,
+    layer_class=stock.NomicBertLayer,
+    output_class=BaseModelOutputWithPooling,
+    heads={
+        stock.NomicBertForMaskedLM: Head(Task.MASKED_LM, _PREDICTIONS),
+        stock.NomicBertForSequenceClassification: Head(Task.SEQUENCES, {"nomic_bert.pooler": stock.NomicBertPooler}),
+        stock.NomicBertForTokenClassification: Head(Task.TOKENS),
+    },
+    bypassed_in_base={
+        "embeddings.LayerNorm": nn.LayerNorm,
+        "embeddings.dropout": nn.Dropout,
+        "rotary_emb": stock.NomicBertRotaryEmbedding,
+    },
+    bypassed_in_layer={
+        "self_attn": stock.NomicBertAttention,
+        "post_attention_dropout": nn.Dropout,
+        "post_attention_layernorm": nn.LayerNorm,
+        "mlp": stock.NomicBertMLP,
+        "post_mlp_dropout": nn.Dropout,
+        "post_mlp_layernorm": nn.LayerNorm,
+    },
+    embedding_parts=bert.embedding_parts,
+    layers=common.configured_layers,
+    blocks=_blocks,
+    head_parts=_head_parts,
+    positions=common.rotary_positions,
+    obstacle=common.rotary_obstacle,
+)

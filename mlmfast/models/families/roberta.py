@@ -1,0 +1,39 @@
+"""RoBERTa: BERT's layers, with other heads, and positions that start after the padding id."""
+
+from types import ModuleType
+
+from torch import nn
+from transformers.models.roberta import modeling_roberta as stock
+
+from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadParts, Stock, Task, Transform
+from mlmfast.models.families import bert
+
+
+def embedding_parts(embeddings: Stock) -> EmbeddingParts:
+    return bert.embedding_parts(embeddings, first_position=embeddings.padding_idx + 1)
+
+
+def head_parts(model: Stock) -> HeadParts:
+    """Its GELU is the exact one, whatever the config says."""
+    return HeadParts(Transform(model.lm_head.dense, "gelu", model.lm_head.layer_norm), model.lm_head.decoder)
+
+
+def heads_like_robertas(module: ModuleType, prefix: str, encoder: str) -> dict[type[nn.Module], Head]:
+    def named(suffix: str) -> type[nn.Module]:
+        return getattr(module, prefix + suffix)
+
+    return {
+        named("ForMaskedLM"): Head(Task.MASKED_LM, {"lm_head": named("LMHead"), "lm_head.layer_norm": nn.LayerNorm}),
+        named("ForSequenceClassification"): Head(Task.SEQUENCES, {"classifier": named("ClassificationHead")}),
+        named("ForMultipleChoice"): Head(Task.CHOICES, {f"{encoder}.pooler": named("Pooler")}),
+        named("ForTokenClassification"): Head(Task.TOKENS),
+        named("ForQuestionAnswering"): Head(Task.ANSWERS),
+    }
+
+
+def family_like_roberta(module: ModuleType, prefix: str) -> Family:
+    heads = heads_like_robertas(module, prefix, "roberta")
+    return bert.family_like_bert(module, prefix, heads=heads, embedding_parts=embedding_parts, head_parts=head_parts)
+
+
+FAMILY = family_like_roberta(stock, "Roberta")

@@ -1,0 +1,127 @@
+"""Loading a checkpoint for the commands and `Encoder`, which need the packed path and errors of one line."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from mlmfast.errors import UsageError, first_line
+from mlmfast.models.engine.family import family_of
+from mlmfast.models.engine.request import Request
+from mlmfast.models.engine.stock_path import encoder_obstacle
+from mlmfast.models.families import MODEL_TYPES
+from mlmfast.models.loading.auto import optimize
+from mlmfast.models.sentence_modules import sentence_files
+
+
+class Loaded(NamedTuple):
+    model: Any
+    has_head: bool  # whether the checkpoint held it, or it was made afresh
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' bars and its report of unused weights."""
+    log = transformers.logging
+    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(verbosity)
+        if bars:
+            log.enable_progress_bar()
+
+
+@contextmanager
+def _loading(name: str, what: str) -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    except Exception as error:  # A damaged file or a hand-written config fails in many classes.
+        raise UsageError(f"{name}: could not load its {what}: {type(error).__name__}: {first_line(error)}") from error
+
+
+def load_config(name: str) -> Any:
+    if Path(name).is_dir() and not Path(name, "config.json").exists():
+        raise UsageError(f"{name}: the folder holds no config.json, so it is not a checkpoint")
+    with _loading(name, "config"):
+        config = transformers.AutoConfig.from_pretrained(name)
+    if config.model_type not in MODEL_TYPES:
+        raise UsageError(f"{name}: its family is {config.model_type}, but must be one of {', '.join(MODEL_TYPES)}")
+    return config
+
+
+def load_tokenizer(name: str, config: Any = None) -> Any:
+    with _loading(name, "tokenizer"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes up where the files are missing
+        raise UsageError(f"{name}: holds no tokenizer; save one there, or train one with --from-scratch --vocab-size")
+    if config is not None and len(tokenizer) > config.vocab_size:
+        raise UsageError(f"{name}: its tokenizer has {len(tokenizer)} tokens, but its model only {config.vocab_size}")
+    return tokenizer
+
+
+def load_model(name: str, kind: Any, config: Any, from_scratch: bool = False) -> Loaded:
+    """In fp32, on the CPU. A head that is missing, or of another size, is made afresh."""
+    missing: list[str] = []
+    if from_scratch:
+        with _loading(name, "config"):
+            model = kind.from_config(config, dtype=torch.float32)
+    else:
+        options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        with _loading(name, "weights"):
+            model, report = kind.from_pretrained(name, config=config, **options)
+        missing = [*report["missing_keys"], *(own[0] for own in report["mismatched_keys"])]
+    inside = [key for key in missing if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]
+    if inside:
+        raise UsageError(f"{name}: its weights lack {min(inside)}, or hold it in another shape than its config gives")
+    reason = encoder_obstacle(optimize(model).base_model, Request())
+    if reason is not None:
+        raise UsageError(f"{name}: the packed engine cannot run it, because {reason}")
+    return Loaded(model, not missing)
+
+
+def position_limit(model: Any) -> int:
+    base = model.base_model
+    return model.config.max_position_embeddings - family_of(base).embeddings_of(base).first_position
+
+
+def length_limit(model: Any, tokenizer: Any, asked: int | None, usual: int | None = None) -> int:
+    """What was asked for, within the model's positions. By default, the least of every limit there is."""
+    most = position_limit(model)
+    if asked is not None and asked > most:
+        raise UsageError(f"--max-length is {asked}, but the model's limit is {most}")
+    return asked or int(min(most, tokenizer.model_max_length, usual or most))
+
+
+def set_dropout(config: Any, rate: float | None) -> None:
+    if rate is not None:
+        # A switch is no rate: ESM has one called `token_dropout`.
+        config.update(
+            {
+                name: rate
+                for name, value in config.to_dict().items()
+                if "dropout" in name and type(value) in (int, float)
+            }
+        )
+
+
+def writer_of(name: str, model: Any, tokenizer: Any) -> Callable[[Path], None]:
+    """What writes the model as a plain checkpoint, with the sentence-transformers files that `name` has."""
+    files = sentence_files(name)
+
+    def write(folder: Path) -> None:
+        with quietly():
+            model.save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+        for file, source in files.items():
+            (folder / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, folder / file)
+
+    return write
