@@ -51,15 +51,18 @@ def commands(stage: str, output: Path, on_card: bool) -> list[Command]:
             )
         case "step":
             return bench(
-                "benchmarks/test_step.py", "--peers=transformers", "-k", "not forward_and_backward and not family"
+                "benchmarks/test_step.py",
+                "--peers=transformers",
+                "-k",
+                "not forward_and_backward and not family and not deberta",
             )
         case "peers":
             return bench("benchmarks/test_step.py::test_whole_step")
         case "large":
             return bench("benchmarks/test_step.py::test_whole_step", "--model=large", "--peers=transformers")
         case "families":
-            chosen = ["benchmarks/test_step.py::test_each_family", "benchmarks/test_trainer.py"]
-            return bench(*chosen, *([] if on_card else ["-k", "distilbert or trainer"]))
+            chosen = [f"benchmarks/test_step.py::test_{name}" for name in ("each_family", "deberta_on_long_texts")]
+            return bench(*chosen, "benchmarks/test_trainer.py", *([] if on_card else ["-k", "distilbert or trainer"]))
         case "tasks":
             return bench("benchmarks/test_train.py", *(["benchmarks/test_tasks.py", "--rounds=3"] if on_card else []))
         case "ops":

@@ -1,6 +1,6 @@
 """Compiles launches for a card that need not be present, and reads their machine code.
 
-python -m benchmarks.machine_code [--architecture sm_90] [--model modernbert] [--json]
+python -m benchmarks.machine_code [--architecture sm_90] [--model modernbert | --entries REGEX] [--json]
 """
 
 import argparse
@@ -14,14 +14,17 @@ from dataclasses import asdict, dataclass
 from typing import Any
 from unittest.mock import patch
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.step_counts import Launch, count_step
-from benchmarks.steps import config_of
+from benchmarks.configs import config_of
+from benchmarks.step_counts import Launch, count_step, recorded_launches
+from benchmarks.workloads import workload
 from mlmfast.kernels.triton_backend import launch
 
 SHARED_MEMORY_LIMITS = {"sm_80": 166_912, "sm_86": 101_376, "sm_90": 232_448}
+_KERNEL_OF_ENTRY = {"table_gradients": "sum_runs", "pre_norm_backward": "norm_backward"}
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d+\s+)?(\S+)(.*?);", re.MULTILINE)
 
 
@@ -134,13 +137,28 @@ def step_machine_code(architecture: str, model: str) -> list[MachineCode]:
         return read_all(count_step(config_of(model)).triton_launches, architecture)
 
 
+def entry_machine_code(architecture: str, entry: str, sharing: int = 1) -> MachineCode:
+    """Of the launch that one entry of the tables governs."""
+    kernel = _KERNEL_OF_ENTRY.get(entry, entry.split("/")[0])
+    with tables_of(architecture), recorded_launches() as launches:
+        workload(entry, torch.device("meta"), sharing=sharing)()
+    (code,) = read_all([found for found in launches if found.name == kernel], architecture)
+    return code
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--architecture", choices=SHARED_MEMORY_LIMITS, default="sm_90")
     parser.add_argument("--model", default="base", help="as for the benchmarks")
+    parser.add_argument("--entries", help="in place of a step, the entries of the launch table that match this")
+    parser.add_argument("--sharing", type=int, default=1, help="for those, the query heads for each key head")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    kernels = step_machine_code(options.architecture, options.model)
+    if options.entries is None:
+        kernels = step_machine_code(options.architecture, options.model)
+    else:
+        entries = [entry for entry in launch.table(options.architecture) if re.search(options.entries, entry)]
+        kernels = [entry_machine_code(options.architecture, entry, options.sharing) for entry in entries]
     if options.json:
         print(json.dumps([asdict(kernel) for kernel in kernels]))
         return

@@ -5,8 +5,8 @@ All start from the same weights, draw their masks with mlmfast's sampler, keep d
 
 import copy
 import random
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from importlib import import_module
 from itertools import count
 from typing import Any
 
@@ -17,29 +17,16 @@ from torch import Tensor
 
 import mlmfast
 from benchmarks.comparison import Contender, Setup
+from benchmarks.configs import BERT_SIZES, config_of
 from benchmarks.workloads import spread_lengths
 from mlmfast.models.engine.vocabulary import decode
-from mlmfast.models.swap import fast_class
+from mlmfast.models.families import family_of_class
 from mlmfast.settings import FitSettings
 from mlmfast.training.objectives import MaskedLoss
 from mlmfast.training.optimizer import make_optimizer
 from mlmfast.training.ranks import Ranks
 from mlmfast.training.step import GraphedStep, TrainingStep
 
-# Each family's base model, as its published config has it.
-_ROBERTA = {"max_position_embeddings": 514, "type_vocab_size": 1}
-FAMILIES = {
-    "roberta": partial(transformers.RobertaConfig, vocab_size=50265, **_ROBERTA),
-    "xlm-roberta": partial(transformers.XLMRobertaConfig, vocab_size=250002, **_ROBERTA),
-    "distilbert": transformers.DistilBertConfig,
-    "modernbert": transformers.ModernBertConfig,
-}
-_SIZES = {
-    "tiny": {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512},
-    "narrow": {"vocab_size": 64, "hidden_size": 16, "num_attention_heads": 1, "intermediate_size": 16},
-    "base": {},
-    "large": {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096},
-}
 _RAGGED_DRAWS = 1000
 Loss = Callable[[Any, Tensor, Tensor | None, Tensor, int], Tensor]
 
@@ -52,17 +39,31 @@ def _gathered_loss(model: Any, input_ids: Tensor, mask: Tensor | None, labels: T
     """What an expert writes by hand. It is told the number of labels, so its shapes are fixed and it never waits."""
     hidden = model.base_model(input_ids=input_ids, attention_mask=mask).last_hidden_state.flatten(0, 1)
     rows = torch.nonzero_static(labels.flatten() != -100, size=label_count)[:, 0]
-    head, features = fast_class(type(model))._family.head_parts(model), hidden[rows]
+    head, features = family_of_class(type(model)).head_parts(model), hidden[rows]
     if head.transform is not None:
         dense, activation, norm = head.transform
         features = norm((F.gelu if activation == "gelu" else activation)(dense(features)))
     return F.cross_entropy(decode(head, features), labels.flatten()[rows])
 
 
-def config_of(model: str) -> Any:
-    if model in _SIZES:
-        return transformers.BertConfig(**_SIZES[model])
-    return FAMILIES[model]() if model in FAMILIES else transformers.AutoConfig.from_pretrained(model)
+def _needed_flop(model: Any, lengths: list[int], label_count: int) -> float:
+    """What a step needs: most of the last layer and the head on the labelled rows, and attention as six products."""
+    family, tokens = family_of_class(type(model)), sum(lengths)
+    layers = [family.blocks(layer) for layer in family.layers(model.base_model)]
+    total = 0.0
+    for layer in layers:
+        attention, feed_forward = layer.attention, layer.feed_forward
+        context_width, reach = attention.out.in_features, 2 * (attention.window or max(lengths)) + 1
+        keys_and_values = _weights(attention.qkv) * 2 // (attention.sharing + 2)
+        others = _weights([*attention.qkv, attention.out, *feed_forward.up, feed_forward.down]) - keys_and_values
+        by_query = 6 * others * tokens + 12 * context_width * sum(length * min(length, reach) for length in lengths)
+        total += 6 * keys_and_values * tokens + by_query * (label_count / tokens if layer is layers[-1] else 1)
+    head = family.head_parts(model)
+    return total + 6 * _weights([head.decoder, *([head.transform.dense] if head.transform else [])]) * label_count
+
+
+def _weights(linears: Sequence[Any]) -> int:
+    return sum(linear.weight.numel() for linear in linears)
 
 
 class Steps:
@@ -73,29 +74,24 @@ class Steps:
         config = config_of(setup.model)
         lengths = [setup.length] * setup.batch if full else spread_lengths(setup.batch, setup.length)
         with setup.device:
-            self.weights = transformers.AutoModelForMaskedLM.from_config(config, attn_implementation="sdpa").train()
+            self.weights = transformers.AutoModelForMaskedLM.from_config(config).train()  # with SDPA if it can
             self.mask = torch.arange(setup.length) < torch.tensor(lengths)[:, None]
             self.ids = torch.randint(5, config.vocab_size, self.mask.shape).masked_fill(~self.mask, config.pad_token_id)
-        self.sampler = mlmfast.MaskSampler(config.vocab_size, 2, [config.pad_token_id])
+        mask_id = getattr(config, "mask_token_id", None) or 2
+        self.sampler = mlmfast.MaskSampler(config.vocab_size, mask_id, [config.pad_token_id])
         self.tokens, self.label_count = sum(lengths), int((self.sampler(self.ids, step=0).labels != -100).sum())
         filling, precision = "full" if full else "half-empty", str(setup.dtype).removeprefix("torch.")
-        self.title = (
-            f"{'BERT-' * (setup.model in _SIZES)}{setup.model}, {setup.batch}×{setup.length}, {filling}, {precision}"
-        )
-
-        # What the step needs: the last layer and the head on the labelled rows, attention as six products.
-        width, layers, share = config.hidden_size, config.num_hidden_layers, self.label_count / self.tokens
-        inner = config.hidden_dim if config.model_type == "distilbert" else config.intermediate_size
-        gated = config.model_type == "modernbert"
-        products = 6 * width * (2 * width + (3 if gated else 2) * inner) * self.tokens
-        kinds = config.layer_types if gated else [""] * layers
-        reaches = [2 * config.sliding_window + 1 if "sliding" in kind else setup.length for kind in kinds]
-        by_layer = [products + 12 * width * sum(length * min(length, reach) for length in lengths) for reach in reaches]
-        head = 6 * width * (width + config.vocab_size) * self.label_count
-        self.flop = sum(by_layer) - (1 - share) * by_layer[-1] + layers * 12 * width**2 * self.tokens + head
+        self.title = f"{'BERT-' * (setup.model in BERT_SIZES)}{setup.model}, {setup.batch}×{setup.length}, {filling}, {precision}"
+        self.flop = _needed_flop(self.weights, lengths, self.label_count)
 
     def stock(self, compiled: bool = False, gathered: bool = False) -> Contender:
         return self.padded(copy.deepcopy(self.weights), _gathered_loss if gathered else _models_own_loss, compiled)
+
+    def flash_deberta(self) -> Contender:
+        with self.setup.device:
+            model = import_module("flashdeberta").FlashDebertaV2ForMaskedLM(self.weights.config)
+        model.load_state_dict(self.weights.state_dict())
+        return self.padded(model.train())
 
     def drop_in(self, compiled: bool = False) -> Contender:
         return self.padded(mlmfast.optimize(copy.deepcopy(self.weights)), compiled=compiled)
@@ -128,6 +124,9 @@ class Steps:
         parts = [{"input_ids": self.ids[self.mask][None], "cu_seqlens": F.pad(self.mask.sum(1).cumsum(0), (1, 0))}]
         return Contender(lambda: take(parts), lambda: self._results(model, _models_own_loss), replays=graph)
 
+    def _name_of(self, wanted: torch.nn.Module) -> str:
+        return next(name for name, module in self.weights.named_modules() if module is wanted)
+
     def batch(self, step: int) -> tuple[Tensor, Tensor | None]:
         """The ids and their mask. A full batch needs no mask, which lets stock's attention take its fastest kernel."""
         return self.ids, None if self.full else self.mask
@@ -142,10 +141,13 @@ class Steps:
         return value
 
     def _results(self, model: Any, loss: Loss) -> list[Tensor]:
-        """Without dropout, the loss and the gradient that has passed through every layer."""
+        """Without dropout, the loss and a gradient of the first layer."""
         value = self._backward(model.eval(), loss, 0)
         model.train()
-        norm = next(own for own in model.base_model.embeddings.modules() if isinstance(own, torch.nn.LayerNorm))
+        family = family_of_class(type(self.weights))
+        norm = model.get_submodule(
+            self._name_of(family.blocks(family.layers(self.weights.base_model)[0]).feed_forward.norm)
+        )
         return [value.detach(), norm.weight.grad]
 
 

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from benchmarks.comparison import Contender, Setup, compare
+from benchmarks.configs import FAMILIES, ONE_DEBERTA_LAYER
 from benchmarks.machine_code import absent_card
 from benchmarks.report import STOCK
-from benchmarks.steps import FAMILIES, RaggedSteps, Steps
+from benchmarks.steps import RaggedSteps, Steps
 from mlmfast.kernels import triton_backend
 from mlmfast.ops import backend, loss
 
@@ -42,9 +43,24 @@ def test_whole_step(benchmark: Any, setup: Setup, full: bool) -> None:
 @each_filling
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family(benchmark: Any, setup: Setup, family: str, full: bool) -> None:
-    steps = Steps(replace(setup, model=family), full)
-    contenders = _ours(steps) | {STOCK: steps.stock}
-    compare(benchmark, setup, f"Step: {steps.title}", contenders, tokens=steps.tokens, flop=steps.flop)
+    """On a card the whole step, which one graph holds. On the CPU forward and backward, as for the headline."""
+    on_card = setup.device.type == "cuda"
+    steps = Steps(replace(setup, model=family), full, with_optimizer=on_card)
+    contenders = (_ours(steps) if on_card else {"mlmfast": steps.drop_in}) | {STOCK: steps.stock}
+    if family == "deberta-v3" and on_card:
+        contenders["FlashDeBERTa"] = steps.flash_deberta
+    title = f"{'Step' if on_card else 'Forward and backward'}: {steps.title}"
+    compare(benchmark, setup, title, contenders, tokens=steps.tokens, flop=steps.flop)
+
+
+@pytest.mark.parametrize("length", [512, 1024, 2048, 4096])
+def test_deberta_on_long_texts(benchmark: Any, setup: Setup, length: int) -> None:
+    """Stock's memory grows with the square of the length, so one layer is all that fits."""
+    steps = Steps(replace(setup, model=ONE_DEBERTA_LAYER, batch=1, length=length), full=True, with_optimizer=False)
+    contenders = {"mlmfast": steps.drop_in, STOCK: steps.stock}
+    if setup.device.type == "cuda":
+        contenders["FlashDeBERTa"] = steps.flash_deberta
+    compare(benchmark, setup, f"Forward and backward: {steps.title}", contenders, tokens=steps.tokens)
 
 
 @each_filling

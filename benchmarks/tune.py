@@ -19,7 +19,6 @@ from unittest.mock import patch
 import torch
 
 from benchmarks import machine_code
-from benchmarks.step_counts import recorded_launches
 from benchmarks.timing import device_seconds
 from benchmarks.workloads import Workload, workload
 from mlmfast.kernels.triton_backend import launch
@@ -28,7 +27,6 @@ from mlmfast.kernels.triton_backend.launch import Settings
 Timer = Callable[[Workload, torch.device], float]
 Ranking = list[tuple[float, Settings]]
 _FINALISTS = 4
-_KERNEL_OF_ENTRY = {"table_gradients": "sum_runs", "pre_norm_backward": "norm_backward"}
 
 
 def _grid(**choices: tuple[int, ...]) -> list[Settings]:
@@ -53,12 +51,14 @@ def _attention_candidates(kernel: str, case: str) -> Iterator[Settings]:
 def _distance_candidates(kernel: str) -> Iterator[Settings]:
     """Their tiles are square."""
     programs = [{"programs": 528}, {"programs": 1056}] if kernel == "attention_distance_gradient" else [{}]
-    for (block, warps), stages, cap in product([(32, 2), (32, 4), (32, 8), (64, 4), (64, 8)], (1, 2), programs):
+    for (block, warps), stages, cap in product(
+        [(16, 2), (16, 4), (16, 8), (32, 4), (32, 8), (64, 4), (64, 8)], (1, 2), programs
+    ):
         yield {"BLOCK_Q": block, "BLOCK_K": block, "num_warps": warps, "num_stages": stages} | cap
 
 
 def candidates(entry: str) -> list[Settings]:
-    if entry.endswith("/distances"):
+    if entry.endswith(("/tables", "/bias")):
         return list(_distance_candidates(entry.split("/")[0]))
     if entry.startswith("attention"):
         return list(_attention_candidates(*entry.split("/")[:2]))
@@ -80,12 +80,8 @@ def candidates(entry: str) -> list[Settings]:
 
 def _fits(architecture: str, entry: str, settings: Settings) -> bool:
     """Also leaves the binary in Triton's cache on disk, where the timed launch finds it."""
-    kernel = _KERNEL_OF_ENTRY.get(entry, entry.split("/")[0])
-    with machine_code.tables_of(architecture), patch.dict(launch.table(architecture), {entry: settings}):
-        with recorded_launches() as launches:
-            workload(entry, torch.device("meta"))()
-        (own,) = (own for own in launches if own.name == kernel)
-        (code,) = machine_code.read_all([own], architecture)
+    with patch.dict(launch.table(architecture), {entry: settings}):
+        code = machine_code.entry_machine_code(architecture, entry)
     return code.spilled_bytes == 0 and code.shared_bytes <= machine_code.SHARED_MEMORY_LIMITS[architecture]
 
 

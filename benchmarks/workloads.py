@@ -29,9 +29,9 @@ def spread_lengths(count: int, longest: int) -> list[int]:
     return torch.linspace(longest / 16, longest * 15 / 16, count).round().clamp(min=1).long().tolist()
 
 
-def workload(entry: str, device: torch.device, tokens: int = 16384) -> Workload:
+def workload(entry: str, device: torch.device, tokens: int = 16384, sharing: int = 1) -> Workload:
     if entry.startswith("attention"):
-        return _attention(entry, device, tokens)
+        return _attention(entry, device, tokens, sharing)
     normal = partial(torch.randn, device=device, dtype=torch.bfloat16)
     below = partial(torch.randint, device=device, dtype=torch.int32)
     hidden, other, vector = normal(tokens, WIDTH), normal(tokens, WIDTH), normal(4 * WIDTH).float()
@@ -106,21 +106,24 @@ def workload(entry: str, device: torch.device, tokens: int = 16384) -> Workload:
     raise ValueError(f"no workload for the table entry {entry!r}")
 
 
-def _attention(entry: str, device: torch.device, tokens: int) -> Workload:
-    kernel, case, *kind = entry.split("/")
+def _attention(entry: str, device: torch.device, tokens: int, sharing: int) -> Workload:
+    kernel, case, kind = [*entry.split("/"), "dropout"][:3]
     longest = min({"to_32": 32, "to_128": 128, "long": 4096}.get(case, 512), tokens)
     # Three quarters of the tokens in full sequences, and the rest in ragged ones.
     lengths = [longest] * max(1, tokens * 3 // 4 // longest) + spread_lengths(tokens // 2 // longest, longest)
     cu_seqlens = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
     head_dim, dtype = 128 if case == "wide" else 64, torch.float32 if case == "fp32" else torch.bfloat16
     q, k, v = torch.randn(sum(lengths), 3, WIDTH // head_dim, head_dim, device=device, dtype=dtype).unbind(1)
-    heads, sequences = Heads(q, k, v), Sequences(cu_seqlens, cu_seqlens, cu_seqlens.diff(), longest, longest)
+    heads = Heads(q, k[:, : k.shape[1] // sharing], v[:, : v.shape[1] // sharing])
+    sequences = Sequences(cu_seqlens, cu_seqlens, cu_seqlens.diff(), longest, longest)
     table = torch.randn(2 * longest, *q.shape[1:], device=device, dtype=dtype)
+    bias = torch.randn(q.shape[1], 2 * longest, device=device)
+    terms = {"tables": Distances(keys=table, queries=table), "bias": Distances(bias)}
     options = {
-        "distances": Distances(keys=table, queries=table) if kind == ["distances"] else NO_DISTANCES,
+        "distances": terms.get(kind, NO_DISTANCES),
         "sequences": sequences,
         "scale": head_dim**-0.5,
-        "dropout": NO_DROPOUT if kind == ["plain"] else _dropout(device),
+        "dropout": NO_DROPOUT if kind == "plain" else _dropout(device),
     }
     if kernel == "attention_forward":
         return partial(kernels.attention, heads, **options)

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from transformers import (
     DistilBertForMaskedLM,
@@ -18,6 +19,7 @@ from transformers import (
 from mlmfast.models.engine.batch import Batch
 from tests.support import (
     DEVICE,
+    FAMILIES,
     assert_same_gradients,
     assert_same_output,
     assert_same_step,
@@ -186,8 +188,8 @@ def test_a_loss_of_the_users_own_is_kept(kind, name, value):
         assert torch.equal(ours(**batch).loss, stock(**batch).loss)
 
 
-@pytest.mark.parametrize("kind", [RobertaForMaskedLM, DistilBertForMaskedLM, ModernBertForMaskedLM])
-def test_each_family_pickles(kind, launched):
-    stock, ours = with_ours(tiny_stock(kind))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_pickles(family, launched):
+    stock, ours = with_ours(tiny_stock(getattr(transformers, f"{family}ForMaskedLM")))
     assert_same_step(stock, pickle.loads(pickle.dumps(ours)), ragged_batch())
     assert launched["pack"] == 1

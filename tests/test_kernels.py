@@ -85,6 +85,15 @@ def test_attention_with_each_table_for_long_sequences(architecture, rate, monkey
     prove_on_triton("attention", torch.bfloat16, [40, 200], [1100, 130], heads=1, rate=rate)
 
 
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_90"])
+@pytest.mark.parametrize("terms", [["bias"], ["keys", "queries"]], ids=str)
+def test_distances_with_each_table_for_wide_heads(architecture, terms, monkeypatch):
+    if DEVICE.type == "cuda" and launch.architecture(DEVICE) != architecture:
+        pytest.skip("this table is for another card")
+    monkeypatch.setattr(launch, "architecture", lambda device: architecture)
+    prove_on_triton("attention", torch.bfloat16, [70, 9], heads=1, head_dim=80, terms=terms, rate=0.1)
+
+
 @each_dtype
 @given(
     lengths=st.lists(st.tuples(st.integers(0, 150), st.integers(0, 150)), min_size=1, max_size=3),
@@ -112,7 +121,7 @@ def test_the_cpus_distance_terms_on_drawn_shapes(instruction_set, dtype, lengths
 
 
 def test_a_program_sums_the_distances_gradients_of_several_sequences(monkeypatch):
-    monkeypatch.setitem(launch.settings("attention_distance_gradient/narrow/distances", DEVICE), "programs", 5)
+    monkeypatch.setitem(launch.settings("attention_distance_gradient/narrow/tables", DEVICE), "programs", 5)
     prove_on_triton("attention", torch.bfloat16, [40, 7, 33, 2, 19], heads=1, terms=["bias", "keys", "queries"])
 
 

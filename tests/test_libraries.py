@@ -82,8 +82,9 @@ def sentence_models(name):
         return with_ours(SentenceTransformer(name, device=str(DEVICE), config_kwargs=config))
 
 
-def test_sentence_transformers_encodes(launched):
-    models = sentence_models("sentence-transformers/all-MiniLM-L6-v2")
+@pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", "all-mpnet-base-v2"])
+def test_sentence_transformers_encodes(name, launched):
+    models = sentence_models(f"sentence-transformers/{name}")
     expected, vectors = (
         model.encode(TEXTS + paragraphs()[:5], batch_size=4, convert_to_tensor=True) for model in models
     )
@@ -119,5 +120,5 @@ def test_two_processes_equal_one(tmp_path):
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "tests.two_ranks", str(tmp_path)]
     output_of("-m", "torch.distributed.run", *options, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     shares = json.loads((tmp_path / "shares.json").read_text())
-    assert len(shares) == 10
+    assert len(shares) == 13
     assert_within_tolerance(shares)

@@ -32,6 +32,26 @@ def test_every_launch_of_a_full_size_step(architecture, model):
             assert kernel["spilled_bytes"] == 0, kernel
 
 
+@pytest.mark.parametrize("architecture", SHARED_MEMORY_LIMITS)
+def test_attention_with_distances_or_shared_keys_never_spills(architecture):
+    kernels = compiled("benchmarks.machine_code", architecture, "--entries", "/(bias|tables)$")
+    shared_keys = "key_gradient/(wide|to_1024/.*)$"
+    kernels += compiled("benchmarks.machine_code", architecture, "--entries", shared_keys, "--sharing", "3")
+    assert len(kernels) == 4 * 2 * 3 + 3
+    for kernel in kernels:
+        assert kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] <= SHARED_MEMORY_LIMITS[architecture], kernel
+
+
+@pytest.mark.parametrize(
+    ("model", "particular"),
+    [("deberta-v3", "attention_distance_gradient"), ("esm2", "rotary"), ("eurobert", "gated_activation_backward")],
+)
+def test_a_step_of_the_other_kinds_of_layer_never_spills(model, particular):
+    kernels = compiled("benchmarks.machine_code", "sm_90", "--model", model)
+    assert particular in {kernel["name"] for kernel in kernels}
+    assert not [kernel for kernel in kernels if kernel["spilled_bytes"]]
+
+
 def test_other_dtypes_options_and_odd_sizes_fit_the_smallest_card():
     kernels = compiled("tests.unusual_launches", "sm_86")
     assert len(kernels) > 30

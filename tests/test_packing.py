@@ -40,6 +40,7 @@ def test_matches_the_reference(device, threads, monkeypatch, batch, length, dens
             padding[:, 0].sum(),
             (padding & (labels != -100)).sum(),
             sum((own.diff() != 1).any() for own in expected["entry_of_row"].tensor_split(expected["cu_seqlens"].cpu())),
+            (~mask & (ids != 0)).sum(),
         )
 
 

@@ -29,10 +29,18 @@ EVERY_KERNEL = {
     *("attention_forward", "attention_query_gradient", "attention_key_gradient"),
     *("residual_norm", "norm_backward", "bias_activation", "bias_activation_backward"),
 }
+# Human ubiquitin, the B chain of insulin, and glucagon.
+PROTEINS = [
+    "MQIFVKTLTGKTITLEVEPSDTIENVKAKIQDKEGIPPDQQRLIFAGKQLEDGRTLSDYNIQKESTLHLVLRLRGG",
+    "FVNQHLCGSHLVEALYLVCGERGFFYTPKT",
+    "HSQGTFTSDYSKYLDSRRAQDFVQWLMNT",
+]
 
 
 def masked_text(tokenizer, step=0, rows=4, max_length=96):
     texts = paragraphs()[step * rows : (step + 1) * rows]
+    if isinstance(tokenizer, transformers.EsmTokenizer):
+        texts = PROTEINS[:rows]
     batch = tokenizer(texts, padding=True, truncation=True, max_length=max_length, return_tensors="pt").to(DEVICE)
     masked = mlmfast.MaskSampler.from_tokenizer(tokenizer)(batch.input_ids, batch.attention_mask, step=step)
     return {**batch, "input_ids": masked.input_ids, "labels": masked.labels}
@@ -61,6 +69,9 @@ def backward_with_an_exact_softmax(stock, batch):
         "FacebookAI/xlm-roberta-base",
         "distilbert/distilbert-base-uncased",
         "answerdotai/ModernBERT-base",
+        "sentence-transformers/all-mpnet-base-v2",
+        "albert/albert-base-v2",
+        "facebook/esm2_t6_8M_UR50D",
     ],
 )
 def test_each_familys_checkpoint_matches_stock(name, launched):
@@ -70,7 +81,7 @@ def test_each_familys_checkpoint_matches_stock(name, launched):
     def stock_agrees_with_itself(batch):
         """On some text fp32 rounding alone moves a base model's gradients past the rule, and stock is no oracle."""
         found = []
-        for attention in ("eager", "sdpa"):
+        for attention in ("eager", "sdpa" if stock._supports_sdpa else "eager"):
             stock.set_attn_implementation(attention)
             backward_with_an_exact_softmax(stock, batch)
             found.append(gradients(stock))

@@ -58,9 +58,11 @@ def test_attention(backend):
     )
 
 
-@pytest.mark.parametrize("kind", [transformers.BertForMaskedLM, transformers.ModernBertForMaskedLM])
-def test_sampling_and_the_model_on_packed_input_are_one_graph_for_any_boundaries(backend, kind):
-    eager = with_ours(tiny_stock(kind, num_hidden_layers=2))[1]
+@pytest.mark.parametrize("family", ["Bert", "ModernBert", "DebertaV2", "MPNet", "Esm", "EuroBert"])
+def test_sampling_and_the_model_on_packed_input_are_one_graph_for_any_boundaries(backend, family):
+    if backend != "cpu" and DEVICE.type == "cpu" and family not in ("Bert", "ModernBert", "DebertaV2"):
+        pytest.skip("the same graph compiles with the CPU kernels")
+    eager = with_ours(tiny_stock(getattr(transformers, f"{family}ForMaskedLM"), num_hidden_layers=2))[1]
     compiled, sampler = copy.deepcopy(eager), MaskSampler(VOCAB, MASK_ID, [0])
 
     def loss(model, ids, cu_seqlens, step):
@@ -79,8 +81,21 @@ def test_sampling_and_the_model_on_packed_input_are_one_graph_for_any_boundaries
         assert_same_gradients(compiled, eager)
 
 
-def test_a_classifier_on_packed_input_is_one_graph():
-    stock, ours = with_ours(tiny_stock(transformers.RobertaForSequenceClassification))
+def test_a_layer_that_adapters_cut_is_one_graph():
+    class Adapter(torch.nn.Linear):
+        pass
+
+    stock, batch = tiny_stock(num_hidden_layers=1), ragged_batch()
+    attention = stock.bert.encoder.layer[0].attention.self
+    attention.query.__class__ = attention.value.__class__ = Adapter
+    stock, ours = with_ours(stock)
+    ours.compile(fullgraph=True, backend=COMPILER)
+    assert_same_step(stock, ours, batch, packed_form(batch) | {"max_labels": 37})
+
+
+@pytest.mark.parametrize("family", ["Roberta", "DebertaV2"])
+def test_a_classifier_on_packed_input_is_one_graph(family):
+    stock, ours = with_ours(tiny_stock(getattr(transformers, f"{family}ForSequenceClassification")))
     batch = ragged_batch() | {"labels": integers([0, 1, 1, 0], torch.int64)}
     stock.config.problem_type = ours.config.problem_type = "single_label_classification"
     ours.compile(fullgraph=True, backend=COMPILER)

@@ -17,6 +17,7 @@ from torch.distributed import fsdp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
 from mlmfast.kernels import native
 from mlmfast.kernels.triton_backend import launch
@@ -113,10 +114,13 @@ def main(folder):
     bert, modern = transformers.BertForMaskedLM, transformers.ModernBertForMaskedLM
     shares = {
         "accelerate": share_of_one_step(accelerator.prepare, bert, "cpu"),
-        "DDP": share_of_one_step(torch.nn.parallel.DistributedDataParallel, modern, "triton"),
+        "DDP": share_of_one_step(DistributedDataParallel, modern, "triton"),
         "FSDP 2": share_of_one_step(sharded, bert, "cpu"),
         "FSDP 2, kernels": share_of_one_step(sharded, bert, "triton"),
         "FSDP 2, pre-norm kernels": share_of_one_step(sharded, modern, "triton"),
+        "FSDP 2, distances": share_of_one_step(sharded, transformers.DebertaV2ForMaskedLM, "cpu"),
+        "FSDP 2, no embeddings module": share_of_one_step(sharded, transformers.EuroBertForMaskedLM, "cpu"),
+        "DDP, shared layers": share_of_one_step(DistributedDataParallel, transformers.AlbertForMaskedLM, "cpu"),
         "FSDP 2, bf16": share_in_16_bit_shards(),
         "FSDP 1": share_of_one_step(wrapped, modern, "torch"),
         "FSDP 1, kernels": share_of_one_step(wrapped, bert, "triton"),

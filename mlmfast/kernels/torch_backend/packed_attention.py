@@ -89,14 +89,17 @@ def attention_backward(
         return named_gradients(matrices, Distances._make(like_tables))
     with _recording(heads, distances) as (leaves, tables):
         output = _attend(leaves, sequences, scale, tables, dropout)
-        if output.requires_grad:  # Otherwise there are no sequences.
-            torch.autograd.backward(output, grad_output)
-    for target, leaf in zip(grad_heads, leaves, strict=True):
-        target.copy_(_gradient_of(leaf))
-    return named_gradients(
-        matrices, Distances._make(None if table is None else _gradient_of(table) for table in tables)
-    )
+        grad_q, grad_k, grad_v, bias, keys, queries = _gradients(output, [*leaves, *tables], grad_output)
+    for target, gradient in zip(grad_heads, (grad_q, grad_k, grad_v), strict=True):
+        assert gradient is not None
+        target.copy_(gradient)
+    return named_gradients(matrices, Distances(bias, keys, queries))
 
 
-def _gradient_of(leaf: Tensor) -> Tensor:
-    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+def _gradients(output: Tensor, leaves: list[Tensor | None], grad_output: Tensor) -> list[Tensor | None]:
+    given = [leaf for leaf in leaves if leaf is not None]
+    if output.requires_grad:
+        gradients = iter(torch.autograd.grad(output, given, grad_output, materialize_grads=True))
+    else:  # There are no sequences.
+        gradients = map(torch.zeros_like, given)
+    return [None if leaf is None else next(gradients) for leaf in leaves]

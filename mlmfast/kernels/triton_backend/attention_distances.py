@@ -7,6 +7,8 @@ either.
 
 Tiles are [queries, keys] or [keys, queries]. SIGN is 1 for the first and -1 for the second, so that an element's place
 in the band is SIGN (row - column) + B - 1 in both.
+
+Loops over such tiles turn off `licm`, which would hoist more indices and addresses than the registers hold.
 """
 
 import triton

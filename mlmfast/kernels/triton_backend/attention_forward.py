@@ -63,15 +63,15 @@ def attention_forward_kernel(
     q_tile = tiles.load_tile(q, q_stride, first, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
     if seed is not None:
         random_key = make_key(seed, site, sequence * HEADS + head)
-        query_words = start_word(random_key, QUERIES, first) * offset_words(random_key, QUERIES, BLOCK_Q)
-        key_words = offset_words(random_key, KEYS, BLOCK_K)
+        query_words = start_word(random_key, QUERIES, first) * offset_words(random_key, QUERIES, first, BLOCK_Q)
+        key_words = offset_words(random_key, KEYS, 0, BLOCK_K)
 
     scale_log2 = tl.cast(scale, tl.float32) * LOG2_E
     maximum = tl.full((BLOCK_Q,), LOWEST, tl.float32)
     total = tl.zeros((BLOCK_Q,), tl.float32)
     weighted = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
     begin, end = tiles.visible_range(first, keys, window, BLOCK_Q, BLOCK_K)
-    for first_key in range(begin, end, BLOCK_K):
+    for first_key in tl.range(begin, end, BLOCK_K, disable_licm=reach is not None):
         k_tile = tiles.load_tile(k, k_stride, first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
         scores = tl.dot(q_tile, tl.trans(k_tile), input_precision=PRECISION)
         if reach is not None:
@@ -100,6 +100,8 @@ def attention_forward_kernel(
         maximum = new_maximum
         total = total * decay + tl.sum(weights, 1)
         if seed is not None:
+            if BLOCK_K == 16:
+                key_words = offset_words(random_key, KEYS, first_key, BLOCK_K)
             weights = drop(weights, query_words, key_words, start_word(random_key, KEYS, first_key), threshold)
         v_tile = tiles.load_tile(v, v_stride, first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
         weighted = tl.dot(weights.to(v_tile.dtype), v_tile, weighted * decay[:, None], input_precision=PRECISION)

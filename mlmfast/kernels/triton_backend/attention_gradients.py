@@ -88,15 +88,15 @@ def attention_query_gradient_kernel(
     if seed is not None:
         delta /= tl.maximum(tl.cast(keep_scale, tl.float32), 1.0)  # At rate 1 the scale is 0, and so is O.
         random_key = make_key(seed, site, sequence * HEADS + head)
-        query_words = start_word(random_key, QUERIES, first) * offset_words(random_key, QUERIES, BLOCK_Q)
-        key_words = offset_words(random_key, KEYS, BLOCK_K)
+        query_words = start_word(random_key, QUERIES, first) * offset_words(random_key, QUERIES, first, BLOCK_Q)
+        key_words = offset_words(random_key, KEYS, 0, BLOCK_K)
     tl.store(statistics + 2 * places, normalizer, mask=positions < queries)
     tl.store(statistics + 2 * places + 1, delta, mask=positions < queries)
 
     scale_log2 = tl.cast(scale, tl.float32) * LOG2_E
     gradient = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
     begin, end = tiles.visible_range(first, keys, window, BLOCK_Q, BLOCK_K)
-    for first_key in range(begin, end, BLOCK_K):
+    for first_key in tl.range(begin, end, BLOCK_K, disable_licm=reach is not None):
         k_tile = tiles.load_tile(k, k_stride, first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
         v_tile = tiles.load_tile(v, v_stride, first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
         scores = tl.dot(q_tile, tl.trans(k_tile), input_precision=PRECISION)
@@ -122,6 +122,8 @@ def attention_query_gradient_kernel(
         scores = tiles.hide_keys(scores, first, first_key, keys, window)
         weights = tl.exp2(scores * scale_log2 - normalizer[:, None])
         if seed is not None:
+            if BLOCK_K == 16:
+                key_words = offset_words(random_key, KEYS, first_key, BLOCK_K)
             grad_weights = drop(
                 grad_weights, query_words, key_words, start_word(random_key, KEYS, first_key), threshold
             )
@@ -197,16 +199,16 @@ def attention_key_gradient_kernel(
     key_gradient = tl.zeros((BLOCK_K, BLOCK_D), tl.float32)
     value_gradient = tl.zeros((BLOCK_K, BLOCK_D), tl.float32)
     begin, end = tiles.visible_range(first, queries, window, BLOCK_K, BLOCK_Q)
-    for member in range(SHARING):
+    for member in tl.range(SHARING, disable_licm=SHARING > 1):
         head = key_head * SHARING + member
         head_q = tiles.head_start(q, q_stride, q_start, head, HEAD_DIM)
         head_upstream = tiles.head_start(grad_output, WIDTH, q_start, head, HEAD_DIM)
         head_statistics = statistics + 2 * (head.to(tl.int64) * rows_q + q_start)
         if seed is not None:
             random_key = make_key(seed, site, sequence * HEADS + head)
-            key_words = start_word(random_key, KEYS, first) * offset_words(random_key, KEYS, BLOCK_K)
-            query_words = offset_words(random_key, QUERIES, BLOCK_Q)
-        for first_query in range(begin, end, BLOCK_Q):
+            key_words = start_word(random_key, KEYS, first) * offset_words(random_key, KEYS, first, BLOCK_K)
+            query_words = offset_words(random_key, QUERIES, 0, BLOCK_Q)
+        for first_query in tl.range(begin, end, BLOCK_Q, disable_licm=reach is not None or SHARING > 1):
             q_tile = tiles.load_tile(head_q, q_stride, first_query, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
             upstream = tiles.load_tile(head_upstream, WIDTH, first_query, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
             positions = first_query + tl.arange(0, BLOCK_Q)
@@ -237,6 +239,8 @@ def attention_key_gradient_kernel(
             if window is not None:
                 weights = tl.where(tl.abs(key_positions[:, None] - positions[None, :]) <= window, weights, 0.0)
             if seed is not None:
+                if BLOCK_Q == 16:
+                    query_words = offset_words(random_key, QUERIES, first_query, BLOCK_Q)
                 kept = drop(weights, key_words, query_words, start_word(random_key, QUERIES, first_query), threshold)
                 grad_scores = kept * grad_weights - weights * delta[None, :]
             else:

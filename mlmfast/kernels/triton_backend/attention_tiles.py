@@ -26,10 +26,11 @@ def tile_count(rows: int, sequences: int, block: int) -> int:
     return rows // block + sequences + 1
 
 
-def table_entry(kernel: str, dtype: torch.dtype, head_dim: int, longest: int, dropout: bool, distances: bool) -> str:
+def table_entry(kernel: str, dtype: torch.dtype, head_dim: int, longest: int, dropout: bool, terms: str | None) -> str:
+    """`terms` is "tables" or "bias" where there are terms for distances."""
     case = "fp32" if dtype == torch.float32 else "wide" if head_dim > 64 else None
-    if distances:
-        return f"{kernel}/{case or 'narrow'}/distances"
+    if terms is not None:
+        return f"{kernel}/{case or 'narrow'}/{terms}"
     if case is not None:
         return f"{kernel}/{case}"
     length = next((f"to_{limit}" for limit in LENGTH_CLASSES if longest <= limit), "long")
@@ -97,7 +98,9 @@ def constants(kernel: str, problem: Problem, sequences: Sequences) -> dict[str, 
     q, longest = problem.q, max(sequences.max_seqlen_q, sequences.max_seqlen_k)
     _, heads, head_dim = q.shape
     tf32 = q.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
-    entry = table_entry(kernel, q.dtype, head_dim, longest, problem.seed is not None, problem.reach is not None)
+    has_tables = problem.key_table is not None or problem.query_table is not None
+    terms = "tables" if has_tables else None if problem.bias is None else "bias"
+    entry = table_entry(kernel, q.dtype, head_dim, longest, problem.seed is not None, terms)
     return {
         "HEADS": int(heads),
         "SHARING": int(heads // problem.k.shape[1]),  # query heads for each key head

@@ -71,7 +71,7 @@ def attention_distance_gradient_kernel(
     bias_sums = tl.zeros((2 * BLOCK_Q,), tl.float32)
     key_sums = tl.zeros((2 * BLOCK_Q, BLOCK_D), tl.float32)
     query_sums = tl.zeros((2 * BLOCK_Q, BLOCK_D), tl.float32)
-    for sequence in range(group, sequences, groups):
+    for sequence in tl.range(group, sequences, groups, disable_licm=True):
         first_row, queries = tiles.extent(cu_seqlens_q, sequence, sequences, rows_q)
         keys = tiles.key_count(seqused_k, sequence, sequences, queries)
         keys = tl.where(tiles.score_gradient_factor(1.0, keep_scale, keys, window) == 0, 0, keys)
@@ -82,9 +82,7 @@ def attention_distance_gradient_kernel(
         head_statistics = statistics + 2 * (head.to(tl.int64) * rows_q + first_row)
         if seed is not None:
             random_key = make_key(seed, site, sequence * HEADS + head)
-            query_words = offset_words(random_key, QUERIES, BLOCK_Q)
-            key_words = offset_words(random_key, KEYS, BLOCK_K)
-        for first_key in range(tl.maximum(-lead, 0), tl.minimum(keys, queries - lead), BLOCK_K):
+        for first_key in tl.range(tl.maximum(-lead, 0), tl.minimum(keys, queries - lead), BLOCK_K, disable_licm=True):
             first_query = first_key + lead
             q_tile = tiles.load_tile(head_q, q_stride, first_query, queries, BLOCK_Q, HEAD_DIM, BLOCK_D)
             k_tile = tiles.load_tile(head_k, k_stride, first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
@@ -114,6 +112,8 @@ def attention_distance_gradient_kernel(
             v_tile = tiles.load_tile(head_v, v_stride, first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
             grad_weights = tl.dot(upstream, tl.trans(v_tile), input_precision=PRECISION)
             if seed is not None:
+                query_words = offset_words(random_key, QUERIES, first_query, BLOCK_Q)
+                key_words = offset_words(random_key, KEYS, first_key, BLOCK_K)
                 tile_word = start_word(random_key, QUERIES, first_query) * start_word(random_key, KEYS, first_key)
                 grad_weights = drop(grad_weights, query_words, key_words, tile_word, threshold)
             grad_scores = weights * (grad_weights - delta[:, None])

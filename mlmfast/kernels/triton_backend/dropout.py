@@ -65,10 +65,12 @@ def _middle_factors(key: Key, AXIS: tl.constexpr, words: Block, positions: Block
 
 
 @triton.jit
-def offset_words(key: Key, AXIS: tl.constexpr, BLOCK: tl.constexpr) -> Block:
-    """The part of a tile's words that is the same for every tile."""
-    tl.static_assert(BLOCK >= 32 and BLOCK <= 128)
+def offset_words(key: Key, AXIS: tl.constexpr, start: Scalar, BLOCK: tl.constexpr) -> Block:
+    """The part of a tile's words that is the same for every tile of 32 or more. Tiles of 16 have two in turn."""
+    tl.static_assert(BLOCK >= 16 and BLOCK <= 128)
     offsets = tl.arange(0, BLOCK)
+    if BLOCK == 16:
+        offsets += start & 16
     return _middle_factors(key, AXIS, _word(key, 8 * (offsets & 31) + AXIS) | 1, offsets)
 
 
