@@ -29,6 +29,7 @@ class Format(StrEnum):
     PARQUET = "parquet"
     CONLL = "conll"
     CONLLU = "conllu"
+    FASTA = "fasta"
 
 
 class Masking(StrEnum):

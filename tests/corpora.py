@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+import textwrap
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,6 +17,8 @@ from tests.support import tiny_stock
 STEMS = [first + second for first in "bdfgklmn" for second in "aeiou"]
 WORDS = [*STEMS, *(stem + ending for stem in STEMS[:10] for ending in ("ts", "tsry"))]
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", ",", "##ts", "##ry", *STEMS]
+RESIDUES = "LAGVSERTIDPKQNFYMHWC"
+ESM_VOCABULARY = ["<cls>", "<pad>", "<eos>", "<unk>", *RESIDUES, *"XBUZO.-", "<null_1>", "<mask>"]
 
 
 def tokenizer():
@@ -26,6 +29,29 @@ def checkpoint(folder, kind=transformers.BertForMaskedLM, **changes):
     tiny_stock(kind, vocab_size=len(VOCABULARY), **changes).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def esm_tokenizer(folder, vocabulary=ESM_VOCABULARY):
+    folder.mkdir(exist_ok=True)
+    (folder / "vocab.txt").write_text("\n".join(vocabulary))
+    return transformers.EsmTokenizer(str(folder / "vocab.txt"))
+
+
+def esm_checkpoint(folder, kind=transformers.EsmForMaskedLM, **changes):
+    esm_tokenizer(folder).save_pretrained(folder)
+    tiny_stock(kind, vocab_size=33, pad_token_id=1, mask_token_id=32, **changes).save_pretrained(folder)
+    return str(folder)
+
+
+def proteins(count=24):
+    """By id. A residue is followed by the next in RESIDUES."""
+    rng = random.Random(0)
+    return {f"p{index}": (RESIDUES * 3)[rng.randrange(20) :][: rng.randint(5, 28)] for index in range(count)}
+
+
+def fasta(path, records):
+    path.write_text("".join(f">{name} a description\n{textwrap.fill(own, 12)}\n" for name, own in records.items()))
+    return str(path)
 
 
 def documents(count=40, seed=0):

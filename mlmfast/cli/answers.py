@@ -35,13 +35,14 @@ def fill(
 
 @with_options_of(EmbedSettings)
 def embed(**options: Any) -> None:
-    """Write a .npy file with a vector for each line of a text file, or each row of a table."""
+    """Write a .npy file with a vector for each line of a text file, row of a table or record of a FASTA file."""
     settings = EmbedSettings(**options)
     from mlmfast.tasks.embedding import embed_file
 
     with reporting():
-        rows, width = embed_file(settings)
-    messages.print(f"Wrote {rows:,} vectors of {width} numbers to {settings.output}")
+        written = embed_file(settings)
+    ids = "" if written.id_table is None else f", and their ids to {written.id_table}"
+    messages.print(f"Wrote {written.rows:,} vectors of {written.width} numbers to {settings.output}{ids}")
 
 
 @with_options_of(PredictSettings)

@@ -5,8 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenizers import Tokenizer
+
+from mlmfast.data.backends import spelled
 from mlmfast.data.columns import Wanted, choose_columns
 from mlmfast.data.conll import read_sentences
+from mlmfast.data.fasta import read_proteins, warn_if_fasta
 from mlmfast.data.files import format_of, read_lines
 from mlmfast.data.tables import Table
 from mlmfast.errors import UsageError
@@ -19,12 +23,24 @@ class Passage(NamedTuple):
     content: str | list[int]  # text, or ready-made token ids
     starts_document: bool
     place: tuple[Path, int]
+    is_protein: bool = False
+
+    def text_for(self, backend: Tokenizer) -> str:
+        """Ready-made ids have none."""
+        if not isinstance(self.content, str):
+            return ""
+        return spelled(self.content, backend) if self.is_protein else self.content
 
 
 def read_passages(path: Path, options: TableOptions) -> Iterator[Passage]:
     match format_of(path, options.format):
         case Format.TEXT:
+            if options.format is None:
+                warn_if_fasta(path)
             yield from _from_text(path)
+        case Format.FASTA:
+            for protein in read_proteins(path):
+                yield Passage(protein.residues, True, (path, protein.line), is_protein=True)
         case Format.CONLL | Format.CONLLU:
             for own in read_sentences(path, options, tagged=False):
                 yield Passage(own.text or " ".join(own.words), own.starts_document, (path, own.line))

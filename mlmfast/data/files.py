@@ -18,6 +18,7 @@ _FORMATS = {f".{own}": own for own in Format} | {
     **dict.fromkeys((".txt", ".raw", ".md", ".tokens"), Format.TEXT),
     **dict.fromkeys((".ndjson", ".json"), Format.JSONL),
     **dict.fromkeys((".iob", ".iob2", ".bio"), Format.CONLL),
+    **dict.fromkeys((".fa", ".faa"), Format.FASTA),
     ".tab": Format.TSV,
 }
 SURROGATE = re.compile("[\ud800-\udfff]")

@@ -6,8 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tokenizers import Tokenizer
+
+from mlmfast.data.backends import spelled
 from mlmfast.data.columns import Wanted, choose_columns
 from mlmfast.data.conll import read_sentences
+from mlmfast.data.fasta import read_proteins, warn_if_fasta
 from mlmfast.data.files import format_of, read_lines
 from mlmfast.data.tables import Table, as_number
 from mlmfast.errors import UsageError
@@ -22,10 +26,19 @@ class Record(NamedTuple):
     pair: str | None = None
     words: list[str] | None = None  # where the file gives them; `text` then joins them with spaces
     label: Any = None  # a name, a number, or a name for each word
+    id: str | None = None  # of a FASTA record, whose text is its residues
+
+    def spelled_for(self, backend: Tokenizer) -> "Record":
+        return self if self.id is None else self._replace(text=spelled(self.text, backend))
 
 
 def read_records(files: list[Path], options: TableOptions, task: Task | None, labelled: bool) -> Iterator[Record]:
     """Without a task, single texts. Blank lines of a text file are texts too."""
+    is_fasta = [format_of(path, options.format) is Format.FASTA for path in files]
+    if any(is_fasta) and labelled:
+        raise UsageError(f"{files[is_fasta.index(True)]}: FASTA holds no labels; give a table of sequences and labels")
+    if any(is_fasta) and not all(is_fasta):
+        raise UsageError(f"{files[is_fasta.index(False)]}: it has no ids, unlike the FASTA files; give it on its own")
     paired = None
     for record in _records(files, options, task, labelled):
         if paired not in (None, record.pair is not None):
@@ -36,7 +49,13 @@ def read_records(files: list[Path], options: TableOptions, task: Task | None, la
 
 def _records(files: list[Path], options: TableOptions, task: Task | None, labelled: bool) -> Iterator[Record]:
     for path in files:
-        if _has_a_word_a_line(path, options, task, labelled):
+        format = format_of(path, options.format)
+        if format is Format.TEXT and options.format is None:
+            warn_if_fasta(path)
+        if format is Format.FASTA:
+            for protein in read_proteins(path):
+                yield Record(f"{path}:{protein.line}", protein.residues, id=protein.id)
+        elif _has_a_word_a_line(path, options, task, labelled):
             if labelled and task is not Task.TAG:
                 raise UsageError(f"{path}: it has a label for each word, which suits --task tag alone")
             for own in read_sentences(path, options, labelled):

@@ -126,10 +126,13 @@ def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
 
 def _tokenised(batch: list[Passage], framer: Framer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each passage's ids and starts. A line inside a document follows a space, which byte-level BPE keeps."""
-    texts = [" " * (not own.starts_document) + own.content if isinstance(own.content, str) else "" for own in batch]
+    texts = [" " * (not passage.starts_document) + passage.text_for(framer.backend) for passage in batch]
     for passage, text, encoding in zip(batch, texts, framer.encode(texts), strict=True):
         if isinstance(passage.content, list):
             yield _given_ids(passage.content, passage.place, framer)
+            continue
+        if passage.is_protein:  # It has no words, so each token counts as one.
+            yield np.array(encoding.ids, "<i4"), np.full(len(encoding), Start.WORD, "u1")
             continue
         starts = (np.diff(np.array(encoding.word_ids, np.int32), prepend=-1) != 0).astype("u1")
         if _UNSPACED.search(text):  # The bytes of one character share its offsets, and stay together.

@@ -39,6 +39,11 @@ def as_number(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
+def inert(text: str) -> str:
+    """For a cell that is written. A spreadsheet would run one that starts like a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+
+
 class Table:
     """`names` is None where there is no header. `sample` holds the first rows' values, column by column."""
 

@@ -6,8 +6,9 @@ import json
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Encoding
 
+from mlmfast.data.backends import backend_of
 from mlmfast.errors import UsageError
 from mlmfast.sampling.words import continuations
 
@@ -26,12 +27,8 @@ class Framer:
     """Frames ids as the tokenizer would, whatever its template, within `max_length`."""
 
     def __init__(self, tokenizer: Any, max_length: int) -> None:
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise UsageError(f"{type(tokenizer).__name__} is not built on the tokenizers library, which this needs")
         self.tokenizer, self.max_length, self.vocab_size = tokenizer, max_length, len(tokenizer)
-        self.backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())  # Its own copy, for its own settings
-        self.backend.no_padding()
-        self.backend.no_truncation()
+        self.backend = backend_of(tokenizer)
         self._templates = {count: self._template(count) for count in (1, 2)}
         if self.room(1) < 1:
             raise UsageError(f"--max-length {max_length} leaves no room beside the special tokens")
@@ -58,6 +55,18 @@ class Framer:
     def lead(self) -> int:
         """How many special tokens come before the text."""
         return len(self._templates[1][0][0])
+
+    @property
+    def encloses(self) -> bool:
+        """Whether a special token stands at each end of a text."""
+        before, after = self._templates[1][0]
+        return len(before) > 0 and len(after) > 0
+
+    @property
+    def unknown_id(self) -> int:
+        """A byte-level vocabulary may have no unknown token. Its mask then stands in."""
+        unknown = self.tokenizer.unk_token_id
+        return self.tokenizer.mask_token_id if unknown is None else unknown
 
     def room(self, texts: int) -> int:
         return self.max_length - sum(map(len, self._templates[texts][0]))

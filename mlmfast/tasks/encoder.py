@@ -19,6 +19,7 @@ from mlmfast.devices import inference_tokens, resolve_device
 from mlmfast.errors import UsageError
 from mlmfast.models.engine import batch as batches
 from mlmfast.models.engine.batch import Batch
+from mlmfast.models.engine.family import family_of
 from mlmfast.models.engine.packed import as_call, encode
 from mlmfast.models.engine.planning import Reads
 from mlmfast.models.engine.vocabulary import vocabulary_logits
@@ -201,7 +202,8 @@ class Encoder:
 
     def _width(self, layers: Sequence[int], combine: str) -> int:
         """Of a vector, once the options are checked."""
-        count = self._model.config.num_hidden_layers
+        base = self._model.base_model
+        count = len(family_of(base).layers(base))  # A step of ALBERT may run several.
         if not len(layers) or any(own not in range(-count - 1, count + 1) for own in layers):
             raise UsageError(f"layers is {list(layers)}, but must hold numbers from {-count - 1} to {count}")
         joined = choice(Combine, "combine", combine) is Combine.CONCAT

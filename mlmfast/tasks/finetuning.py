@@ -70,6 +70,8 @@ def _job(settings: FinetuneSettings, run: Run) -> Job:
         return -1 if scores[learner.headline] is None else scores[learner.headline]
 
     loss, export = TaskLoss(model, learner.framer.max_length, task), writer_of(settings.model, model, tokenizer)
+    if run.ranks.count > 1:
+        loss.freeze_unused(examples[0], run.ranks.device)
     return Job(loss, examples, evaluate, export, learner.headline, merit, _EPOCHS, batch_size=_BATCH_SIZE)
 
 

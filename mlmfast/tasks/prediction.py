@@ -12,7 +12,7 @@ from scipy.special import expit, softmax
 
 from mlmfast.data.files import check_output, list_files, whole_file
 from mlmfast.data.labelled import Record, read_records
-from mlmfast.data.tables import as_number
+from mlmfast.data.tables import as_number, inert
 from mlmfast.errors import UsageError
 from mlmfast.models.loading.checkpoints import load_config
 from mlmfast.settings import PathLike, Paths, PredictSettings, Task
@@ -44,11 +44,13 @@ def predict(model: PathLike, input: Paths, output: PathLike | None = None, **opt
 def answers(settings: PredictSettings) -> Iterator[Answer]:
     files, done = list_files(settings.input), 0
     learner = TaskModel.load(settings, load_config(settings.model))
-    for records in stretches(read_records(files, settings, learner.task, labelled=False), 1024):
+    source = read_records(files, settings, learner.task, labelled=False)
+    for records in stretches((record.spelled_for(learner.framer.backend) for record in source), 1024):
         logits = [own.astype(np.float64) for own in learner.logits(learner.examples(records))]
         if learner.task is Task.TAG:
             for record, rows, words in zip(records, logits, learner.words(records), strict=True):
-                yield _tagged(learner, record.text, words.spans, softmax(rows, 1) if len(rows) else rows)
+                probabilities = softmax(rows, 1) if len(rows) else rows
+                yield _identity(record) | _tagged(learner, record.text, words.spans, probabilities)
         else:
             yield from (_labelled(learner, record, rows[0]) for record, rows in zip(records, logits, strict=True))
         done += len(records)
@@ -58,8 +60,12 @@ def answers(settings: PredictSettings) -> Iterator[Answer]:
     learner.cutter.report()
 
 
+def _identity(record: Record) -> Answer:
+    return {} if record.id is None else {"id": record.id}
+
+
 def _labelled(learner: TaskModel, record: Record, logits: np.ndarray) -> Answer:
-    answer: Answer = {"text": record.text} | ({} if record.pair is None else {"pair": record.pair})
+    answer = _identity(record) | {"text": record.text} | ({} if record.pair is None else {"pair": record.pair})
     if learner.task is Task.REGRESS:
         return answer | {"score": float(logits[0])}
     independent = learner.model.config.problem_type == "multi_label_classification"
@@ -97,7 +103,7 @@ def write(file: IO[str], found: Iterable[Answer], separator: str | None) -> None
 
 
 def _inert(column: str, cell: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula. A label such as -1 stays the number that it is."""
+    """A label such as -1 stays the number that it is."""
     if not isinstance(cell, str) or (column == "label" and as_number(cell) is not None):
         return cell
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
+    return inert(cell)

@@ -10,12 +10,14 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from mlmfast.data.backends import has_backend
 from mlmfast.data.chunks import examples_of
 from mlmfast.data.store import open_store
 from mlmfast.data.tokens import Framer
-from mlmfast.data.vocabulary import fit_config, new_tokenizer
+from mlmfast.data.vocabulary import complete_config, fit_config, new_tokenizer
 from mlmfast.errors import UsageError
 from mlmfast.models.loading.checkpoints import (
+    family_for,
     length_limit,
     load_config,
     load_model,
@@ -47,13 +49,13 @@ def train(model: PathLike, data: Paths, output: PathLike, **options: Any) -> dic
 
 def _job(settings: TrainSettings, run: Run) -> Job:
     config, pairs = load_config(settings.model), settings.objective is Objective.NSP
-    if pairs and config.model_type != "bert":
-        raise UsageError(f"--objective mlm+nsp needs BERT's next-sentence head, but the model is {config.model_type}")
-    if pairs and config.type_vocab_size < 2:
-        raise UsageError(f"--objective mlm+nsp needs a type_vocab_size of 2, but {settings.model} has one of 1")
+    if pairs:
+        _check_next_sentence_head(settings.model, config)
     tokenizer = run.ranks.on_first(lambda: _tokenizer(settings, run, config))
     if settings.vocab_size is not None:
         fit_config(config, tokenizer)
+    elif settings.from_scratch:
+        complete_config(config, tokenizer)
     set_dropout(config, settings.dropout)
     kind = transformers.AutoModelForPreTraining if pairs else transformers.AutoModelForMaskedLM
     model, has_head = load_model(settings.model, kind, config, settings.from_scratch)
@@ -63,6 +65,8 @@ def _job(settings: TrainSettings, run: Run) -> Job:
         )
     usual = min(USUAL_LENGTH, settings.batch_tokens or USUAL_LENGTH)
     framer = Framer(tokenizer, length_limit(model, tokenizer, settings.max_length, usual))
+    if settings.objective is Objective.SBO and not framer.encloses:
+        raise UsageError("--objective mlm+sbo needs a special token at each end of a text, which this tokenizer lacks")
 
     store = open_store(run.data.files, settings, framer, run.data.fingerprint)
     examples, held_out = examples_of(store, framer, pairs, split=run.eval_data is None)
@@ -74,6 +78,8 @@ def _job(settings: TrainSettings, run: Run) -> Job:
     loss = MaskedLoss(model, framer.max_length, sampler, settings.objective)
     if settings.objective is Objective.SBO and not settings.from_scratch:
         _load_span_head(settings.model, loss)
+    if run.ranks.count > 1:
+        loss.freeze_unused(examples.example(0, "trial"), run.ranks.device)
     fixed = make_sampler(tokenizer, held_out.store, masking, settings.mask_rate, seed=0)
     write = writer_of(settings.model, model, tokenizer)
 
@@ -86,6 +92,17 @@ def _job(settings: TrainSettings, run: Run) -> Job:
     return Job(loss, examples, evaluate, export, "accuracy", lambda scores: -scores["loss"], 1, _BATCH_TOKENS)
 
 
+def _check_next_sentence_head(name: str, config: Any) -> None:
+    pair_head = family_for(config).pair_head
+    if pair_head is None or pair_head.label != "next_sentence_label":
+        raise UsageError(
+            f"--objective mlm+nsp needs BERT's next-sentence head, but the model is {config.model_type}; "
+            "choose mlm or mlm+sbo"
+        )
+    if config.type_vocab_size < 2:
+        raise UsageError(f"--objective mlm+nsp needs a type_vocab_size of 2, but {name} has one of 1")
+
+
 def _tokenizer(settings: TrainSettings, run: Run, config: Any) -> Any:
     if run.has_state:  # Training a tokenizer twice does not give the same one.
         return load_tokenizer(str(settings.output))
@@ -94,8 +111,8 @@ def _tokenizer(settings: TrainSettings, run: Run, config: Any) -> Any:
     like = None
     with suppress(UsageError):  # A folder may hold a config alone.
         like = load_tokenizer(settings.model)
-    _log.info("Training a tokenizer%s", "" if like is None else f" with the rules of {settings.model}")
-    return new_tokenizer(like, run.data.files, settings, settings.vocab_size)
+    _log.info("Training a tokenizer%s", f" with the rules of {settings.model}" if has_backend(like) else "")
+    return new_tokenizer(like, run.data.files, settings, settings.vocab_size, config)
 
 
 def _load_span_head(name: str, loss: MaskedLoss) -> None:

@@ -69,7 +69,7 @@ class TaskModel:
         return ids
 
     def words(self, records: Sequence[Record]) -> list[Words]:
-        encodings, unknown = self.framer.encode([own.text for own in records]), self.framer.tokenizer.unk_token_id
+        encodings, unknown = self.framer.encode([own.text for own in records]), self.framer.unknown_id
         return [
             found_words(own.text, encoding) if own.words is None else given_words(own.words, encoding, unknown)
             for own, encoding in zip(records, encodings, strict=True)

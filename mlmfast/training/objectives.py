@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mlmfast.data.batches import Packed
+from mlmfast.data.batches import Packed, pack, to_device
+from mlmfast.data.tokens import Example
 from mlmfast.models.engine.batch import Batch, Pooling
 from mlmfast.models.engine.family import family_of
 from mlmfast.models.engine.heads import summed_cross_entropy
@@ -32,6 +33,17 @@ class Loss(nn.Module):
     def prepare(self, part: Packed, step: Tensor | int) -> tuple[Inputs, Tensor]:
         """The inputs, and how many items each term has in them."""
         raise NotImplementedError
+
+    def freeze_unused(self, example: Example, device: torch.device) -> None:
+        """DDP waits for a gradient from every parameter that may have one, so one trial finds those that get none.
+
+        ESM's contact head is such a one. So is the spare copy of a bias that a checkpoint leaves untied.
+        """
+        inputs, _ = self.to(device).prepare(to_device(pack([example], [0]), device), step=0)
+        self(inputs).sum().backward()
+        for parameter in self.parameters():
+            parameter.requires_grad_(parameter.grad is not None)
+        self.zero_grad(set_to_none=True)
 
 
 class MaskedLoss(Loss):

@@ -1,5 +1,6 @@
 """Loading a checkpoint for the commands and `Encoder`, which need the packed path and errors of one line."""
 
+import copy
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,13 +10,25 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from mlmfast.checks import INT32_MAX
 from mlmfast.errors import UsageError, first_line
-from mlmfast.models.engine.family import family_of
+from mlmfast.models.engine.family import EmbeddingParts, Family, family_of
 from mlmfast.models.engine.request import Request
 from mlmfast.models.engine.stock_path import encoder_obstacle
-from mlmfast.models.families import MODEL_TYPES
+from mlmfast.models.families import MODEL_TYPES, family_named
 from mlmfast.models.loading.auto import optimize
 from mlmfast.models.sentence_modules import sentence_files
+
+# Heads that transformers keeps inside the bare encoder. Some classifiers read a pooler; no command reads the other.
+_POOLER, _CONTACT_HEAD = "pooler", "contact_head"
+
+
+class EmbeddingLayout(NamedTuple):
+    """What a new tokenizer has to agree with."""
+
+    positions_follow_padding: bool  # They start after the config's padding id.
+    fixed_padding_id: int | None  # where the model has one of its own, whatever the config says
+    type_count: int  # 0 where the model ignores type ids
 
 
 class Loaded(NamedTuple):
@@ -57,12 +70,34 @@ def load_config(name: str) -> Any:
     return config
 
 
+def family_for(config: Any) -> Family:
+    return family_named(MODEL_TYPES[config.model_type])
+
+
+def embedding_layout(config: Any) -> EmbeddingLayout:
+    """Only the modules can tell, so the encoder is built under two padding ids, without memory for its weights."""
+
+    def parts_under(padding_id: int) -> EmbeddingParts:
+        trial = copy.deepcopy(config)
+        trial.update({"pad_token_id": padding_id, "vocab_size": 2})
+        with _loading(config.name_or_path, "config"), torch.device("meta"):
+            return family_for(config).embeddings_of(transformers.AutoModel.from_config(trial))
+
+    parts, shifted = parts_under(0), parts_under(1)
+    follows = parts.first_position != shifted.first_position
+    return EmbeddingLayout(
+        positions_follow_padding=follows,
+        fixed_padding_id=parts.first_position - 1 if parts.first_position and not follows else None,
+        type_count=0 if parts.types is None else config.type_vocab_size,
+    )
+
+
 def load_tokenizer(name: str, config: Any = None) -> Any:
     with _loading(name, "tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes up where the files are missing
         raise UsageError(f"{name}: holds no tokenizer; save one there, or train one with --from-scratch --vocab-size")
-    if config is not None and len(tokenizer) > config.vocab_size:
+    if config is not None and config.vocab_size is not None and len(tokenizer) > config.vocab_size:
         raise UsageError(f"{name}: its tokenizer has {len(tokenizer)} tokens, but its model only {config.vocab_size}")
     return tokenizer
 
@@ -77,8 +112,12 @@ def load_model(name: str, kind: Any, config: Any, from_scratch: bool = False) ->
         options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
         with _loading(name, "weights"):
             model, report = kind.from_pretrained(name, config=config, **options)
-        missing = [*report["missing_keys"], *(own[0] for own in report["mismatched_keys"])]
-    inside = [key for key in missing if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]
+        buffers = dict(model.named_buffers())  # The config gives those that a checkpoint lacks.
+        missing = [key for key in report["missing_keys"] if key not in buffers]
+        missing += [key for key, *_ in report["mismatched_keys"]]
+    encoder = f"{model.base_model_prefix}."
+    missing = [key for key in missing if not key.startswith(f"{encoder}{_CONTACT_HEAD}.")]
+    inside = [key for key in missing if key.startswith(encoder) and not key.startswith(f"{encoder}{_POOLER}.")]
     if inside:
         raise UsageError(f"{name}: its weights lack {min(inside)}, or hold it in another shape than its config gives")
     reason = encoder_obstacle(optimize(model).base_model, Request())
@@ -87,9 +126,18 @@ def load_model(name: str, kind: Any, config: Any, from_scratch: bool = False) ->
     return Loaded(model, not missing)
 
 
-def position_limit(model: Any) -> int:
+def _configured_length(model: Any) -> int:
     base = model.base_model
     return model.config.max_position_embeddings - family_of(base).embeddings_of(base).first_position
+
+
+def position_limit(model: Any) -> int:
+    """A model without a table of positions has none, unless a longer text would change its rotary frequencies."""
+    base, configured = model.base_model, _configured_length(model)
+    if family_of(base).embeddings_of(base).positions is not None:
+        return configured
+    longer = Request(input_ids=torch.empty(1, configured + 1, dtype=torch.int64, device="meta"))
+    return INT32_MAX if encoder_obstacle(base, longer) is None else configured
 
 
 def length_limit(model: Any, tokenizer: Any, asked: int | None, usual: int | None = None) -> int:
@@ -97,7 +145,7 @@ def length_limit(model: Any, tokenizer: Any, asked: int | None, usual: int | Non
     most = position_limit(model)
     if asked is not None and asked > most:
         raise UsageError(f"--max-length is {asked}, but the model's limit is {most}")
-    return asked or int(min(most, tokenizer.model_max_length, usual or most))
+    return asked or int(min(_configured_length(model), tokenizer.model_max_length, usual or most))
 
 
 def set_dropout(config: Any, rate: float | None) -> None:

@@ -1,0 +1,96 @@
+"""FASTA files: a `>` line with an id, and then that record's residues on any number of lines."""
+
+import logging
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from mlmfast.data.files import RECORD_LIMIT, read_lines
+from mlmfast.errors import UsageError
+
+_NOT_A_RESIDUE = re.compile(r"[^A-Za-z.-]")
+_GAP = re.compile(r"[.-]")
+_PLAINLY_RESIDUES = re.compile(r"[A-Z]{20,}\*?")
+_STOP = "*"
+_log = logging.getLogger("mlmfast")
+Line = tuple[int, str]  # with its number
+
+
+class Protein(NamedTuple):
+    line: int  # of its header
+    id: str
+    residues: str  # in upper case
+
+
+def read_proteins(path: Path) -> Iterator[Protein]:
+    has_warned = False
+    for header, lines in _records(path):
+        protein = _protein(path, header, lines)
+        if not has_warned and (gap := _GAP.search(protein.residues)):
+            message = "%s:%d: %r holds %r, as an alignment does; gaps are kept, and the model reads each as a token"
+            _log.warning(message, path, protein.line, protein.id, gap.group())
+            has_warned = True
+        yield protein
+
+
+def warn_if_fasta(path: Path) -> None:
+    """For a file whose name says that it is plain text. Databases often name their downloads so."""
+    first = [text for _, text in islice(_filled_lines(path), 2)]
+    if len(first) == 2 and first[0].startswith(">") and _PLAINLY_RESIDUES.fullmatch(first[1]):
+        _log.warning("%s looks like FASTA, but is read as plain text, headers and all; give --format fasta", path)
+
+
+def _filled_lines(path: Path) -> Iterator[Line]:
+    for number, line in read_lines(path):
+        text = line.strip()
+        if text and not text.startswith(";"):
+            yield number, text
+
+
+def _records(path: Path) -> Iterator[tuple[Line, list[Line]]]:
+    """Each header, and the lines under it."""
+    header: Line | None = None
+    lines: list[Line] = []
+    size = 0
+    for number, text in _filled_lines(path):
+        if text.startswith(">"):
+            if header is not None:
+                yield header, lines
+            header, lines, size = (number, text), [], 0
+        elif header is None:
+            raise UsageError(f"{path}:{number}: text comes before the first header; a record starts with '>' and an id")
+        else:
+            lines.append((number, text))
+            size += len(text)
+            if size > RECORD_LIMIT:
+                raise UsageError(f"{path}:{header[0]}: the record is past the limit of {RECORD_LIMIT:,} characters")
+    if header is not None:
+        yield header, lines
+
+
+def _protein(path: Path, header: Line, lines: list[Line]) -> Protein:
+    start, title = header
+    words = title.removeprefix(">").split()
+    if not words:
+        raise UsageError(f"{path}:{start}: the header has no id; write one after '>'")
+    pieces = []
+    for number, text in lines:
+        piece = "".join(text.split())
+        if number == lines[-1][0]:
+            piece = piece.removesuffix(_STOP)
+        if bad := _NOT_A_RESIDUE.search(piece):
+            raise UsageError(f"{path}:{number}: in the record {words[0]!r}, {_fault(bad.group())}")
+        pieces.append(piece.upper())
+    if not any(pieces):
+        raise UsageError(f"{path}:{start}: the record {words[0]!r} has no residues; fill it in, or remove it")
+    return Protein(start, words[0], "".join(pieces))
+
+
+def _fault(character: str) -> str:
+    if character == _STOP:
+        return "a stop (*) comes before the end; end the record there, or write X for it"
+    if character == ">":
+        return "'>' is inside a line; start each header on a line of its own"
+    return f"{character!r} is not a residue; a sequence holds only letters"
