@@ -81,7 +81,8 @@ class Steps:
         self.sampler = mlmfast.MaskSampler(config.vocab_size, mask_id, [config.pad_token_id])
         self.tokens, self.label_count = sum(lengths), int((self.sampler(self.ids, step=0).labels != -100).sum())
         filling, precision = "full" if full else "half-empty", str(setup.dtype).removeprefix("torch.")
-        self.title = f"{'BERT-' * (setup.model in BERT_SIZES)}{setup.model}, {setup.batch}×{setup.length}, {filling}, {precision}"
+        name = f"BERT-{setup.model}" if setup.model in BERT_SIZES else setup.model
+        self.title = f"{name}, {setup.batch}×{setup.length}, {filling}, {precision}"
         self.flop = _needed_flop(self.weights, lengths, self.label_count)
 
     def stock(self, compiled: bool = False, gathered: bool = False) -> Contender:

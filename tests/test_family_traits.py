@@ -162,7 +162,8 @@ def test_esm_scales_each_text_by_its_own_share_of_masks(backend, form):
 
 def test_esm_reads_its_frequencies_from_the_checkpoint():
     stock = tiny_stock(EsmForMaskedLM)
-    stock.esm.rotary_emb.inv_freq *= 1.3
+    (frequencies,) = (buffer for name, buffer in stock.named_buffers() if name.endswith("inv_freq"))
+    frequencies *= 1.3
     assert_same_step(*with_ours(stock), ragged_batch())
 
 

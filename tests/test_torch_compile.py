@@ -20,6 +20,7 @@ from tests.support import (
     tiny_stock,
     with_ours,
 )
+from tests.test_heads import labelled
 
 # Inductor cannot run its own kernels in Triton's interpreter, and on the CPU it would only add a C++ build.
 pytestmark = pytest.mark.filterwarnings("error:mlmfast")
@@ -121,6 +122,14 @@ def test_padded_input_of_changing_shapes(backend):
     ours.compile(backend=COMPILER)
     for lengths in [(19, 5, 1, 12), (7, 23), (30, 2, 9)]:
         assert_same_step(stock, ours, ragged_batch(lengths))
+
+
+@pytest.mark.parametrize("kind", [transformers.DebertaV2ForMultipleChoice, transformers.EsmForMaskedLM])
+def test_other_families_across_the_graph_break_of_padded_input(kind):
+    stock, ours = with_ours(tiny_stock(kind, num_hidden_layers=1))
+    ours.compile(backend=COMPILER)
+    for lengths in [(19, 5, 1, 12), (37, 23)]:
+        assert_same_step(stock, ours, labelled(kind, ragged_batch(lengths)))
 
 
 def test_the_stock_path_warns_while_compiling_too():

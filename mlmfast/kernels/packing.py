@@ -55,7 +55,11 @@ class Packed(NamedTuple):
     selected_labels: Tensor  # -1 in a row that is selected without a label
 
     def cut_to(self, rows: int, slots: int) -> "Packed":
-        return self._replace(
+        return Packed(  # torch 2.11 loses the fields of a `_replace` or `_make` that crosses a graph break.
+            cu_seqlens=self.cu_seqlens,
+            cu_selected=self.cu_selected,
+            key_counts=self.key_counts,
+            row_of_entry=self.row_of_entry,
             entry_of_row=self.entry_of_row[:rows],
             slot_of_row=self.slot_of_row[:rows],
             packed_ids=self.packed_ids[:rows],
@@ -147,7 +151,7 @@ def pack(
     packed, summary = _pack(arrays, settings, limits, read, device)
     if not read:
         return packed, None
-    counts = Summary._make(summary.tolist())
+    counts = Summary(*summary.tolist())
     _raise_fault(counts, arrays, settings, limits)
     return packed.cut_to(rows=max(counts.rows, 1), slots=max(counts.selected, 1)), counts
 
@@ -175,7 +179,7 @@ def _pack(arrays: _Arrays, settings: _Settings, limits: Limits, read: bool, devi
     outputs = packed._asdict() | scratch | {"summary": summary}
     native.run("pack", arrays._asdict(), outputs, assert_on_device=not read, **settings._asdict(), **limits._asdict())
     if not read and has_data(summary) and not native.asserts_on(device):
-        _raise_fault(Summary._make(summary.tolist()), arrays, settings, limits)
+        _raise_fault(Summary(*summary.tolist()), arrays, settings, limits)
     return _Results(packed, summary)
 
 

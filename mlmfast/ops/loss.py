@@ -131,7 +131,11 @@ def selected_cross_entropy(
     # A sum's gradients are known but for one factor, so the forward pass makes them while it has the logits: three
     # products, not four. fp16 must wait for the factor, which is what keeps its small gradients from vanishing.
     early = torch.is_grad_enabled() and not per_row and rows.dtype != torch.float16
-    wanted = _Wanted._make([early and tensor is not None and tensor.requires_grad for tensor in (rows, weight, bias)])
+    wanted = _Wanted(
+        rows=early and rows.requires_grad,
+        weight=early and weight.requires_grad,
+        bias=early and bias is not None and bias.requires_grad,
+    )
     count, width = rows.shape
     logits_are_smaller = count * rows.element_size() <= width * weight.element_size()  # than the weight's gradient
     if any(wanted) and logits_are_smaller and _chunks(rows, len(weight)) == 1:
@@ -209,7 +213,7 @@ class _CrossEntropy(torch.autograd.Function):
         else:
             rows, weight, bias, labels = ctx.saved_tensors
             upstream = upstream.expand(labels.shape).contiguous()
-            wanted = _Wanted._make(ctx.needs_input_grad[:3])
+            wanted = _Wanted(*ctx.needs_input_grad[:3])
             _, grad_rows, grad_weight, grad_bias = _losses_and_gradients(
                 rows, weight, bias, labels, upstream, ctx.smoothing, ctx.backend, wanted
             )

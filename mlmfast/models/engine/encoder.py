@@ -9,6 +9,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils.output_capturing import capture_outputs
 
 from mlmfast.models.engine.batch import Batch, Pooling
+from mlmfast.models.engine.blocks import Positions
 from mlmfast.models.engine.embeddings import embed
 from mlmfast.models.engine.family import Stock, family_of
 from mlmfast.models.engine.handover import take_handover
@@ -148,7 +149,7 @@ def _run_layers(
     family = family_of(self)
     positions, layers = family.positions(self, batch, embedded), family.layers(self)
     table = () if positions.table is None else (positions.table,)
-    shared = {"packed_batch": batch, "positions": positions._replace(table=None)}
+    shared = {"packed_batch": batch, "positions": Positions(positions.rotations, None, positions.buckets)}
     hidden, last = after_each(embedded), len(layers) - 1 if selected_only else -1
     for depth, layer in enumerate(layers):
         hidden = after_each(layer(hidden, *table, depth=depth, selected_only=depth == last, **shared))

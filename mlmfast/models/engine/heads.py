@@ -54,7 +54,9 @@ def pooled_forward(self: Stock, arguments: Arguments) -> Any:
     if pooling in (Pooling.MEAN, Pooling.EVERY_TOKEN) and batch.given_boundaries is None:
         return run_stock(self, arguments, batch)  # Its own mask keeps the sequences apart.
     if pooling is Pooling.EVERY_TOKEN:
-        arguments["attention_mask"] = batch.sequence_mask().int()
+        mask = batch.sequence_mask().int()
+        mask[:, 0] = 1  # An empty sequence then has the mean of one row of zeros, and not 0 / 0.
+        arguments["attention_mask"] = mask
     elif pooling is not Pooling.FIRST:  # Stock pools again, over the one position that it is given.
         arguments["attention_mask"] = torch.ones_like(batch.packed.key_counts)[:, None]
     return run_stock(self, arguments, batch, pooling)

@@ -67,7 +67,7 @@ def forward(
         return self._stock_class.forward(self, hidden_states, *args, **kwargs)
     layer = family_of(self).blocks(self)
     dtype = compute_dtype(hidden_states.device, norm_of(layer.feed_forward.norm).gain.dtype)
-    positions = positions._replace(table=args[0]) if args else positions
+    positions = Positions(positions.rotations, args[0], positions.buckets) if args else positions
     call = _Call(packed_batch, hidden_states, dtype, depth, selected_only, positions)
     steps = _attention_steps(call, layer) + _feed_forward_steps(call, layer)
     return present(run_steps(packed_batch.backend, dtype, Flow(hidden_states), steps).stream)

@@ -24,13 +24,15 @@ class Request(NamedTuple):
     has_ignore_index: bool = False
 
     def one_row_per_choice(self) -> "Request":
-        return self._replace(
-            input_ids=_as_rows(self.input_ids, 1),
-            inputs_embeds=_as_rows(self.inputs_embeds, 2),
-            attention_mask=_as_rows(self.attention_mask, 1),
-            token_type_ids=_as_rows(self.token_type_ids, 1),
-            position_ids=_as_rows(self.position_ids, 1),
-        )
+        as_rows = {
+            "input_ids": _as_rows(self.input_ids, 1),
+            "inputs_embeds": _as_rows(self.inputs_embeds, 2),
+            "attention_mask": _as_rows(self.attention_mask, 1),
+            "token_type_ids": _as_rows(self.token_type_ids, 1),
+            "position_ids": _as_rows(self.position_ids, 1),
+        }
+        fields: dict[str, Any] = dict(zip(self._fields, self, strict=True)) | as_rows
+        return Request(**fields)  # torch 2.11 loses the fields of a `_replace` that crosses a graph break.
 
 
 def _as_rows(tensor: Tensor | None, dimensions_in_row: int) -> Tensor | None:

@@ -28,7 +28,7 @@ def rotation(rotary_emb: Stock, batch: Batch, embedded: Tensor, *layer_type: str
 
 
 def rotary_positions(base: Stock, batch: Batch, embedded: Tensor) -> Positions:
-    return Positions() if base.rotary_emb is None else Positions({"": rotation(base.rotary_emb, batch, embedded)})
+    return Positions({"": rotation(base.rotary_emb, batch, embedded)})
 
 
 def rotary_obstacle(base: Stock, request: Request) -> str | None:

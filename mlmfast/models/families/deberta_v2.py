@@ -14,7 +14,15 @@ from mlmfast.models.families import bert
 
 
 def _embedding_parts(embeddings: Stock) -> EmbeddingParts:
-    return bert.embedding_parts(embeddings)._replace(width=embeddings.embedding_size, before_norm=embeddings.embed_proj)
+    return EmbeddingParts(
+        words=embeddings.word_embeddings,
+        types=embeddings.token_type_embeddings,
+        positions=embeddings.position_embeddings,
+        norm=embeddings.LayerNorm,
+        dropout_rate=active_rate(embeddings.dropout),
+        width=embeddings.embedding_size,
+        before_norm=embeddings.embed_proj,
+    )
 
 
 def _disentangled(attention: Stock) -> Disentangled | None:

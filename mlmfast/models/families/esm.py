@@ -9,9 +9,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAtte
 from transformers.models.esm import modeling_esm as stock
 
 from mlmfast.models.engine.batch import Batch
-from mlmfast.models.engine.blocks import AttentionBlock, FeedForwardBlock, Layer, Rotary, active_rate
-from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadParts, Stock, Task
-from mlmfast.models.families import common, roberta
+from mlmfast.models.engine.blocks import AttentionBlock, FeedForwardBlock, Layer, Positions, Rotary, active_rate
+from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadParts, Stock, Task, Transform
+from mlmfast.models.families import common
 
 _UNMASKED_IN_TRAINING = 1 - 0.15 * 0.8
 
@@ -63,8 +63,19 @@ def _blocks(layer: Stock) -> Layer:
     )
 
 
+def _rotary_module(base: Stock) -> nn.Module | None:
+    """transformers 5.17 has the second name."""
+    return base._modules.get("rotary_emb") or base._modules.get("rotary_embeddings")
+
+
+def _positions(base: Stock, batch: Batch, embedded: Tensor) -> Positions:
+    rotary = _rotary_module(base)
+    return Positions() if rotary is None else Positions({"": common.rotation(rotary, batch, embedded)})
+
+
 def _head_parts(model: Stock) -> HeadParts:
-    return roberta.head_parts(model)._replace(bias=model.lm_head.bias)
+    head = model.lm_head
+    return HeadParts(Transform(head.dense, "gelu", head.layer_norm), head.decoder, head.bias)
 
 
 FAMILY = Family(
@@ -80,6 +91,7 @@ FAMILY = Family(
     bypassed_in_base={
         "embeddings.layer_norm": (nn.LayerNorm, NoneType),
         "rotary_emb": (stock.EsmRotaryEmbedding, NoneType),
+        "rotary_embeddings": (stock.EsmRotaryEmbedding, NoneType),
         "encoder": stock.EsmEncoder,
     },
     bypassed_in_layer={
@@ -97,7 +109,7 @@ FAMILY = Family(
     layers=lambda base: base.encoder.layer,
     blocks=_blocks,
     head_parts=_head_parts,
-    positions=common.rotary_positions,
+    positions=_positions,
     final_norm=lambda base: base.encoder.emb_layer_norm_after,
     takes_fillers=False,  # Stock zeroes their embeddings.
 )

@@ -42,7 +42,7 @@ def _run_links(kernels: Kernels, dtype: torch.dtype, flow: Flow, links: list[Lin
         return _forward(Run(kernels, dtype, False, flat), flow, links)[0]
     bounds = [len(flat)]
     for link in links:
-        flat += link.tensors
+        flat.extend(link.tensors)
         bounds.append(len(flat))
     return _flow_of(_Chain.apply(_Plan(kernels, dtype, [link.step for link in links], bounds), *flat))
 

@@ -108,7 +108,7 @@ def with_compute_copies(run: Run, links: list[Link]) -> list[Link]:
                 if len(group) == 1 and present(group[0]).dtype == run.dtype:
                     weight_and_bias[place] = group[0]
                 elif group:
-                    sources += map(present, group)
+                    sources += [present(tensor) for tensor in group]
                     counts.append(layers)
                     places.append((weight_and_bias, place))
             link = Link(link.step, weight_and_bias)
