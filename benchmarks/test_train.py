@@ -1,6 +1,7 @@
 """`mlmfast train` beside the bare step that it is built on."""
 
 import json
+import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from benchmarks.comparison import Contender, Setup, compare
 from benchmarks.steps import Steps
 from benchmarks.workloads import numbered_tokenizer
 
+_LOG_LINES = 4
+
 
 def test_train(benchmark: Any, setup: Setup, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     """Its time is what its own log gives after the first line: loading, the first steps and saving are left out."""
@@ -21,7 +24,7 @@ def test_train(benchmark: Any, setup: Setup, tmp_path: Path, monkeypatch: pytest
     config, interval = steps.weights.config, 10 if on_card or setup.model == "tiny" else 3
     config.save_pretrained(tmp_path / "model")
     numbered_tokenizer(config.vocab_size).save_pretrained(tmp_path / "model")
-    rows = torch.randint(5, config.vocab_size, (2 * interval * setup.batch, setup.length - 2)).tolist()
+    rows = torch.randint(5, config.vocab_size, (_LOG_LINES * interval * setup.batch, setup.length - 2)).tolist()
     (tmp_path / "ids.jsonl").write_text("".join(f"{json.dumps({'input_ids': own})}\n" for own in rows))
     (tmp_path / "held.jsonl").write_text(json.dumps({"input_ids": rows[0]}))
 
@@ -39,7 +42,8 @@ def test_train(benchmark: Any, setup: Setup, tmp_path: Path, monkeypatch: pytest
                 precision=setup.precision,
             )
             records = [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]
-        return steps.tokens / [own["tokens_per_second"] for own in records if "loss" in own][-1]
+        _, *rates = (record["tokens_per_second"] for record in records if "loss" in record)
+        return steps.tokens / statistics.median(rates)
 
     contenders = {
         "mlmfast train": lambda: Contender(seconds_per_step, times_itself=True),

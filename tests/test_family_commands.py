@@ -183,10 +183,7 @@ def test_finetune_then_predict_gives_stocks_answers(family, task, tmp_path, caps
     np.testing.assert_allclose(found, expected, **CLOSE)
 
 
-EMPTY_MEAN = pytest.mark.xfail(strict=True, reason="late pooling divides by an empty sequence's length")
-
-
-@pytest.mark.parametrize("family", [pytest.param(own, marks=[EMPTY_MEAN] * (own == "EuroBert")) for own in FAMILIES])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_spare_slots_of_a_fixed_shape_change_no_gradient(family):
     model = mlmfast.optimize(tiny_stock(getattr(transformers, f"{family}ForSequenceClassification")))
     loss, results = TaskLoss(model, 32, Task.CLASSIFY), []

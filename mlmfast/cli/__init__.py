@@ -12,7 +12,7 @@ from mlmfast.cli.learning import evaluate, finetune, train
 from mlmfast.errors import UsageError
 
 app = typer.Typer(
-    help="Train and run BERT faster, with the same results and checkpoints.",
+    help="Train and run BERT-family encoders faster, with the same results and checkpoints.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
