@@ -1,9 +1,16 @@
 """What compute-sanitizer watches: small training steps that launch every kernel, at ragged and odd sizes."""
 
+from functools import partial
+
 import torch
 import transformers
 
 import mlmfast
+
+_DEBERTA = partial(
+    transformers.DebertaV2Config, relative_attention=True, pos_att_type=["c2p", "p2c"], position_buckets=16
+)
+_SHARED_KEYS = partial(transformers.EuroBertConfig, num_key_value_heads=1)
 
 
 def main() -> None:
@@ -17,6 +24,10 @@ def main() -> None:
         (transformers.RobertaConfig, torch.bfloat16, 128, [300, 31]),
         (transformers.ModernBertConfig, torch.bfloat16, 128, [300, 1, 0, 129]),
         (transformers.ModernBertConfig, torch.float16, 52, [100, 30]),
+        (_DEBERTA, torch.bfloat16, 128, [150, 1, 0, 33]),
+        (_DEBERTA, torch.float32, 52, [70, 3]),
+        (transformers.MPNetConfig, torch.bfloat16, 128, [150, 150]),
+        (_SHARED_KEYS, torch.bfloat16, 128, [150, 1, 0, 33]),
     ]:
         config = kind(
             pad_token_id=0,

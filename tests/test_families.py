@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 import torch
@@ -191,5 +192,7 @@ def test_a_loss_of_the_users_own_is_kept(kind, name, value):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_pickles(family, launched):
     stock, ours = with_ours(tiny_stock(getattr(transformers, f"{family}ForMaskedLM")))
-    assert_same_step(stock, pickle.loads(pickle.dumps(ours)), ragged_batch())
+    stored = pickle.dumps(ours, protocol=0)
+    assert set(re.findall(rb"mlmfast[\w.]*\n\w+", stored)) == {b"mlmfast.models.swap\nempty_instance"}  # as released
+    assert_same_step(stock, pickle.loads(stored), ragged_batch())
     assert launched["pack"] == 1

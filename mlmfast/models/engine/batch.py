@@ -56,9 +56,11 @@ class Batch:
 
     def distances(self) -> Tensor:
         """From -reach to reach - 1, where no sequence is longer than the reach."""
-        longest = max(self.every_row.max_seqlen_k, 1)
-        reach = (longest + _REACH_STEP - 1) // _REACH_STEP * _REACH_STEP
-        return torch.arange(-reach, reach, device=self.packed.cu_seqlens.device)
+        boundaries, longest = self.packed.cu_seqlens, self.every_row.max_seqlen_k
+        if self.summary is None and boundaries.is_cpu and not torch.compiler.is_compiling():
+            longest = int(boundaries.diff().max())  # The caller's bound may be far above it, and here a read is free.
+        reach = (max(longest, 1) + _REACH_STEP - 1) // _REACH_STEP * _REACH_STEP
+        return torch.arange(-reach, reach, device=boundaries.device)
 
     def dropout(self, site: int, rate: float) -> Dropout:
         if rate == 0:
