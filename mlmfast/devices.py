@@ -7,7 +7,12 @@ from mlmfast.kernels.native import is_ampere_or_newer
 from mlmfast.kernels.processor import has_bf16_products
 from mlmfast.settings import Precision
 
-_DTYPES = {Precision.FP32: torch.float32, Precision.BF16: torch.bfloat16, Precision.FP16: torch.float16}
+_DTYPES = {
+    Precision.FP32: torch.float32,
+    Precision.BF16: torch.bfloat16,
+    Precision.FP16: torch.float16,
+    Precision.INT8: torch.int8,
+}
 
 
 def resolve_device(name: str | torch.device, index: int = 0) -> torch.device:
@@ -36,14 +41,15 @@ def multiplies_in_bf16(device: torch.device) -> bool:
 
 
 def training_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    precision.check_trainable()
     if precision is Precision.AUTO:
         return torch.bfloat16 if multiplies_in_bf16(device) else torch.float32
     return _DTYPES[precision]
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    """Without the cache of cast weights, which a CUDA graph must not capture."""
-    enabled = dtype != torch.float32
+    """Without the cache of cast weights, which a CUDA graph must not capture. Around int8 layers, all is fp32."""
+    enabled = dtype not in (torch.float32, torch.int8)
     return torch.autocast(device.type, dtype if enabled else None, enabled, cache_enabled=False)
 
 

@@ -19,6 +19,11 @@ class Precision(StrEnum):
     FP32 = "fp32"
     BF16 = "bf16"
     FP16 = "fp16"
+    INT8 = "int8"
+
+    def check_trainable(self) -> None:
+        if self is Precision.INT8:
+            raise UsageError("--precision int8 is for inference; train in fp32, bf16 or fp16")
 
 
 class Format(StrEnum):
@@ -102,6 +107,17 @@ class TableOptions:
             if value is not None or type(None) not in kinds:
                 object.__setattr__(self, field.name, _checked(field.name, value, kinds))
 
+    @property
+    def given_columns(self) -> dict[str, str]:
+        """By role, those that an option names."""
+        named = {role: getattr(self, f"{role}_column", None) for role in ("text", "pair", "label", "id")}
+        return {role: name for role, name in named.items() if name is not None}
+
+    def _check_exclusive(self, *pairs: tuple[str, str]) -> None:
+        for first, second in pairs:
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise UsageError(f"give {option_name(first)} or {option_name(second)}, not both")
+
 
 def _checked(name: str, value: Any, kinds: tuple[Any, ...]) -> Any:
     if isinstance(kinds[0], type) and issubclass(kinds[0], StrEnum):
@@ -119,6 +135,7 @@ def _checked(name: str, value: Any, kinds: tuple[Any, ...]) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(TableOptions):
     model: str
+    revision: str | None = None
     device: str = "auto"
     precision: Precision = Precision.AUTO
     max_length: int | None = None
@@ -128,6 +145,13 @@ class ModelSettings(TableOptions):
 class PredictSettings(ModelSettings):
     input: Paths
     output: PathLike | None = None
+    id_column: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerankSettings(PredictSettings):
+    query: str
+    top_k: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,9 +163,19 @@ class EmbedSettings(ModelSettings):
     combine: Combine = Combine.MEAN
     normalize: bool | None = None
     prefix: str | None = None
+    prompt: str | None = None
+    prompt_name: str | None = None
+    truncate_dim: int | None = None
     word: str | None = None
     dimensions: int | None = None
+    projection: PathLike | None = None
     plot: PathLike | None = None
+    id_column: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_exclusive(("prompt", "prefix"), ("prompt", "prompt_name"), ("prefix", "prompt_name"))
+        self._check_exclusive(("word", "prompt_name"), ("word", "truncate_dim"), ("dimensions", "projection"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,9 +213,8 @@ class FitSettings(ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for first, second in (("steps", "epochs"), ("batch_tokens", "batch_size")):
-            if getattr(self, first) is not None and getattr(self, second) is not None:
-                raise UsageError(f"give {option_name(first)} or {option_name(second)}, not both")
+        self.precision.check_trainable()
+        self._check_exclusive(("steps", "epochs"), ("batch_tokens", "batch_size"))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -206,8 +206,7 @@ def test_a_sentence_checkpoints_own_settings_are_followed_in_its_old_and_new_for
 @pytest.mark.host
 def test_what_an_encoder_refuses(model, tmp_path):
     encoder = Encoder.from_pretrained(model)
-    dense = sentence_checkpoint(tmp_path / "a", ("Transformer", "Pooling", "Dense"))
-    last = sentence_checkpoint(tmp_path / "b", pooling_mode_lasttoken=True)
+    other = sentence_checkpoint(tmp_path / "a", ("Transformer", "CNN", "Pooling"))
     transformers.GPT2Config().save_pretrained(tmp_path / "c")
     for call, message in [
         (lambda: encoder.fill("ba be"), r"no mask; write \[MASK\]"),
@@ -215,9 +214,9 @@ def test_what_an_encoder_refuses(model, tmp_path):
         (lambda: encoder.embed(["ba"], pooling="sum"), "pooling is 'sum', but must be one of cls, mean, max"),
         (lambda: encoder.fill("\udce9 [MASK]"), "is not a character"),
         (lambda: encoder.embed(["ba"], layers=[-4]), "numbers from -3 to 2"),
-        (lambda: Encoder.from_pretrained(dense).embed(["ba"]), "its modules are Transformer, Pooling, Dense"),
-        (lambda: Encoder.from_pretrained(last).embed(["ba"]), "it pools by lasttoken"),
-        (lambda: Encoder.from_pretrained(last).fill("[MASK]"), "no masked-language-model head"),
+        (lambda: Encoder.from_pretrained(other).embed(["ba"]), "its modules are Transformer, CNN, Pooling"),
+        (lambda: encoder.rerank("ba", ["be"]), "it has no head for classes, scores or tags"),
+        (lambda: Encoder.from_pretrained(other).fill("[MASK]"), "no masked-language-model head"),
         (lambda: Encoder.from_pretrained(tmp_path / "c"), "its family is gpt2"),
     ]:
         with pytest.raises(UsageError, match=message):

@@ -62,6 +62,17 @@ class Arguments {
     return values;
   }
 
+  // The arguments in a dictionary among these.
+  Arguments part(const char* name) const { return Arguments(value<py::dict>(name)); }
+
+  Function function() const {
+    const auto name = value<std::string>("function");
+    if (name == "gelu") return Function::kGelu;
+    if (name == "gelu_tanh") return Function::kGeluTanh;
+    if (name == "silu") return Function::kSilu;
+    throw py::value_error("there is no activation called " + name);
+  }
+
   // It arrives as (seed, site, threshold, keep_scale).
   Dropout dropout() const {
     if (!has("dropout")) return {false, 0, 0, 0, 1.0f};
@@ -104,7 +115,7 @@ class Arguments {
     return matrix.data;
   }
 
-  const py::dict& fields_;
+  const py::dict fields_;
 };
 
 }  // namespace mlmfast::cpu

@@ -1,4 +1,4 @@
-// Each kernel as a Python function of (arguments by name, instruction set, threads).
+// Reading and checking each kernel's arguments.
 #include "binding.h"
 
 #include <pybind11/stl.h>
@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "arguments.h"
 #include "threads.h"
 
 namespace mlmfast::cpu {
@@ -118,14 +117,6 @@ NormBackward read_norm_backward(const Arguments& given) {
   return job;
 }
 
-Function read_function(const Arguments& given) {
-  const auto name = given.value<std::string>("function");
-  if (name == "gelu") return Function::kGelu;
-  if (name == "gelu_tanh") return Function::kGeluTanh;
-  if (name == "silu") return Function::kSilu;
-  throw py::value_error("there is no activation called " + name);
-}
-
 template <bool kGated, bool kBackward>
 Activate read_activate(const Arguments& given) {
   Activate job{};
@@ -133,7 +124,7 @@ Activate read_activate(const Arguments& given) {
   const Shape of_values{job.shape.rows, kGated ? 2 * job.shape.width : job.shape.width};
   job.values = given.matrix("values", of_values);
   job.bias = given.matrix("bias", one_row(of_values), kOptional);
-  job.function = read_function(given);
+  job.function = given.function();
   job.dropout = given.dropout();
   if (kBackward) {
     job.grad_output = given.matrix("grad_output", job.shape);
@@ -281,17 +272,12 @@ AdamWWithPieces read_adamw(const Arguments& given) {
   return job;
 }
 
-template <class Job, class Read>
-void define(py::module_& module, const char* name, Kernel<Job> Kernels::* kernel, Read read) {
-  module.def(name, [=, sets = usable_instruction_sets()](const py::dict& fields, size_t instruction_set, int threads) {
-    const Kernels& kernels = *sets.at(instruction_set).kernels;
-    const auto job = read(Arguments(fields));
-    const py::gil_scoped_release release;
-    (kernels.*kernel)(job, threads);
-  });
-}
-
 }  // namespace
+
+const Kernels& kernels_of(size_t instruction_set) {
+  static const std::vector<InstructionSet> sets = usable_instruction_sets();
+  return *sets.at(instruction_set).kernels;
+}
 
 void bind(py::module_ module) {
   py::list names;
@@ -315,6 +301,7 @@ void bind(py::module_ module) {
   define(module, "cross_entropy", &Kernels::cross_entropy, read_cross_entropy);
   define(module, "product", &Kernels::product, read_product);
   define(module, "adamw", &Kernels::adamw, read_adamw);
+  bind_prepared(module);
 }
 
 }  // namespace mlmfast::cpu

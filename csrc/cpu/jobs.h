@@ -165,6 +165,36 @@ struct Product {
   int64_t result_stride;
 };
 
+// By how many numbers a 32-bit word holds.
+enum class Arithmetic { kFloat32 = 1, kBfloat16 = 2, kInt8 = 4 };
+
+// A prepared weight's words lie as [stretch of the depth, panel, word in the stretch, column in the panel]. That is
+// the same for every instruction set. A panel's stretch takes 24 KB.
+constexpr int64_t kPanelColumns = 16, kColumnMultiple = 64, kStretchWords = 384;
+
+// The vectors have an entry for each padded column, and the padding is zeros.
+struct PreparedWeight {
+  Arithmetic arithmetic;
+  int64_t depth, columns, padded_columns;
+  const uint32_t* words;
+  const float* bias;
+  const float* scales;  // For int8: what a byte of 1 stands for,
+  const int32_t* sums;  // and the sum of the bytes.
+};
+
+// Its matrices are fp32. The addend and the result have room for the padded columns.
+struct PreparedProduct {
+  int64_t rows;
+  Matrix values;
+  PreparedWeight weight;
+  int64_t first_column, end_column;  // multiples of kColumnMultiple
+  bool activates;
+  Function function;
+  Matrix addend;
+  bool may_use_dot;  // AVX-512's instructions for bf16 and int8, where the processor has them
+  Matrix result;
+};
+
 // A run of one parameter's elements, with their gradients and AdamW's two moments.
 struct ParameterPiece {
   float *values, *gradient, *mean, *square;
@@ -195,6 +225,7 @@ struct Kernels {
   Kernel<Attention> attention, attention_backward;
   Kernel<CrossEntropy> cross_entropy;
   Kernel<Product> product;
+  Kernel<PreparedProduct> prepared_product;
   Kernel<AdamW> adamw;
 };
 

@@ -6,6 +6,7 @@
 #include "attention_forward.h"
 #include "cross_entropy.h"
 #include "layer_norm.h"
+#include "prepared_product.h"
 #include "product.h"
 #include "rotary.h"
 #include "rows.h"
@@ -29,6 +30,7 @@ constexpr Kernels MLMFAST_TABLE = {
     attention_backward,
     cross_entropy,
     product,
+    prepared_product,
     adamw,
 };
 

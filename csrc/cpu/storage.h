@@ -23,11 +23,13 @@ inline Halves narrow(Words words) { return __builtin_convertvector(words, Halves
 inline Floats from_bfloat16(Halves halves) { return Floats(widen(halves) << 16); }
 
 // Both conversions to 16 bits round to the nearest, and ties to even.
-inline Halves to_bfloat16(Floats values) {
+inline Words bfloat16_bits(Floats values) {
   const Words bits = Words(values);
   const Words rounded = bits + 0x7FFFu + (bits >> 16 & 1u);
-  return narrow((values == values ? rounded : bits | 0x400000u) >> 16);  // Rounding could carry a NaN to 0.
+  return (values == values ? rounded : bits | 0x400000u) >> 16;  // Rounding could carry a NaN to 0.
 }
+
+inline Halves to_bfloat16(Floats values) { return narrow(bfloat16_bits(values)); }
 
 constexpr uint32_t kFloat16Rebias = (127 - 15) << 23;
 

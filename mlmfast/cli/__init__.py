@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from mlmfast.cli.answers import embed, fill, predict
+from mlmfast.cli.answers import embed, fill, predict, rerank
 from mlmfast.cli.check import check
 from mlmfast.cli.demo import demo
 from mlmfast.cli.display import messages
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (demo, check, train, evaluate, fill, embed, finetune, predict):
+for command in (demo, check, train, evaluate, fill, embed, rerank, finetune, predict):
     app.command()(command)
 
 

@@ -1,20 +1,31 @@
-"""`mlmfast fill`, `embed` and `predict`."""
+"""`mlmfast fill`, `embed`, `predict` and `rerank`."""
 
 import json
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from mlmfast.cli.display import messages, reporting, results
-from mlmfast.cli.options import DeviceOption, JsonOption, MaxLengthOption, ModelOption, PrecisionOption, with_options_of
-from mlmfast.settings import EmbedSettings, ModelSettings, Precision, PredictSettings
+from mlmfast.cli.options import (
+    DeviceOption,
+    JsonOption,
+    MaxLengthOption,
+    ModelOption,
+    PrecisionOption,
+    RevisionOption,
+    with_options_of,
+)
+from mlmfast.settings import EmbedSettings, ModelSettings, Precision, PredictSettings, RerankSettings
 
 
 def fill(
     text: Annotated[str, typer.Argument(help="With one or more of [MASK].")],
     model: ModelOption,
+    revision: RevisionOption = None,
     top_k: Annotated[int, typer.Option(min=1, help="Candidates for each mask.")] = 5,
     device: DeviceOption = "auto",
     precision: PrecisionOption = Precision.AUTO,
@@ -22,7 +33,7 @@ def fill(
     as_json: JsonOption = False,
 ) -> None:
     """Give the likeliest tokens for each mask in a text."""
-    settings = ModelSettings(model=model, device=device, precision=precision, max_length=max_length)
+    settings = ModelSettings(model=model, revision=revision, device=device, precision=precision, max_length=max_length)
     from mlmfast.tasks.embedding import encoder_for
 
     with reporting():
@@ -35,7 +46,7 @@ def fill(
 
 @with_options_of(EmbedSettings)
 def embed(**options: Any) -> None:
-    """Write a .npy file with a vector for each line of a text file, row of a table or record of a FASTA file."""
+    """Write a vector for each line of a text file, row of a table or FASTA record, as .npy or .parquet."""
     settings = EmbedSettings(**options)
     from mlmfast.tasks.embedding import embed_file
 
@@ -43,16 +54,33 @@ def embed(**options: Any) -> None:
         written = embed_file(settings)
     ids = "" if written.id_table is None else f", and their ids to {written.id_table}"
     messages.print(f"Wrote {written.rows:,} vectors of {written.width} numbers to {settings.output}{ids}")
+    if written.projection is not None:
+        messages.print(f"To put other texts, such as queries, in the same space: --projection {written.projection}")
 
 
 @with_options_of(PredictSettings)
 def predict(**options: Any) -> None:
     """Give a fine-tuned model's labels, numbers or entities, as .jsonl, .csv or .tsv."""
     settings = PredictSettings(**options)
-    from mlmfast.tasks import prediction
+    from mlmfast.tasks.prediction import predictions
+
+    _give(predictions(settings), settings)
+
+
+@with_options_of(RerankSettings)
+def rerank(**options: Any) -> None:
+    """Order texts by a cross-encoder's score for a query, best first, as .jsonl, .csv or .tsv."""
+    settings = RerankSettings(**options)
+    from mlmfast.tasks.prediction import reranked
+
+    _give(reranked(settings), settings)
+
+
+def _give(answers: Iterator[dict[str, Any]], settings: PredictSettings) -> None:
+    from mlmfast.tasks.prediction import save, write
 
     with reporting():
         if settings.output is None:
-            prediction.write(sys.stdout, prediction.answers(settings), None)
+            write(sys.stdout, answers, None)
         else:
-            prediction.predict(**options)
+            save(answers, Path(settings.output), settings)

@@ -12,6 +12,9 @@ from mlmfast.settings import PathLike, Paths, Precision
 # The help, and what a default of None stands for.
 _HELP: dict[str, tuple[str, str | None]] = {
     "model": ("A checkpoint's folder, or its name on the Hugging Face hub.", None),
+    "revision": ("A branch, tag or commit of a model on the hub.", "main"),
+    "query": ("What the texts should answer.", None),
+    "top_k": ("Keep this many of the best.", "all"),
     "data": ("A file or a folder; gzip is read too. Give it again for more.", None),
     "eval_data": ("What to evaluate on.", "one in twenty of --data, at most 2,000"),
     "input": ("A file or a folder of texts. Give it again for more.", None),
@@ -45,18 +48,27 @@ _HELP: dict[str, tuple[str, str | None]] = {
     "layers": ("Hidden layers, such as -4,-3,-2,-1; 0 is the embeddings.", None),
     "combine": ("How several layers become one vector.", None),
     "normalize": ("Give each vector a length of 1.", "the checkpoint's own, or no"),
-    "prefix": ("Put this before every text, such as 'query: '.", "the checkpoint's own, or none"),
+    "prompt": ("Put this before every text, such as 'query: '.", "the checkpoint's own, or none"),
+    "prefix": ("The same as --prompt.", "none"),
+    "prompt_name": ("Use the prompt that the checkpoint saves under this name.", "none"),
+    "truncate_dim": ("Keep this many of each vector's first numbers.", "the checkpoint's own, or all"),
     "word": ("Embed this word where each text first has it, not the whole text.", "the whole text"),
-    "dimensions": ("Reduce the vectors to this many, by PCA.", "all"),
+    "dimensions": ("Reduce the vectors to this many, by a PCA that is saved as NAME.pca.npz.", "all"),
+    "projection": ("Reduce the vectors by a .pca.npz file that --dimensions saved.", "none"),
     "plot": ("Draw the first two principal components in this image file.", "none"),
     "device": ("cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one.", None),
-    "precision": ("Of the arithmetic; auto is bf16 on a GPU and for training on a CPU that has it, else fp32.", None),
+    "precision": (
+        "Of the arithmetic; auto is bf16 on a GPU and for training on a CPU that has it, else fp32. "
+        "int8 is for inference on a CPU.",
+        None,
+    ),
     "max_length": ("The most tokens in a sequence.", "the model's limit; at most 512 for masked training"),
     "format": ("Of the input files.", "by each file's name"),
     "header": ("Whether a table's first row names its columns.", "inferred"),
     "text_column": ("A column's name, or its number from 1.", "inferred"),
     "pair_column": ("The column of a pair's second text.", "inferred"),
     "label_column": ("The column of the label or tag.", "inferred"),
+    "id_column": ("Carry this column's values into the output.", "none"),
 }
 _TYPES: dict[Any, Any] = {Paths: list[str], Paths | None: list[str] | None, PathLike: str, PathLike | None: str | None}
 
@@ -69,6 +81,7 @@ def _option(name: str, default: Any = MISSING) -> Any:
 DeviceOption = Annotated[str, _option("device")]
 PrecisionOption = Annotated[Precision, _option("precision")]
 ModelOption = Annotated[str, _option("model")]
+RevisionOption = Annotated[str | None, _option("revision", None)]
 MaxLengthOption = Annotated[int | None, _option("max_length", None)]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 

@@ -5,8 +5,6 @@ from typing import Any
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers, processors
 
-from mlmfast.errors import UsageError
-
 _WHITESPACE = r"[\s\x1c-\x1f]+"  # as `str.split` has it
 
 
@@ -14,12 +12,12 @@ def has_backend(tokenizer: Any) -> bool:
     return hasattr(tokenizer, "backend_tokenizer")
 
 
-def backend_of(tokenizer: Any) -> Tokenizer:
-    """A new one, which neither pads nor cuts, and whose settings may be changed."""
+def backend_of(tokenizer: Any) -> Tokenizer | None:
+    """A new one, which neither pads nor cuts, and whose settings may be changed. None if only Python has its rules."""
     if type(tokenizer) is transformers.EsmTokenizer:
         return _of_residues(tokenizer)
     if not has_backend(tokenizer):
-        raise UsageError(f"{type(tokenizer).__name__} is not built on the tokenizers library, which this needs")
+        return None
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     backend.no_padding()
     backend.no_truncation()
@@ -46,6 +44,6 @@ def _of_residues(tokenizer: Any) -> Tokenizer:
     return backend
 
 
-def spelled(residues: str, backend: Tokenizer) -> str:
+def spelled(residues: str, backend: Tokenizer | None) -> str:
     """WordPiece takes a whole protein for one unknown word, so its protein models read residues with spaces between."""
-    return " ".join(residues) if isinstance(backend.model, models.WordPiece) else residues
+    return " ".join(residues) if backend is not None and isinstance(backend.model, models.WordPiece) else residues

@@ -22,6 +22,7 @@ class Columns(NamedTuple):
     text: int
     pair: int | None
     label: int | None
+    id: int | None
 
 
 def find_column(place: str, names: Sequence[str] | None, width: int, option: str, given: str) -> int:
@@ -40,12 +41,13 @@ def choose_columns(table: Table, options: TableOptions, wanted: Wanted) -> Colum
     """What the options say, then what the names say, then what the values leave no doubt about."""
     width, place = len(table.sample), f"{table.path}:1"
     names = [plain_name(name) for name in table.names] if table.names else None
-    given = {"text": options.text_column, "pair": options.pair_column, "label": options.label_column}
     chosen = {
         role: find_column(place, table.names, width, f"--{role}-column", name)
-        for role, name in given.items()
-        if name is not None
+        for role, name in options.given_columns.items()
     }
+    id_column = chosen.get("id")
+    if id_column is not None and id_column in (chosen.get("text"), chosen.get("pair")):  # A text may name itself.
+        del chosen["id"]
     if len(set(chosen.values())) < len(chosen):
         raise UsageError(f"{place}: --text-column, --pair-column and --label-column must name different columns")
 
@@ -94,4 +96,4 @@ def choose_columns(table: Table, options: TableOptions, wanted: Wanted) -> Colum
     described = ", ".join(f"{role} from {table.column_name(index)}" for role, index in used.items())
     if table.format is not Format.TEXT:
         _log.info("%s: %s; %s", table.path, table.description, described)
-    return Columns(used["text"], used.get("pair"), used.get("label"))
+    return Columns(used["text"], used.get("pair"), used.get("label"), id_column)

@@ -25,7 +25,7 @@ class Passage(NamedTuple):
     place: tuple[Path, int]
     is_protein: bool = False
 
-    def text_for(self, backend: Tokenizer) -> str:
+    def text_for(self, backend: Tokenizer | None) -> str:
         """Ready-made ids have none."""
         if not isinstance(self.content, str):
             return ""

@@ -12,7 +12,7 @@ from mlmfast.data.backends import spelled
 from mlmfast.data.columns import Wanted, choose_columns
 from mlmfast.data.conll import read_sentences
 from mlmfast.data.fasta import read_proteins, warn_if_fasta
-from mlmfast.data.files import format_of, read_lines
+from mlmfast.data.files import SURROGATE, format_of, read_lines
 from mlmfast.data.tables import Table, as_number
 from mlmfast.errors import UsageError
 from mlmfast.settings import Format, TableOptions, Task
@@ -26,10 +26,11 @@ class Record(NamedTuple):
     pair: str | None = None
     words: list[str] | None = None  # where the file gives them; `text` then joins them with spaces
     label: Any = None  # a name, a number, or a name for each word
-    id: str | None = None  # of a FASTA record, whose text is its residues
+    id: str | None = None
+    is_protein: bool = False
 
-    def spelled_for(self, backend: Tokenizer) -> "Record":
-        return self if self.id is None else self._replace(text=spelled(self.text, backend))
+    def spelled_for(self, backend: Tokenizer | None) -> "Record":
+        return self._replace(text=spelled(self.text, backend)) if self.is_protein else self
 
 
 def read_records(files: list[Path], options: TableOptions, task: Task | None, labelled: bool) -> Iterator[Record]:
@@ -52,9 +53,11 @@ def _records(files: list[Path], options: TableOptions, task: Task | None, labell
         format = format_of(path, options.format)
         if format is Format.TEXT and options.format is None:
             warn_if_fasta(path)
+        if "id" in options.given_columns and format in (Format.FASTA, Format.CONLL, Format.CONLLU):
+            raise UsageError(f"{path}: --id-column is for tables, and this is {format}")
         if format is Format.FASTA:
             for protein in read_proteins(path):
-                yield Record(f"{path}:{protein.line}", protein.residues, id=protein.id)
+                yield Record(f"{path}:{protein.line}", protein.residues, id=protein.id, is_protein=True)
         elif _has_a_word_a_line(path, options, task, labelled):
             if labelled and task is not Task.TAG:
                 raise UsageError(f"{path}: it has a label for each word, which suits --task tag alone")
@@ -76,7 +79,7 @@ def labelled_records(files: list[Path], options: TableOptions, task: Task) -> li
 def _has_a_word_a_line(path: Path, options: TableOptions, task: Task | None, labelled: bool) -> bool:
     """Tagged files are often named .txt or .tsv. Such a .tsv has no space inside a cell."""
     format = format_of(path, options.format)
-    if task is Task.TAG and options.format is None and format is Format.TSV:
+    if task is Task.TAG and options.format is None and format is Format.TSV and "id" not in options.given_columns:
         cells = (own.strip() for _, line in read_lines(path) if not line.startswith("#") for own in line.split("\t"))
         return not any(" " in cell for cell in cells)
     return format in (Format.CONLL, Format.CONLLU) or (task is Task.TAG and labelled and format is Format.TEXT)
@@ -92,18 +95,29 @@ def _from_table(table: Table, options: TableOptions, task: Task | None, labelled
         _check_tag_cells(table, table.sample[used["label"]])
     for number, values in table.rows(list(used.values())):
         row, place = dict(zip(used, values, strict=True)), f"{table.path}:{number}"
+        name = _id(place, row["id"]) if "id" in row else None
         if task is Task.TAG and (labelled or isinstance(row["text"], list)):
             words = [table.text(number, own) for own in _items(row["text"])]
             tags = [_name(place, own) for own in _items(row["label"])] if labelled else None
             if tags is not None and len(tags) != len(words):
                 raise UsageError(f"{place}: {len(words)} words have {len(tags)} tags; a word on each line is CoNLL")
-            yield Record(place, " ".join(words), None, words, tags)
+            yield Record(place, " ".join(words), None, words, tags, name)
             continue
         label = None
         if labelled:
             label = _score(place, row["label"], table) if task is Task.REGRESS else _name(place, row["label"])
         pair = table.text(number, row["pair"]) if "pair" in row else None
-        yield Record(place, table.text(number, row["text"]), pair, None, label)
+        yield Record(place, table.text(number, row["text"]), pair, None, label, name)
+
+
+def _id(place: str, value: Any) -> str:
+    if isinstance(value, list | dict | bytes):
+        raise UsageError(f"{place}: the id is a {type(value).__name__}; choose another --id-column")
+    if value is None or not str(value).strip():
+        raise UsageError(f"{place}: the id is empty; fill it in, or choose another --id-column")
+    if bad := SURROGATE.search(str(value)):
+        raise UsageError(f"{place}: {bad.group()!r} is not a character")
+    return str(value)
 
 
 def _check_tag_cells(table: Table, cells: Sequence[Any]) -> None:

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -127,9 +128,13 @@ def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
 def _tokenised(batch: list[Passage], framer: Framer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each passage's ids and starts. A line inside a document follows a space, which byte-level BPE keeps."""
     texts = [" " * (not passage.starts_document) + passage.text_for(framer.backend) for passage in batch]
-    for passage, text, encoding in zip(batch, texts, framer.encode(texts), strict=True):
+    encodings = [None] * len(texts) if framer.backend is None else framer.encode(texts)
+    for passage, text, encoding in zip(batch, texts, encodings, strict=True):
         if isinstance(passage.content, list):
             yield _given_ids(passage.content, passage.place, framer)
+            continue
+        if encoding is None:
+            yield _without_offsets(text, framer)
             continue
         if passage.is_protein:  # It has no words, so each token counts as one.
             yield np.array(encoding.ids, "<i4"), np.full(len(encoding), Start.WORD, "u1")
@@ -139,13 +144,26 @@ def _tokenised(batch: list[Passage], framer: Framer) -> Iterator[tuple[np.ndarra
             offsets = [start for start, _ in encoding.offsets]
             is_unspaced = np.array([bool(_UNSPACED.match(text, start)) for start in offsets], bool)
             starts |= is_unspaced & (np.diff(offsets, prepend=-1) > 0)
-        lower_only = text.islower()
-        ends = [own.end() for own in _SENTENCE_END.finditer(text) if lower_only or not text[own.end()].islower()]
-        if ends:
+        if ends := _sentence_ends(text):
             firsts = np.searchsorted([end for _, end in encoding.offsets], ends, side="right")
             firsts = firsts[firsts < len(starts)]
             starts[firsts[starts[firsts] > 0]] = Start.SENTENCE
         yield np.array(encoding.ids, "<i4"), starts
+
+
+def _sentence_ends(text: str) -> list[int]:
+    lower_only = text.islower()
+    return [found.end() for found in _SENTENCE_END.finditer(text) if lower_only or not text[found.end()].islower()]
+
+
+def _without_offsets(text: str, framer: Framer) -> tuple[np.ndarray, np.ndarray]:
+    """Each sentence is tokenised alone, and words follow the marks in the vocabulary."""
+    sentences = framer.ids([text[start:end] for start, end in pairwise([0, *_sentence_ends(text), len(text)])])
+    ids = np.concatenate(sentences).astype("<i4")
+    starts = (~framer.continuations[ids]).astype("u1")
+    firsts = np.cumsum([0, *map(len, sentences)])
+    starts[firsts[firsts < len(ids)]] = Start.SENTENCE
+    return ids, starts
 
 
 def _given_ids(ids: list[int], place: tuple[Any, int], framer: Framer) -> tuple[np.ndarray, np.ndarray]:

@@ -44,6 +44,11 @@ def inert(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
 
 
+def inert_name(text: str) -> str:
+    """For a label or an id. One such as -1 stays the number that it is."""
+    return text if as_number(text) is not None else inert(text)
+
+
 class Table:
     """`names` is None where there is no header. `sample` holds the first rows' values, column by column."""
 
@@ -74,7 +79,7 @@ class Table:
         return self._parquet().schema_arrow.names if self.format is Format.PARQUET else ["text"]
 
     def _has_header(self, rows: list[list[str]], options: TableOptions) -> bool:
-        given = [own for own in (options.text_column, options.pair_column, options.label_column) if own is not None]
+        given = options.given_columns.values()
         known = {*TEXT_NAMES, *PAIR_NAMES, *LABEL_NAMES, *(plain_name(own) for own in given if not own.isdecimal())}
         columns = [(top.strip(), [own.strip() for own in below]) for top, *below in zip(*rows, strict=True)]
         named = known.intersection(map(plain_name, rows[0]))

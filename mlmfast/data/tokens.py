@@ -6,7 +6,7 @@ import json
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import Encoding
+from tokenizers import Encoding, Tokenizer, normalizers
 
 from mlmfast.data.backends import backend_of
 from mlmfast.errors import UsageError
@@ -24,28 +24,54 @@ class Example(NamedTuple):
 
 
 class Framer:
-    """Frames ids as the tokenizer would, whatever its template, within `max_length`."""
+    """Frames ids as the tokenizer would, whatever its template, within `max_length`.
 
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
+    Without a `backend`, the tokenizer's own Python code runs, which gives no offsets.
+    """
+
+    def __init__(self, tokenizer: Any, max_length: int, lower_case: bool = False) -> None:
         self.tokenizer, self.max_length, self.vocab_size = tokenizer, max_length, len(tokenizer)
         self.backend = backend_of(tokenizer)
         self._templates = {count: self._template(count) for count in (1, 2)}
         if self.room(1) < 1:
             raise UsageError(f"--max-length {max_length} leaves no room beside the special tokens")
+        if self.backend is not None:  # The templates' probe is a special token, so this comes after them.
+            self.backend.encode_special_tokens = tokenizer.split_special_tokens
+        if lower_case:
+            backend = self._needed_backend("do_lower_case")
+            steps = [normalizers.Lowercase(), backend.normalizer]
+            backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+
+    def _needed_backend(self, purpose: str) -> Tokenizer:
+        if self.backend is None:
+            name = type(self.tokenizer).__name__
+            raise UsageError(f"{name} is not built on the tokenizers library, which {purpose} needs")
+        return self.backend
 
     def _template(self, count: int) -> tuple[list[np.ndarray], list[np.ndarray], list[int]]:
         """The ids and the type ids around the texts, and the type of each text."""
-        probe = self.backend.encode(*[self.tokenizer.mask_token or self.tokenizer.unk_token] * count)
-        ids, types = np.array(probe.ids, np.int32), np.array(probe.type_ids, np.int32)
-        places = np.flatnonzero(np.array(probe.special_tokens_mask) == 0).tolist()
+        token = self.tokenizer.mask_token or self.tokenizer.unk_token
+        if self.backend is None:
+            probe = self.tokenizer(*[token] * count, return_token_type_ids=True, split_special_tokens=False)
+            ids, types = np.array(probe.input_ids, np.int32), np.array(probe.token_type_ids, np.int32)
+            is_text = ids == self.tokenizer.convert_tokens_to_ids(token)
+        else:
+            probe = self.backend.encode(*[token] * count)
+            ids, types = np.array(probe.ids, np.int32), np.array(probe.type_ids, np.int32)
+            is_text = np.array(probe.special_tokens_mask) == 0
+        places = np.flatnonzero(is_text).tolist()
         gaps = [slice(start + 1, end) for start, end in zip([-1, *places], [*places, len(ids)], strict=True)]
         return [ids[gap] for gap in gaps], [types[gap] for gap in gaps], types[places].tolist()
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        parts = json.loads(self.backend.to_str())
-        rules = [parts[name] for name in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
-        return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()[:16]
+        if self.backend is None:
+            rules = [type(self.tokenizer).__name__, self.tokenizer.get_vocab(), self.tokenizer.init_kwargs]
+        else:
+            parts = json.loads(self.backend.to_str())
+            rules = [parts[name] for name in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
+            rules += ["split_special_tokens"] if self.backend.encode_special_tokens else []
+        return hashlib.sha256(json.dumps(rules, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
     @functools.cached_property
     def continuations(self) -> np.ndarray:
@@ -72,32 +98,43 @@ class Framer:
         return self.max_length - sum(map(len, self._templates[texts][0]))
 
     def encode(self, texts: list[str]) -> list[Encoding]:
-        return self.backend.encode_batch(texts, add_special_tokens=False)
+        return self._needed_backend("finding words in a text").encode_batch(texts, add_special_tokens=False)
 
     def ids(self, texts: list[str]) -> list[np.ndarray]:
-        return [np.array(own.ids, np.int32) for own in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        if self.backend is None:
+            lists = [self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
+        else:
+            lists = [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [np.array(ids, np.int32) for ids in lists]
 
     def shares(self, first: int, second: int) -> tuple[int, int]:
         """How many tokens each text of a pair keeps. The longer one loses them."""
         room = self.room(2)
         if room < 2:
             raise UsageError(f"--max-length {self.max_length} leaves no room for a pair of texts")
+        if self.backend is None and min(first, second) > room // 2:  # Here the odd token is always the first text's.
+            return room - room // 2, room // 2
         shorter = min(first, second, room // 2)
         longer = min(max(first, second), room - shorter)
         return (shorter, longer) if first <= second else (longer, shorter)
 
     def frame(self, first: np.ndarray, second: np.ndarray | None = None) -> Example:
-        """Cuts the texts at their ends, where they do not fit."""
+        """Cuts the texts where they do not fit, on the side that the tokenizer names."""
         if second is None:
             before, after = self._templates[1][0]
-            return Example(np.concatenate([before, first[: self.room(1)], after]))
+            return Example(np.concatenate([before, self._cut(first, self.room(1)), after]))
         (before, between, after), types, text_types = self._templates[2]
         sizes = self.shares(len(first), len(second))
-        ids = np.concatenate([before, first[: sizes[0]], between, second[: sizes[1]], after])
+        ids = np.concatenate([before, self._cut(first, sizes[0]), between, self._cut(second, sizes[1]), after])
         if "token_type_ids" not in self.tokenizer.model_input_names:
             return Example(ids)
         first_types, second_types = (np.full(*own, np.int32) for own in zip(sizes, text_types, strict=True))
         return Example(ids, np.concatenate([types[0], first_types, types[1], second_types, types[2]]))
+
+    def _cut(self, ids: np.ndarray, size: int) -> np.ndarray:
+        if len(ids) <= size:
+            return ids
+        return ids[len(ids) - size :] if self.tokenizer.truncation_side == "left" else ids[:size]
 
     def beside(self, filler: int, *values: np.ndarray) -> np.ndarray:
         """A value for each token of a framed example, with `filler` at its special tokens."""

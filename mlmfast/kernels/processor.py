@@ -18,13 +18,21 @@ def has_bf16_products() -> bool:
     """Whether the processor itself multiplies in bf16, and this torch has the library that makes it do so."""
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return False
-    # That is also true on plain AVX-512, where oneDNN only emulates bf16.
+    return _has_any(_BF16_PRODUCTS)  # The test above also passes on plain AVX-512, where oneDNN only emulates bf16.
+
+
+def has_bf16_matrix_unit() -> bool:
+    """Whether torch multiplies in bf16 with instructions that our own product does not use: AMX's, or Arm's."""
+    return has_bf16_products() and _has_any(_BF16_PRODUCTS[1:])
+
+
+def _has_any(instructions: tuple[str, ...]) -> bool:
     if hasattr(torch.cpu, "get_capabilities"):
         capabilities = torch.cpu.get_capabilities()
-        return any(capabilities.get(name) for name in _BF16_PRODUCTS)
+        return any(capabilities.get(name) for name in instructions)
     facts = _cpu_info()
     flags = facts.get("flags", facts.get("Features", "")).split()
-    return any(name in flags for name in _BF16_PRODUCTS)
+    return any(name in flags for name in instructions)
 
 
 @functools.cache

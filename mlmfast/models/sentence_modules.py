@@ -1,69 +1,169 @@
-"""The files that sentence-transformers keeps beside a checkpoint: how it pools, normalises and cuts text."""
+"""The settings that sentence-transformers saves beside a checkpoint. Each is followed, or refused by its name."""
 
 import json
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from transformers.utils import cached_file
+from torch import nn
 
-from mlmfast.errors import UsageError
-from mlmfast.settings import Pooling
+from mlmfast.models.loading.source import MODULES, Checkpoint
+from mlmfast.models.vector_modules import WEIGHT_FILES, Normalize, Unsupported, torch_activation, vector_module
 
-_LEGACY_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
-_SETTINGS = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+# Each mode by its older switch, in the order in which several are joined.
+_POOLING_SWITCHES = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+_GENERAL_FILE = "config_sentence_transformers.json"
+_TEXT_FILES = [
+    f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta")
+]
+_TEXT_KEYS = ("max_seq_length", "do_lower_case", "unpad_inputs")  # The last changes no result.
 
 
 class SentenceDefaults(NamedTuple):
-    pooling: Pooling = Pooling.MEAN
+    """A pickled `Encoder` names this class, so it keeps its module, and new fields go last."""
+
+    pooling: str = "mean"  # Several modes have spaces between them.
     normalize: bool = False
     max_length: int | None = None
     lower_case: bool = False
-    prefix: str = ""
-    unsupported: str | None = None  # why `embed` cannot give this checkpoint's own vectors
+    prefix: str = ""  # the default prompt
+    unsupported: str | None = None  # why the checkpoint's own results cannot be given
+    prompts: dict[str, str] | None = None
+    pools_prompt: bool = True
+    after_pooling: tuple[nn.Module, ...] = ()  # without a last Normalize, which `normalize` stands for
+    truncate_dim: int | None = None
+    activation: nn.Module | None = None  # of a cross-encoder's logits, if one is saved
 
 
-def optional_file(name: str, file: str) -> str | None:
-    quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    return cached_file(name, file, **quiet)
+class _Kind(NamedTuple):
+    """The values that the saved settings have in a model of one kind."""
+
+    model_type: str
+    transformer_task: str
+    method_output_name: str
+    module_output_name: str
 
 
-def _read(name: str, file: str) -> Any:
-    path = optional_file(name, file)
-    try:
-        return {} if path is None else json.loads(Path(path).read_bytes())
-    except ValueError as error:
-        raise UsageError(f"{path}: {error}") from error
+_EMBEDDER = _Kind("SentenceTransformer", "feature-extraction", "last_hidden_state", "token_embeddings")
+_CROSS_ENCODER = _Kind("CrossEncoder", "sequence-classification", "logits", "scores")
 
 
-def sentence_defaults(name: str) -> SentenceDefaults:
-    modules = _read(name, "modules.json")
-    if not modules:
+def sentence_defaults(checkpoint: Checkpoint) -> SentenceDefaults:
+    if not checkpoint.modules:
         return SentenceDefaults()
-    kinds = [module["type"].rpartition(".")[2] for module in modules]
-    text, general = _read(name, _SETTINGS[1]), _read(name, _SETTINGS[2])
-    prefix = (general.get("prompts") or {}).get(general.get("default_prompt_name"), "")
-    defaults = SentenceDefaults(
-        Pooling.MEAN, "Normalize" in kinds, text.get("max_seq_length"), bool(text.get("do_lower_case")), prefix
+    general, text = checkpoint.json(_GENERAL_FILE), _text_settings(checkpoint)
+    defaults = _shared_defaults(general, text)._replace(truncate_dim=general.get("truncate_dim"))
+    try:
+        _check_settings(general, text, _EMBEDDER)
+        kinds = _module_kinds(checkpoint)
+        if kinds[:2] != ["Transformer", "Pooling"]:
+            raise Unsupported(f"its modules are {', '.join(kinds)}")
+        pooling = checkpoint.json(_inside(checkpoint.modules[1], "config.json"))
+        after = [
+            vector_module(checkpoint, kind, module["path"])
+            for kind, module in zip(kinds[2:], checkpoint.modules[2:], strict=True)
+        ]
+        normalize = bool(after) and isinstance(after[-1], Normalize)
+        return defaults._replace(
+            pooling=" ".join(_pooling_modes(pooling)),
+            pools_prompt=pooling.get("include_prompt", True),
+            after_pooling=tuple(after[:-1] if normalize else after),
+            normalize=normalize,
+        )
+    except Unsupported as reason:
+        return defaults._replace(unsupported=str(reason))
+
+
+def cross_encoder_defaults(checkpoint: Checkpoint, config: Any) -> SentenceDefaults:
+    """For a model with a head. Earlier versions of that library kept the activation in the model's config."""
+    general = checkpoint.json(_GENERAL_FILE) if checkpoint.modules else {}
+    has_files = general.get("model_type") == _CROSS_ENCODER.model_type
+    general, text = (general, _text_settings(checkpoint)) if has_files else ({}, {})
+    defaults = _shared_defaults(general, text)
+    activation = (
+        general.get("activation_fn")
+        or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
+        or getattr(config, "sbert_ce_default_activation_function", None)
     )
-    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-        return defaults._replace(unsupported=f"its modules are {', '.join(kinds)}")
-    pooling = _read(name, f"{modules[1]['path']}/config.json")
-    legacy = [
-        key.removeprefix("pooling_mode_") for key, on in pooling.items() if key.startswith("pooling_mode_") and on
-    ]
-    modes = pooling.get("pooling_mode") or [_LEGACY_MODES.get(own, own) for own in legacy]
-    mode = modes if isinstance(modes, str) else " and ".join(modes)
-    if mode not in list(Pooling):
-        return defaults._replace(unsupported=f"it pools by {mode or 'a missing config'}")
-    if not pooling.get("include_prompt", True):
-        return defaults._replace(unsupported="its pooling leaves the prompt out")
-    return defaults._replace(pooling=Pooling(mode))
+    try:
+        _check_settings(general, text, _CROSS_ENCODER)
+        if has_files and (kinds := _module_kinds(checkpoint)) != ["Transformer"]:
+            raise Unsupported(f"its modules are {', '.join(kinds)}")
+        return defaults._replace(activation=activation and torch_activation(activation))
+    except Unsupported as reason:
+        return defaults._replace(unsupported=str(reason))
 
 
-def sentence_files(name: str) -> dict[str, str]:
-    """Each file's place in a checkpoint, and where it is now."""
-    modules = _read(name, "modules.json")
-    folders = [own["path"] for own in modules if own["path"] and Path(own["path"]).name == own["path"] != ".."]
-    inner = [f"{own}/{file}" for own in folders for file in ("config.json", "model.safetensors", "pytorch_model.bin")]
-    found = {file: optional_file(name, file) for file in (*_SETTINGS, *inner)} if modules else {}
-    return {file: path for file, path in found.items() if path is not None}
+def _inside(module: dict[str, Any], file: str) -> str:
+    return str(PurePosixPath(module["path"], file))
+
+
+def _module_kinds(checkpoint: Checkpoint) -> list[str]:
+    """A class from elsewhere keeps its whole name, since it may do anything."""
+    names = [module["type"] for module in checkpoint.modules]
+    return [name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name for name in names]
+
+
+def _text_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    found = (checkpoint.json(_inside(checkpoint.modules[0], file)) for file in _TEXT_FILES)
+    return next(filter(None, found), {})
+
+
+def _shared_defaults(general: dict[str, Any], text: dict[str, Any]) -> SentenceDefaults:
+    prompts = {name: prompt or "" for name, prompt in (general.get("prompts") or {}).items()}
+    return SentenceDefaults(
+        max_length=text.get("max_seq_length"),
+        lower_case=bool(text.get("do_lower_case")),
+        prefix=prompts.get(general.get("default_prompt_name"), ""),
+        prompts=prompts,
+    )
+
+
+def _check_settings(general: dict[str, Any], text: dict[str, Any], kind: _Kind) -> None:
+    if general.get("model_type", kind.model_type) != kind.model_type:
+        raise Unsupported(f"its model_type is {general['model_type']}")
+    if general.get("default_prompt_name") not in (None, "query", "document", *(general.get("prompts") or {})):
+        raise Unsupported(f"its default_prompt_name, {general['default_prompt_name']!r}, is not among its prompts")
+    usual = {
+        "transformer_task": kind.transformer_task,
+        "module_output_name": kind.module_output_name,
+        "modality_config": {"text": {"method": "forward", "method_output_name": kind.method_output_name}},
+    }
+    for key, value in text.items():
+        if isinstance(value, dict):  # That library drops this key too.
+            value = {name: inner for name, inner in value.items() if name != "trust_remote_code"}
+        if value and key not in _TEXT_KEYS and value != usual.get(key):
+            raise Unsupported(f"it sets {key} to {json.dumps(value)}")
+
+
+def _pooling_modes(pooling: dict[str, Any]) -> list[str]:
+    if not pooling:
+        raise Unsupported("its Pooling module has no config.json")
+    modes = pooling.get("pooling_mode") or [mode for key, mode in _POOLING_SWITCHES.items() if pooling.get(key)]
+    modes = [modes] if isinstance(modes, str) else modes or ["mean"]
+    for mode in modes:
+        if mode not in _POOLING_SWITCHES.values():
+            raise Unsupported(f"it pools by {mode}")
+    known = ("embedding_dimension", "word_embedding_dimension", "pooling_mode", "include_prompt", *_POOLING_SWITCHES)
+    for key, value in pooling.items():
+        if value and key not in known:
+            raise Unsupported(f"its Pooling module sets {key}")
+    return modes
+
+
+def sentence_files(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """By their places in a copy of the checkpoint that has the model at its top."""
+    if not checkpoint.modules:
+        return {}
+    first, *others = checkpoint.modules
+    sources = {_GENERAL_FILE: _GENERAL_FILE} | {file: _inside(first, file) for file in _TEXT_FILES}
+    inner = [_inside(module, file) for module in others if module["path"] for file in ("config.json", *WEIGHT_FILES)]
+    found = {place: checkpoint.file(source) for place, source in (sources | {file: file for file in inner}).items()}
+    files = {place: Path(path).read_bytes() for place, path in found.items() if path is not None}
+    return files | {MODULES: json.dumps([first | {"path": ""}, *others], indent=2).encode()}

@@ -36,7 +36,8 @@ def fast_class(stock: type[nn.Module]) -> type[nn.Module] | None:
         return None
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     ours = {"__reduce_ex__": _reduce, "_stock_class": stock, "_family": family}
-    return type(stock.__name__, (stock,), names | ours | members)
+    unprepared = {"_prepared_layers": None, "_kept_blocks": None}  # engine/preparation.py sets them on instances.
+    return type(stock.__name__, (stock,), names | ours | unprepared | members)
 
 
 def _members(stock: type[nn.Module], family: Family) -> dict[str, Any] | None:

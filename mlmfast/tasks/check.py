@@ -18,6 +18,7 @@ from mlmfast.ops.backend import backend_name
 from mlmfast.reference import packing, sampling
 from mlmfast.sampling.replacements import alias_table
 from mlmfast.sampling.sampler import MaskSampler
+from mlmfast.tasks.product_proofs import prove_prepared_product
 from mlmfast.tasks.proofs import Prover
 
 _VOCAB_SIZE, _MASK_ID, _LENGTHS = 100, 1, (700, 0, 1, 300, 37)
@@ -58,6 +59,8 @@ def verdicts(device: torch.device, precisions: dict[str, torch.dtype]) -> Iterat
     yield _judge("packing", "native", "integer", partial(_prove_packing, device))
     in_fp32 = Prover("cpu", torch.float32, kernels=cpu_backend)
     yield _judge("matrix product", "cpu", "fp32", partial(in_fp32.product, 101, 523, 211))
+    for precision, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}.items():
+        yield _judge("prepared product", "cpu", precision, partial(prove_prepared_product, dtype, 101, 1543, 211))
     for precision, dtype in precisions.items():
         yield from _prove_kernels(Prover("cpu", dtype, kernels=cpu_backend), precision)
     if find_spec("triton"):

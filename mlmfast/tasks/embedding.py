@@ -1,28 +1,29 @@
 """`mlmfast embed`: from a file of texts to a file of vectors, in constant memory."""
 
-import csv
+import json
 import logging
 import tempfile
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from mlmfast.data.files import check_output, format_of, list_files, whole_file
 from mlmfast.data.labelled import Record, read_records
-from mlmfast.data.tables import inert
 from mlmfast.devices import dtype_of, resolve_device
 from mlmfast.errors import UsageError
 from mlmfast.settings import EmbedSettings, Format, ModelSettings
 from mlmfast.tasks.encoder import Encoder
 from mlmfast.tasks.inference import stretches
+from mlmfast.tasks.projection import MOST_NAMED_POINTS, Projection, draw
+from mlmfast.tasks.vector_files import Block, VectorFile, beside
+from mlmfast.tasks.vectors import VectorOptions
 
-_FITTED_ROWS = 50_000
-_DRAWN_ROWS, _NAMED_ROWS = 5000, 40
 _BLOCK_ROWS = 4096
 _log = logging.getLogger("mlmfast")
 
@@ -30,159 +31,134 @@ _log = logging.getLogger("mlmfast")
 def encoder_for(settings: ModelSettings) -> Encoder:
     device = resolve_device(settings.device)
     dtype = dtype_of(settings.precision, device)
-    return Encoder.from_pretrained(settings.model, device=device, dtype=dtype, max_length=settings.max_length)
+    return Encoder.from_pretrained(
+        settings.model, device=device, dtype=dtype, max_length=settings.max_length, revision=settings.revision
+    )
 
 
 class Written(NamedTuple):
     rows: int
     width: int
-    id_table: Path | None  # where the input has ids
+    id_table: Path | None  # where the input has ids and the output no room for them
+    projection: Path | None  # where one was fitted
+
+
+class _Outputs(NamedTuple):
+    vectors: VectorFile
+    projection: Path | None
+    plot: Path | None
 
 
 def embed_file(settings: EmbedSettings) -> Written:
-    files, output = list_files(settings.input), Path(settings.output)
-    plot = None if settings.plot is None else Path(settings.plot)
-    check_output(output, files, settings.model)
-    id_table = _id_table(output, files, settings)
-    if plot is not None:
-        check_output(plot, files, settings.model, "--plot")
-        if plot.resolve() == output.resolve() or find_spec("matplotlib") is None:
-            raise UsageError("--plot needs matplotlib, and a name other than --output's")
-    layers, encoder = _layers(settings.layers), encoder_for(settings)
-    width = encoder._width(layers, settings.combine)
+    files, layers = list_files(settings.input), _layers(settings.layers)
+    outputs, encoder = _checked_outputs(files, settings), encoder_for(settings)
     source = read_records(files, settings, None, labelled=False)
-    first = list(islice(source, _NAMED_ROWS + 1))
+    first = list(islice(source, MOST_NAMED_POINTS))
     if not first:
         raise UsageError(f"{files[0]}: holds no text")
-    records: Iterable[Record] = (record.spelled_for(encoder._framer.backend) for record in chain(first, source))
+    records = (record.spelled_for(encoder._framer.backend) for record in chain(first, source))
+    blocks, width = _vectors(encoder, records, settings, layers)
+    projection = None if settings.projection is None else Projection.load(Path(settings.projection), width)
 
     with ExitStack() as stack:
-        if id_table is not None:
-            records = _noting_ids(records, stack.enter_context(whole_file(id_table, "w", encoding="utf-8", newline="")))
-        blocks = _blocks(encoder, records, settings, layers)
-        file = stack.enter_context(whole_file(output))
-        if settings.dimensions is None and plot is None:
-            return Written(_write(file, _counted(blocks), width), width, id_table)
-        scratch = stack.enter_context(tempfile.TemporaryFile(dir=output.parent))
-        for block in _counted(blocks):
-            scratch.write(block.tobytes())
-        scratch.flush()
-        vectors = np.memmap(scratch, np.float32, "r").reshape(-1, width)
-        parts: Iterable[np.ndarray] = (vectors[at : at + _BLOCK_ROWS] for at in range(0, len(vectors), _BLOCK_ROWS))
-        if settings.dimensions is not None:
-            parts = map(_fitted(vectors, settings.dimensions, "--dimensions").transform, parts)
-        width = settings.dimensions or width
-        rows = _write(file, parts, width)
-        if plot is not None:
-            _draw(stack.enter_context(whole_file(plot)), plot.suffix[1:] or "png", vectors, first)
-        return Written(rows, width, id_table)
+        if outputs.projection is not None or outputs.plot is not None:
+            vectors, blocks = _held(stack, blocks, width, outputs.vectors.path.parent)
+        if outputs.projection is not None and settings.dimensions is not None:
+            projection = Projection.fit(vectors, settings.dimensions, "--dimensions")
+            projection.save(stack.enter_context(whole_file(outputs.projection)))
+        if outputs.plot is not None:
+            names = [record.id or record.text for record in first]
+            draw(stack.enter_context(whole_file(outputs.plot)), outputs.plot.suffix[1:] or "png", vectors, names)
+        if projection is not None:
+            blocks, width = (Block(projection(whole), ids) for whole, ids in blocks), len(projection.components)
+        rows = outputs.vectors.write(stack, blocks, width)
+    return Written(rows, width, outputs.vectors.id_table, outputs.projection)
 
 
-def _id_table(output: Path, files: list[Path], settings: EmbedSettings) -> Path | None:
-    """A .npy file holds numbers alone, so ids go into a file beside it."""
-    path = output.with_name(output.name.removesuffix(".npy") + ".ids.csv")
-    if format_of(files[0], settings.format) is Format.FASTA:
-        check_output(path, files, settings.model, "the table of ids")
-        return path
-    if path.exists():
-        _log.warning("%s is from another input, and does not name the rows of %s", path, output)
-    return None
+def _checked_outputs(files: list[Path], settings: EmbedSettings) -> _Outputs:
+    output, plot = Path(settings.output), None if settings.plot is None else Path(settings.plot)
+    inputs = files if settings.projection is None else [*files, *list_files(settings.projection)]
+    check_output(output, inputs, settings.model)
+    has_ids = settings.id_column is not None or format_of(files[0], settings.format) is Format.FASTA
+    outputs = _Outputs(VectorFile(output, has_ids), beside(output, ".pca.npz") if settings.dimensions else None, plot)
+    others = {"the table of ids": outputs.vectors.id_table, "the projection": outputs.projection, "--plot": plot}
+    for role, path in others.items():
+        if path is not None:
+            check_output(path, inputs, settings.model, role)
+    if plot is not None and (plot.resolve() == output.resolve() or find_spec("matplotlib") is None):
+        raise UsageError("--plot needs matplotlib, and a name other than --output's")
+    return outputs
 
 
 def _layers(text: str) -> list[int]:
     try:
-        return [int(own) for own in text.split(",")]
+        return [int(number) for number in text.split(",")]
     except ValueError:
         raise UsageError(f"--layers is {text!r}, but must be numbers and commas, such as -4,-3,-2,-1") from None
 
 
-def _noting_ids(records: Iterable[Record], file: IO[str]) -> Iterator[Record]:
-    """Writes each record's id as the record passes."""
-    writer = csv.writer(file)
-    writer.writerow(["id"])
-    for record in records:
-        writer.writerow([inert(record.id or "")])
-        yield record
-
-
-def _blocks(
+def _vectors(
     encoder: Encoder, records: Iterable[Record], settings: EmbedSettings, layers: list[int]
-) -> Iterator[np.ndarray]:
+) -> tuple[Iterator[Block], int]:
+    """The blocks, of which none is computed yet, and their width."""
+    waiting_ids: deque[str] = deque()
+
+    def noted() -> Iterator[Record]:
+        for record in records:
+            if record.id is not None:
+                waiting_ids.append(record.id)
+            yield record
+
+    def with_ids(arrays: Iterable[np.ndarray]) -> Iterator[Block]:
+        done = 0
+        for vectors in arrays:
+            done += len(vectors)
+            _log.info("%s texts", f"{done:,}", extra={"activity": "Embedding"})
+            yield Block(vectors, [waiting_ids.popleft() for _ in vectors] if waiting_ids else None)
+
+    prompt = settings.prefix if settings.prompt is None else settings.prompt
     if settings.word is not None:
-        return _word_blocks(encoder, records, settings, layers)
-    texts = (record.text for record in records)
-    return encoder._embed_blocks(
-        texts, settings.pooling, layers, settings.combine, settings.normalize, prefix=settings.prefix
+        width = encoder._layer_rows(layers, settings.combine).width
+        return with_ids(_word_vectors(encoder, noted(), settings, layers, prompt or "")), width
+    options = VectorOptions(
+        pooling=settings.pooling,
+        layers=layers,
+        combine=settings.combine,
+        normalize=settings.normalize,
+        prompt=prompt,
+        prompt_name=settings.prompt_name,
+        truncate_dim=settings.truncate_dim,
     )
+    embedder = encoder._embedder(options)
+    return with_ids(embedder.blocks(record.text for record in noted())), embedder.width
 
 
-def _word_blocks(
-    encoder: Encoder, records: Iterable[Record], settings: EmbedSettings, layers: list[int]
+def _word_vectors(
+    encoder: Encoder, records: Iterable[Record], settings: EmbedSettings, layers: list[int], prefix: str
 ) -> Iterator[np.ndarray]:
-    wanted, prefix = (settings.word or "").casefold(), settings.prefix or ""
+    wanted = (settings.word or "").casefold()
     for stretch in stretches(records, 256):
-        vectors = []
-        found = encoder.embed_words([prefix + own.text for own in stretch], layers=layers, combine=settings.combine)
-        for record, words in zip(stretch, found, strict=True):
-            matches = [own.vector for own in words if own.text.casefold() == wanted and own.start >= len(prefix)]
+        vectors, texts = [], [prefix + record.text for record in stretch]
+        for record, words in zip(
+            stretch, encoder.embed_words(texts, layers=layers, combine=settings.combine), strict=True
+        ):
+            matches = [word.vector for word in words if word.text.casefold() == wanted and word.start >= len(prefix)]
             if not matches:
                 raise UsageError(f"{record.place}: the text does not hold --word {settings.word!r}")
             vectors.append(matches[0] / np.linalg.norm(matches[0]) if settings.normalize else matches[0])
         yield np.stack(vectors)
 
 
-def _counted(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    done = 0
+def _held(stack: ExitStack, blocks: Iterable[Block], width: int, folder: Path) -> tuple[np.ndarray, Iterator[Block]]:
+    """All the vectors as one array on disk, and their blocks once more."""
+    numbers, names = (stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(2))  # noqa: SIM115
     for block in blocks:
-        done += len(block)
-        _log.info("%s texts", f"{done:,}", extra={"activity": "Embedding"})
-        yield block
-
-
-def _write(file: IO[bytes], blocks: Iterable[np.ndarray], width: int) -> int:
-    """Returns the number of rows. NumPy's header leaves room for that to grow, and is written again at the end."""
-
-    def header(rows: int) -> None:
-        file.seek(0)
-        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})
-
-    header(0)
-    rows = sum(file.write(block.astype("<f4").tobytes()) for block in blocks) // (4 * width)
-    header(rows)
-    return rows
-
-
-def _evenly(vectors: np.ndarray, most: int) -> np.ndarray:
-    return np.array(vectors[:: -(-len(vectors) // most)])
-
-
-def _fitted(vectors: np.ndarray, dimensions: int, option: str) -> Any:
-    from sklearn.decomposition import PCA
-
-    sample = _evenly(vectors, _FITTED_ROWS)
-    if dimensions > min(sample.shape) or len(sample) < 2:
-        raise UsageError(f"{option} cannot make {dimensions} dimensions of {len(sample)} texts × {sample.shape[1]}")
-    return PCA(dimensions, svd_solver="full").fit(sample)
-
-
-def _draw(file: IO[bytes], format: str, vectors: np.ndarray, first: list[Record]) -> None:
-    """The first two principal components. A few points are named by their ids or texts."""
-    from matplotlib.figure import Figure
-
-    points = _fitted(vectors, 2, "--plot").transform(_evenly(vectors, _DRAWN_ROWS))
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
-    axes = figure.subplots()
-    axes.scatter(points[:, 0], points[:, 1], s=18 if len(first) <= _NAMED_ROWS else 5)
-    lowest, gap = {True: -np.inf, False: -np.inf}, np.ptp(points[:, 1]) / 36  # Names on one side keep a line apart.
-    for index in points[:, 1].argsort() if len(first) <= _NAMED_ROWS else []:
-        (x, y), text = points[index], (first[index].id or first[index].text)[:60]
-        on_right = bool(x > points[:, 0].mean())
-        lowest[on_right] = max(y, lowest[on_right] + gap)
-        align = "right" if on_right else "left"
-        axes.text(x, lowest[on_right], f"  {text}  ", size=8, ha=align, va="center", parse_math=False)
-    axes.set(xlabel="first principal component", ylabel="second principal component")
-    axes.spines[["top", "right"]].set_visible(False)
-    try:
-        figure.savefig(file, format=format, dpi=100)
-    except ValueError as error:
-        raise UsageError(f"--plot: {error}") from error
+        numbers.write(block.vectors.tobytes())
+        names.writelines(f"{json.dumps(name)}\n".encode() for name in block.ids or [])
+    numbers.flush()
+    names.seek(0)
+    vectors = np.memmap(numbers, np.float32, "r").reshape(-1, width)
+    return vectors, (
+        Block(vectors[first : first + _BLOCK_ROWS], [json.loads(line) for line in islice(names, _BLOCK_ROWS)] or None)
+        for first in range(0, len(vectors), _BLOCK_ROWS)
+    )

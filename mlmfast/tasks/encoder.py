@@ -1,4 +1,4 @@
-"""Encoder: text in; vectors, filled masks and scores out."""
+"""Encoder: text in; vectors, rankings, answers, filled masks and scores out."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,28 +7,36 @@ from typing import Any, Self
 import numpy as np
 import torch
 import transformers
-from tokenizers import normalizers
 from torch import Tensor
 
 from mlmfast.checks import check_integer
 from mlmfast.data.batches import Packed, by_tokens
-from mlmfast.data.files import SURROGATE
+from mlmfast.data.labelled import Record
 from mlmfast.data.tokens import Example, Framer
 from mlmfast.data.words import found_words, windows
 from mlmfast.devices import inference_tokens, resolve_device
 from mlmfast.errors import UsageError
-from mlmfast.models.engine import batch as batches
-from mlmfast.models.engine.batch import Batch
-from mlmfast.models.engine.family import family_of
 from mlmfast.models.engine.packed import as_call, encode
 from mlmfast.models.engine.planning import Reads
+from mlmfast.models.engine.preparation import prepare_for_inference
 from mlmfast.models.engine.vocabulary import vocabulary_logits
-from mlmfast.models.loading.checkpoints import length_limit, load_config, load_model, load_tokenizer, position_limit
+from mlmfast.models.loading.checkpoints import load_config, load_model, load_tokenizer, saved_length_limit
+from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.sentence_modules import SentenceDefaults, sentence_defaults
-from mlmfast.settings import Combine, PathLike, Pooling, choice
-from mlmfast.tasks.inference import Cutter, each_result, stretches
+from mlmfast.settings import PathLike, Task
+from mlmfast.tasks.answers import Answer, answers, ranking
+from mlmfast.tasks.inference import Cutter, Texts, checked_text, checked_texts, each_result, stretches
+from mlmfast.tasks.task_model import TaskModel, auto_class, no_head, task_of
+from mlmfast.tasks.vectors import Embedder, LayerRows, VectorOptions
 
-Texts = str | Iterable[str]
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
+
+
+@dataclass(frozen=True)
+class Ranked:
+    index: int  # among the texts
+    score: float
+    text: str
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,8 @@ class Word:
 class Encoder:
     """Make one with `from_pretrained`. Its methods take any iterable of texts; one string counts as a list of one."""
 
+    _task_model: TaskModel | None = None  # if the checkpoint has a head for classes, scores or tags
+
     def __init__(self, name: str, model: Any, framer: Framer, has_head: bool, defaults: SentenceDefaults) -> None:
         self._name, self._model, self._framer, self._has_head, self._defaults = name, model, framer, has_head, defaults
 
@@ -59,24 +69,35 @@ class Encoder:
         device: str | torch.device | None = None,
         dtype: torch.dtype | None = None,
         max_length: int | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
     ) -> Self:
         """By default on a card if there is one, in float32, and with the checkpoint's own limit on length."""
         if max_length is not None:
             check_integer("max_length", max_length, least=1)
-        if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
-            raise UsageError(f"dtype is {dtype!r}, but must be torch.float32, torch.bfloat16 or torch.float16")
-        name, target = str(name), resolve_device("auto" if device is None else device)
-        config = load_config(name)
-        tokenizer, defaults = load_tokenizer(name, config), sentence_defaults(name)
-        model, has_head = load_model(name, transformers.AutoModelForMaskedLM, config)
-        own_length = defaults.max_length and min(defaults.max_length, position_limit(model))
-        framer = Framer(tokenizer, length_limit(model, tokenizer, max_length or own_length))
-        if defaults.lower_case:
-            steps = [normalizers.Lowercase(), framer.backend.normalizer]
-            framer.backend.normalizer = normalizers.Sequence([own for own in steps if own is not None])
-        for parameter in model.to(target).eval().requires_grad_(False).parameters():
-            parameter.data = parameter.data.to(dtype)  # Buffers, such as rotary frequencies, stay in fp32.
-        return cls(name, model, framer, has_head, defaults)
+        if dtype not in (None, *_DTYPES):
+            raise UsageError(f"dtype is {dtype!r}, but must be one of {', '.join(map(str, _DTYPES))}")
+        checkpoint, target = (
+            Checkpoint(str(name), revision, token),
+            resolve_device("auto" if device is None else device),
+        )
+        config = load_config(checkpoint)
+        tokenizer, defaults, task = load_tokenizer(checkpoint, config), sentence_defaults(checkpoint), task_of(config)
+        kind = transformers.AutoModelForMaskedLM if task is None else auto_class(task)
+        model, has_head = load_model(checkpoint, kind, config)
+        limit = saved_length_limit(model, tokenizer, max_length, defaults.max_length)
+        framer = Framer(tokenizer, limit, defaults.lower_case)
+
+        prepare_for_inference(model.to(target), dtype or torch.float32)
+        if dtype is not torch.int8:
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(dtype)  # Buffers, such as rotary frequencies, stay in fp32.
+        for module in defaults.after_pooling:
+            module.to(target)
+        encoder = cls(checkpoint.name, model, framer, has_head and task is None, defaults)
+        if has_head and task is not None:
+            encoder._task_model = TaskModel.of(checkpoint, model, tokenizer, max_length, torch.float32)
+        return encoder
 
     def embed(
         self,
@@ -87,55 +108,42 @@ class Encoder:
         combine: str = "mean",
         normalize: bool | None = None,
         batch_tokens: int | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        truncate_dim: int | None = None,
     ) -> np.ndarray:
         """A float32 row for each text. The defaults are a sentence-transformers checkpoint's, or else a plain mean.
 
         `layers` counts as `hidden_states` does: 0 is the embeddings, and -1 the last layer.
         """
-        width = self._width(layers, combine)
-        blocks = self._embed_blocks(texts, pooling, layers, combine, normalize, batch_tokens)
-        return np.concatenate([np.zeros((0, width), np.float32), *blocks])
+        options = VectorOptions(pooling, layers, combine, normalize, prompt, prompt_name, truncate_dim, batch_tokens)
+        embedder = self._embedder(options)
+        return np.concatenate([np.zeros((0, embedder.width), np.float32), *embedder.blocks(checked_texts(texts))])
 
-    def _embed_blocks(
-        self,
-        texts: Texts,
-        pooling: str | None,
-        layers: Sequence[int],
-        combine: str,
-        normalize: bool | None,
-        batch_tokens: int | None = None,
-        prefix: str | None = None,
-    ) -> Iterator[np.ndarray]:
-        defaults, cutter = self._defaults, Cutter(self._framer)
-        if defaults.unsupported:
-            raise UsageError(f"{self._name}: mlmfast cannot give its sentence vectors, because {defaults.unsupported}")
-        method = choice(Pooling, "pooling", defaults.pooling if pooling is None else pooling)
-        prefix = defaults.prefix if prefix is None else prefix
+    def rerank(self, query: str, texts: Texts, *, top_k: int | None = None) -> list[Ranked]:
+        """The texts by a cross-encoder's score for the query, best first."""
+        if top_k is not None:
+            check_integer("top_k", top_k, least=1)
+        documents = (Record(f"text {index}", text) for index, text in enumerate(checked_texts(texts)))
+        found = ranking(self._learner(), checked_text(query, "the query"), documents, top_k)
+        return [Ranked(**answer) for answer in found]
 
-        def run(packed: Packed) -> Any:
-            if method is Pooling.CLS and tuple(layers) == (-1,):
-                batch, encoded = encode(self._model, self._call(packed), Reads(pooling=batches.Pooling.FIRST))
-                vectors = encoded.first_rows(batch).float()
-            else:
-                vectors = _pool(*self._rows(packed, layers, combine), method)
-            unit = defaults.normalize if normalize is None else normalize
-            return (torch.nn.functional.normalize(vectors) if unit else vectors).cpu().numpy()
-
-        for stretch in stretches(_checked(texts)):
-            yield np.stack(self._each(cutter([prefix + text for text in stretch]), run, batch_tokens))
-        cutter.report()
+    def predict(self, texts: str | Iterable[str | Sequence[str]]) -> list[Answer]:
+        """What `mlmfast.predict` gives, for texts or for pairs of texts."""
+        learner = self._learner()
+        return list(answers(learner, _records([texts] if isinstance(texts, str) else texts, learner.task)))
 
     def embed_words(self, texts: Texts, *, layers: Sequence[int] = (-1,), combine: str = "mean") -> list[list[Word]]:
         """Each text's words, each with the mean of its pieces' vectors. A long text is read in overlapping windows."""
-        self._width(layers, combine)
+        layer_rows = self._layer_rows(layers, combine)
         framer, results = self._framer, []
         room, lead = framer.room(1), framer.lead
 
         def run(packed: Packed) -> Any:
-            rows = self._rows(packed, layers, combine)[1].cpu().numpy()
+            rows = layer_rows(packed)[1].cpu().numpy()
             return np.split(rows, packed["cu_seqlens"][1:-1].tolist())
 
-        for stretch in stretches(_checked(texts), 256):
+        for stretch in stretches(checked_texts(texts), 256):
             found = list(map(found_words, stretch, framer.encode(stretch)))
             covers = [windows(len(own.ids), room) for own in found]
             cut = [
@@ -152,7 +160,7 @@ class Encoder:
         """The likeliest tokens for each mask in the text. `[MASK]` stands for the model's own mask token."""
         check_integer("top_k", top_k, least=1)
         tokenizer, mask_id = self._framer.tokenizer, self._mask_id()
-        (ids,) = self._framer.ids([own.replace("[MASK]", tokenizer.mask_token) for own in _checked([text])])
+        (ids,) = self._framer.ids([own.replace("[MASK]", tokenizer.mask_token) for own in checked_texts([text])])
         if mask_id not in ids:
             raise UsageError("the text has no mask; write [MASK] where a word should be filled in")
         if len(ids) > self._framer.room(1):
@@ -184,7 +192,7 @@ class Encoder:
                 labels = labels[len(logits) :]
             return torch.cat(scores).cpu().numpy()
 
-        for stretch in stretches(_checked(texts)):
+        for stretch in stretches(checked_texts(texts)):
             totals.append(np.zeros(len(stretch)))
             limit = inference_tokens(self._model.device)
             for batch in by_tokens(variants(cutter(stretch)), lambda own: len(own[1].input_ids), limit):
@@ -192,29 +200,19 @@ class Encoder:
         cutter.report()
         return np.concatenate(totals)
 
-    def _each(self, examples: list[Example], run: Any, batch_tokens: int | None = None) -> list[np.ndarray]:
-        if batch_tokens is not None:
-            check_integer("batch_tokens", batch_tokens, least=1)
-        return each_result(examples, batch_tokens or inference_tokens(self._model.device), self._model.device, run)
+    def _each(self, examples: list[Example], run: Any) -> list[np.ndarray]:
+        return each_result(examples, inference_tokens(self._model.device), self._model.device, run)
 
-    def _call(self, packed: Packed) -> dict[str, Any]:
-        return as_call(packed, self._framer.max_length)
+    def _embedder(self, options: VectorOptions) -> Embedder:
+        return Embedder(self._name, self._model, self._framer, self._defaults, options)
 
-    def _width(self, layers: Sequence[int], combine: str) -> int:
-        """Of a vector, once the options are checked."""
-        base = self._model.base_model
-        count = len(family_of(base).layers(base))  # A step of ALBERT may run several.
-        if not len(layers) or any(own not in range(-count - 1, count + 1) for own in layers):
-            raise UsageError(f"layers is {list(layers)}, but must hold numbers from {-count - 1} to {count}")
-        joined = choice(Combine, "combine", combine) is Combine.CONCAT
-        return self._model.config.hidden_size * (len(layers) if joined else 1)
+    def _layer_rows(self, layers: Sequence[int], combine: str) -> LayerRows:
+        return LayerRows(self._model, self._framer.max_length, layers, combine)
 
-    def _rows(self, packed: Packed, layers: Sequence[int], combine: str) -> tuple[Batch, Tensor]:
-        batch, encoded = encode(self._model, self._call(packed), Reads(), all_layers=tuple(layers) != (-1,))
-        if encoded.hidden_states is None:
-            return batch, encoded.rows.float()
-        states = [encoded.hidden_states[index][0].float() for index in layers]  # type: ignore[index]
-        return batch, torch.cat(states, 1) if combine == Combine.CONCAT else torch.stack(states).mean(0)
+    def _learner(self) -> TaskModel:
+        if self._task_model is None:
+            raise no_head(self._name)
+        return self._task_model.for_a_call()
 
     def _mask_id(self) -> int:
         if not self._has_head or self._framer.tokenizer.mask_token_id is None:
@@ -224,22 +222,19 @@ class Encoder:
     def _logits(self, packed: Packed) -> Iterator[Tensor]:
         """At the tagged positions."""
         reads = Reads(packed["tags"], self._model.config.vocab_size)
-        batch, encoded = encode(self._model, self._call(packed), reads)
+        batch, encoded = encode(self._model, as_call(packed, self._framer.max_length), reads)
         return vocabulary_logits(self._model, batch, encoded.rows)
 
 
-def _pool(batch: Batch, rows: Tensor, method: Pooling) -> Tensor:
-    if method is Pooling.CLS:
-        return rows[batch.first_entries()]
-    if method is Pooling.MEAN:
-        return batch.mean_rows(rows)
-    return torch.segment_reduce(rows, "max", offsets=batch.packed.cu_seqlens, unsafe=True)
-
-
-def _checked(texts: Texts) -> Iterator[str]:
-    for index, text in enumerate([texts] if isinstance(texts, str) else texts):
-        if not isinstance(text, str):
-            raise TypeError(f"text {index} must be a string, not {type(text).__name__}")
-        if bad := SURROGATE.search(text):
-            raise UsageError(f"text {index} holds {bad.group()!r}, which is not a character; give it as UTF-8")
-        yield text
+def _records(items: Iterable[str | Sequence[str]], task: Task) -> Iterator[Record]:
+    are_pairs = None
+    for index, item in enumerate(items):
+        place, is_pair = f"text {index}", isinstance(item, tuple | list)
+        if is_pair and (len(item) != 2 or task is Task.TAG):
+            allowed = "one text, since the model tags words" if task is Task.TAG else "one text or two"
+            raise UsageError(f"{place} has {len(item)} parts, but must be {allowed}")
+        if are_pairs not in (None, is_pair):
+            raise UsageError(f"{place}: some are pairs and some single texts; give one kind")
+        are_pairs = is_pair
+        text, pair = item if isinstance(item, tuple | list) else (item, None)
+        yield Record(place, checked_text(text, place), checked_text(pair, place) if is_pair else None)

@@ -10,8 +10,10 @@ from mlmfast.data.store import open_store
 from mlmfast.data.tokens import Framer
 from mlmfast.devices import dtype_of
 from mlmfast.errors import UsageError
+from mlmfast.models.engine.preparation import prepare_for_inference
 from mlmfast.models.loading.checkpoints import length_limit, load_config, load_model, load_tokenizer
-from mlmfast.settings import EvaluateSettings
+from mlmfast.models.loading.source import Checkpoint
+from mlmfast.settings import EvaluateSettings, Task
 from mlmfast.tasks.pretraining import USUAL_LENGTH
 from mlmfast.tasks.task_model import TaskModel, task_of
 from mlmfast.training.evaluation import make_sampler, masked_scores
@@ -21,24 +23,29 @@ from mlmfast.training.run import Source
 
 
 def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
-    data, config = Source.of(settings.data, settings), load_config(settings.model)
+    data, checkpoint = Source.of(settings.data, settings), Checkpoint.of(settings)
+    config = load_config(checkpoint)
     if task_of(config) is not None:
-        if config.problem_type == "multi_label_classification":
+        if config.problem_type == "multi_label_classification" or (
+            task_of(config) is Task.REGRESS and config.num_labels > 1
+        ):
             raise UsageError(f"{settings.model}: it gives each text several labels, which evaluate cannot score")
-        learner = TaskModel.load(settings, config)
+        learner = TaskModel.load(settings)
         records = labelled_records(data.files, settings, learner.task)
         examples = learner.examples(records)
         learner.cutter.report()
         return learner.scores(records, examples)
 
-    model, has_head = load_model(settings.model, transformers.AutoModelForMaskedLM, config)
+    model, has_head = load_model(checkpoint, transformers.AutoModelForMaskedLM, config)
     if not has_head:
         raise UsageError(f"{settings.model}: it has no head to evaluate; `mlmfast train` or `finetune` gives it one")
-    tokenizer = load_tokenizer(settings.model, config)
+    tokenizer = load_tokenizer(checkpoint, config)
     framer = Framer(tokenizer, length_limit(model, tokenizer, settings.max_length, USUAL_LENGTH))
     store = open_store(data.files, settings, framer, data.fingerprint)
     sampler = make_sampler(tokenizer, store, settings.masking, settings.mask_rate, settings.seed)
     with joined(settings.device) as ranks:
-        loss = MaskedLoss(model.to(ranks.device).eval(), framer.max_length, sampler)
+        dtype = dtype_of(settings.precision, ranks.device)
+        prepare_for_inference(model.to(ranks.device), dtype)
+        loss = MaskedLoss(model, framer.max_length, sampler)
         chunks, _ = examples_of(store, framer, pairs=False, split=False)
-        return masked_scores(loss, chunks, sampler, ranks, dtype_of(settings.precision, ranks.device))
+        return masked_scores(loss, chunks, sampler, ranks, dtype)

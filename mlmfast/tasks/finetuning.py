@@ -8,7 +8,7 @@ from typing import Any
 from mlmfast.data.chunks import Subset
 from mlmfast.data.labelled import Record, labelled_records
 from mlmfast.data.tables import as_number
-from mlmfast.data.tokens import Example
+from mlmfast.data.tokens import Example, Framer
 from mlmfast.errors import UsageError
 from mlmfast.models.loading.checkpoints import (
     length_limit,
@@ -18,6 +18,7 @@ from mlmfast.models.loading.checkpoints import (
     set_dropout,
     writer_of,
 )
+from mlmfast.models.loading.source import Checkpoint
 from mlmfast.settings import FinetuneSettings, PathLike, Paths, Task
 from mlmfast.tasks.task_model import TaskModel, auto_class
 from mlmfast.training.loop import Job, Loop
@@ -43,19 +44,17 @@ def finetune(model: PathLike, data: Paths, output: PathLike, *, task: str, **opt
 
 def _job(settings: FinetuneSettings, run: Run) -> Job:
     task, records = settings.task, labelled_records(run.data.files, settings, settings.task)
-    config = load_config(settings.model)
+    checkpoint = Checkpoint.of(settings)
+    config = load_config(checkpoint)
     labels = ["score"] if task is Task.REGRESS else _label_names(records, task)
     if set(labels) == set(config.id2label.values()):  # A head that knows these labels keeps their order.
         labels = [config.id2label[index] for index in range(len(labels))]
     config.id2label, config.label2id = dict(enumerate(labels)), {name: index for index, name in enumerate(labels)}
     config.problem_type, config.takes_pairs = _PROBLEMS[task], records[0].pair is not None
     set_dropout(config, settings.dropout)
-    tokenizer, model = (
-        load_tokenizer(settings.model, config),
-        load_model(settings.model, auto_class(task), config).model,
-    )
+    tokenizer, model = load_tokenizer(checkpoint, config), load_model(checkpoint, auto_class(task), config).model
     max_length = length_limit(model, tokenizer, settings.max_length, settings.batch_tokens)
-    learner = TaskModel(model, tokenizer, task, max_length, run.dtype)
+    learner = TaskModel(checkpoint.name, model, Framer(tokenizer, max_length), task, run.dtype)
 
     if run.eval_data is None:
         parts = Subset.split(len(records))
@@ -69,7 +68,7 @@ def _job(settings: FinetuneSettings, run: Run) -> Job:
     def merit(scores: dict[str, Any]) -> float:
         return -1 if scores[learner.headline] is None else scores[learner.headline]
 
-    loss, export = TaskLoss(model, learner.framer.max_length, task), writer_of(settings.model, model, tokenizer)
+    loss, export = TaskLoss(model, learner.framer.max_length, task), writer_of(checkpoint, model, tokenizer)
     if run.ranks.count > 1:
         loss.freeze_unused(examples[0], run.ranks.device)
     return Job(loss, examples, evaluate, export, learner.headline, merit, _EPOCHS, batch_size=_BATCH_SIZE)

@@ -2,17 +2,39 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
 import torch
 
+from mlmfast.checks import check_integer
 from mlmfast.data.batches import Packed, by_tokens, pack, to_device
+from mlmfast.data.files import SURROGATE
 from mlmfast.data.labelled import Record
 from mlmfast.data.tokens import Example, Framer
+from mlmfast.devices import inference_tokens
+from mlmfast.errors import UsageError
 
 Item = TypeVar("Item", str, Record)
+Result = TypeVar("Result")
+Texts = str | Iterable[str]
 _STRETCH_CHARACTERS = 2**20
+
+
+def checked_text(text: str, name: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be a string, not {type(text).__name__}")
+    if bad := SURROGATE.search(text):
+        raise UsageError(f"{name} holds {bad.group()!r}, which is not a character; give it as UTF-8")
+    return text
+
+
+def checked_texts(texts: Texts) -> Iterator[str]:
+    """One string counts as a list of one."""
+    for index, text in enumerate([texts] if isinstance(texts, str) else texts):
+        yield checked_text(text, f"text {index}")
 
 
 def stretches(items: Iterable[Item], most: int = 4096) -> Iterator[list[Item]]:
@@ -25,11 +47,28 @@ def stretches(items: Iterable[Item], most: int = 4096) -> Iterator[list[Item]]:
     return by_tokens(items, weight, _STRETCH_CHARACTERS)
 
 
+def one_ahead(frame: Callable[[list[Item]], Result], batches: Iterator[list[Item]]) -> Iterator[Result]:
+    """Each stretch, framed. While the caller computes on one, another thread frames the next.
+
+    Only the caller's thread reads the input, which may be a database's cursor. A single stretch starts no thread.
+    """
+    ready = list(map(frame, islice(batches, 1)))
+    for batch in batches:
+        with ThreadPoolExecutor(1) as pool:
+            following = pool.submit(frame, batch)
+            yield ready.pop()
+        ready.append(following.result())
+    yield from ready
+
+
 @torch.inference_mode()
 def each_result(
-    examples: Sequence[Example], limit: int, device: torch.device, run: Callable[[Packed], Sequence[np.ndarray]]
+    examples: Sequence[Example], limit: int | None, device: torch.device, run: Callable[[Packed], Sequence[np.ndarray]]
 ) -> list[np.ndarray]:
     """`run` gives a result for each sequence of a batch. Equal lengths go together, for the CPU's attention."""
+    if limit is None:
+        limit = inference_tokens(device)
+    check_integer("batch_tokens", limit, least=1)
     order = sorted(range(len(examples)), key=lambda index: -len(examples[index].input_ids))
     results: dict[int, np.ndarray] = {}
     for batch in by_tokens(order, lambda index: len(examples[index].input_ids), limit):
@@ -45,7 +84,7 @@ class Cutter:
         self.framer, self.texts, self.cut = framer, 0, 0
 
     def __call__(self, texts: list[str], pairs: Sequence[str | None] = ()) -> list[Example]:
-        given = iter(self.framer.ids([pair for pair in pairs if pair is not None]))
+        given = iter(self.framer.ids([pair for pair in pairs if pair is not None]) if pairs else [])
         seconds = [None if pair is None else next(given) for pair in pairs or [None] * len(texts)]
         examples = []
         for first, second in zip(self.framer.ids(texts), seconds, strict=True):

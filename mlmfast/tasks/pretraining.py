@@ -25,7 +25,7 @@ from mlmfast.models.loading.checkpoints import (
     set_dropout,
     writer_of,
 )
-from mlmfast.models.sentence_modules import optional_file
+from mlmfast.models.loading.source import Checkpoint
 from mlmfast.settings import Masking, Objective, PathLike, Paths, TrainSettings
 from mlmfast.training.evaluation import make_sampler, masked_scores
 from mlmfast.training.loop import Job, Loop
@@ -48,17 +48,18 @@ def train(model: PathLike, data: Paths, output: PathLike, **options: Any) -> dic
 
 
 def _job(settings: TrainSettings, run: Run) -> Job:
-    config, pairs = load_config(settings.model), settings.objective is Objective.NSP
+    checkpoint = Checkpoint.of(settings)
+    config, pairs = load_config(checkpoint), settings.objective is Objective.NSP
     if pairs:
         _check_next_sentence_head(settings.model, config)
-    tokenizer = run.ranks.on_first(lambda: _tokenizer(settings, run, config))
+    tokenizer = run.ranks.on_first(lambda: _tokenizer(checkpoint, settings, run, config))
     if settings.vocab_size is not None:
         fit_config(config, tokenizer)
     elif settings.from_scratch:
         complete_config(config, tokenizer)
     set_dropout(config, settings.dropout)
     kind = transformers.AutoModelForPreTraining if pairs else transformers.AutoModelForMaskedLM
-    model, has_head = load_model(settings.model, kind, config, settings.from_scratch)
+    model, has_head = load_model(checkpoint, kind, config, settings.from_scratch)
     if not has_head:
         _log.warning(
             "%s lacks a head for %s, so a new one starts from random weights", settings.model, settings.objective
@@ -77,11 +78,11 @@ def _job(settings: TrainSettings, run: Run) -> Job:
     sampler = make_sampler(tokenizer, store, masking, settings.mask_rate, settings.seed)
     loss = MaskedLoss(model, framer.max_length, sampler, settings.objective)
     if settings.objective is Objective.SBO and not settings.from_scratch:
-        _load_span_head(settings.model, loss)
+        _load_span_head(checkpoint, loss)
     if run.ranks.count > 1:
         loss.freeze_unused(examples.example(0, "trial"), run.ranks.device)
     fixed = make_sampler(tokenizer, held_out.store, masking, settings.mask_rate, seed=0)
-    write = writer_of(settings.model, model, tokenizer)
+    write = writer_of(checkpoint, model, tokenizer)
 
     def export(folder: Path) -> None:
         write(folder)
@@ -103,20 +104,20 @@ def _check_next_sentence_head(name: str, config: Any) -> None:
         raise UsageError(f"--objective mlm+nsp needs a type_vocab_size of 2, but {name} has one of 1")
 
 
-def _tokenizer(settings: TrainSettings, run: Run, config: Any) -> Any:
+def _tokenizer(checkpoint: Checkpoint, settings: TrainSettings, run: Run, config: Any) -> Any:
     if run.has_state:  # Training a tokenizer twice does not give the same one.
-        return load_tokenizer(str(settings.output))
+        return load_tokenizer(Checkpoint(str(settings.output)))
     if settings.vocab_size is None:
-        return load_tokenizer(settings.model, config)
+        return load_tokenizer(checkpoint, config)
     like = None
     with suppress(UsageError):  # A folder may hold a config alone.
-        like = load_tokenizer(settings.model)
+        like = load_tokenizer(checkpoint)
     _log.info("Training a tokenizer%s", f" with the rules of {settings.model}" if has_backend(like) else "")
     return new_tokenizer(like, run.data.files, settings, settings.vocab_size, config)
 
 
-def _load_span_head(name: str, loss: MaskedLoss) -> None:
-    if (path := optional_file(name, SPAN_HEAD)) is not None:
+def _load_span_head(checkpoint: Checkpoint, loss: MaskedLoss) -> None:
+    if (path := checkpoint.file(SPAN_HEAD)) is not None:
         with safe_open(path, "pt") as file:
             if file.metadata()["format_version"] != SPAN_HEAD_VERSION:
                 raise UsageError(f"{path}: its format is version {file.metadata()['format_version']}; upgrade mlmfast")

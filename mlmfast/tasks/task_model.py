@@ -1,21 +1,24 @@
 """A model with a head for classes, a number or tags: from records to examples, logits and scores."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 import transformers
-from scipy.special import log_softmax
+from scipy.special import expit, log_softmax, softmax
 
 from mlmfast.data.batches import Packed
 from mlmfast.data.labelled import Record
 from mlmfast.data.tokens import Example, Framer
 from mlmfast.data.words import Words, found_words, given_words, tagged_examples
-from mlmfast.devices import autocast, dtype_of, inference_tokens, resolve_device
+from mlmfast.devices import autocast, dtype_of, resolve_device
 from mlmfast.errors import UsageError
 from mlmfast.models.engine.packed import as_call
-from mlmfast.models.loading.checkpoints import length_limit, load_model, load_tokenizer
+from mlmfast.models.engine.preparation import prepare_for_inference
+from mlmfast.models.loading.checkpoints import load_config, load_model, load_tokenizer, saved_length_limit
+from mlmfast.models.loading.source import Checkpoint
+from mlmfast.models.sentence_modules import SentenceDefaults, cross_encoder_defaults
 from mlmfast.settings import ModelSettings, Task
 from mlmfast.tasks import scores
 from mlmfast.tasks.inference import Cutter, each_result, stretches
@@ -24,8 +27,12 @@ from mlmfast.tasks.inference import Cutter, each_result, stretches
 def task_of(config: Any) -> Task | None:
     architecture = (config.architectures or [""])[0]
     if architecture.endswith("ForSequenceClassification"):
-        return Task.REGRESS if config.num_labels == 1 else Task.CLASSIFY
+        return Task.REGRESS if config.num_labels == 1 or config.problem_type == "regression" else Task.CLASSIFY
     return Task.TAG if architecture.endswith("ForTokenClassification") else None
+
+
+def no_head(name: str) -> UsageError:
+    return UsageError(f"{name}: it has no head for classes, scores or tags; `mlmfast finetune` gives it one")
 
 
 def auto_class(task: Task) -> Any:
@@ -35,22 +42,60 @@ def auto_class(task: Task) -> Any:
 
 
 class TaskModel:
-    def __init__(self, model: Any, tokenizer: Any, task: Task, max_length: int | None, dtype: torch.dtype) -> None:
-        self.model, self.task, self.dtype = model, task, dtype
-        self.framer = Framer(tokenizer, length_limit(model, tokenizer, max_length))
-        self.cutter = Cutter(self.framer)
+    """`dtype` is that of its autocast region, and `saved` has a cross-encoder's settings."""
+
+    def __init__(
+        self,
+        name: str,
+        model: Any,
+        framer: Framer,
+        task: Task,
+        dtype: torch.dtype,
+        saved: SentenceDefaults | None = None,
+    ) -> None:
+        self.name, self.model, self.framer, self.task, self.dtype = name, model, framer, task, dtype
+        self.saved, self.cutter = saved or SentenceDefaults(), Cutter(framer)
         self.labels: list[str] = [model.config.id2label[index] for index in range(model.config.num_labels)]
         self.by_entity = task is Task.TAG and scores.marks_entities(self.labels)
         self.headline = "spearman" if task is Task.REGRESS else "f1" if self.by_entity else "accuracy"
 
     @classmethod
-    def load(cls, settings: ModelSettings, config: Any) -> "TaskModel":
-        task, device = task_of(config), resolve_device(settings.device)
-        model, has_head = load_model(settings.model, auto_class(task), config) if task else (None, False)
-        if task is None or model is None or not has_head:
-            raise UsageError(f"{settings.model}: it has no head for classes or tags; `mlmfast finetune` gives it one")
-        tokenizer = load_tokenizer(settings.model, config)
-        return cls(model.to(device).eval(), tokenizer, task, settings.max_length, dtype_of(settings.precision, device))
+    def load(cls, settings: ModelSettings) -> Self:
+        checkpoint, device = Checkpoint.of(settings), resolve_device(settings.device)
+        config, dtype = load_config(checkpoint), dtype_of(settings.precision, device)
+        task = task_of(config)
+        model, has_head = load_model(checkpoint, auto_class(task), config) if task else (None, False)
+        if model is None or not has_head:
+            raise no_head(checkpoint.name)
+        prepare_for_inference(model.to(device), dtype)
+        return cls.of(checkpoint, model, load_tokenizer(checkpoint, config), settings.max_length, dtype).for_a_call()
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, model: Any, tokenizer: Any, max_length: int | None, dtype: torch.dtype) -> Self:
+        """For a model that was loaded with its head."""
+        task = task_of(model.config)
+        assert task is not None
+        # `finetune` copies its source's settings for sentence-transformers, but trains its head without them.
+        is_finetuned = hasattr(model.config, "takes_pairs")
+        saved = SentenceDefaults() if is_finetuned else cross_encoder_defaults(checkpoint, model.config)
+        limit = saved_length_limit(model, tokenizer, max_length, saved.max_length)
+        return cls(checkpoint.name, model, Framer(tokenizer, limit, saved.lower_case), task, dtype, saved)
+
+    def for_a_call(self) -> Self:
+        """The same model, with a count of cut texts that no other call shares."""
+        if self.saved.unsupported:
+            raise UsageError(f"{self.name}: mlmfast cannot give its scores, because {self.saved.unsupported}")
+        return type(self)(self.name, self.model, self.framer, self.task, self.dtype, self.saved)
+
+    def activated(self, logits: np.ndarray) -> np.ndarray:
+        activation = self.saved.activation
+        return logits if activation is None else activation(torch.from_numpy(logits)).detach().numpy()
+
+    def numbers(self, logits: np.ndarray) -> np.ndarray:
+        """A text's scores, or its classes' probabilities."""
+        if self.task is Task.REGRESS or not isinstance(self.saved.activation, torch.nn.Identity | None):
+            return self.activated(logits)
+        return expit(logits) if self.model.config.problem_type == "multi_label_classification" else softmax(logits, -1)
 
     def label_ids(self, record: Record) -> list[int]:
         """Where the labels have names, their numbers are understood too."""
@@ -91,7 +136,7 @@ class TaskModel:
         if takes_pairs not in (None, records[0].pair is not None):
             kind, remedy = ("pairs", "give --pair-column") if takes_pairs else ("single texts", "leave one column out")
             raise UsageError(f"{records[0].place}: the model is trained on {kind}, and this is not one; {remedy}")
-        examples = self.cutter([own.text for own in records], [own.pair for own in records])
+        examples = self.cutter([self.saved.prefix + own.text for own in records], [own.pair for own in records])
         named = self.task is Task.CLASSIFY
         labels = [self.label_ids(own)[0] if named and own.label is not None else own.label for own in records]
         return [[example._replace(label=label)] for example, label in zip(examples, labels, strict=True)]
@@ -108,14 +153,14 @@ class TaskModel:
             marked = packed["tags"][0] != -100
             return np.split(logits[0, marked].cpu().numpy(), marked.cumsum(0)[packed["cu_seqlens"][1:-1] - 1].tolist())
 
-        results = iter(each_result([own for group in groups for own in group], inference_tokens(device), device, run))
+        results = iter(each_result([own for group in groups for own in group], None, device, run))
         return [np.concatenate([next(results) for _ in group]) for group in groups]
 
     def scores(self, records: Sequence[Record], groups: list[list[Example]]) -> dict[str, Any]:
         logits = self.logits(groups)
         rows = np.concatenate(logits).astype(np.float64)
         if self.task is Task.REGRESS:
-            truth = np.array([own.label for own in records])
+            truth, rows = np.array([own.label for own in records]), self.activated(rows)
             return {"loss": float(np.mean((rows[:, 0] - truth) ** 2))} | scores.correlations(truth, rows[:, 0])  # type: ignore[arg-type]
         ids = [self.label_ids(own) for own in records]
         flat = [index for own in ids for index in own]

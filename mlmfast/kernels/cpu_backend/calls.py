@@ -27,7 +27,7 @@ def instruction_set() -> str:
 
 
 def usable_instruction_sets() -> tuple[str, ...]:
-    return _module().instruction_sets
+    return module().instruction_sets
 
 
 @functools.cache
@@ -38,10 +38,10 @@ def torchs_openmp() -> int:
 
 
 @functools.cache
-def _module() -> Any:
-    module = native.module().cpu
-    module.use_openmp(torchs_openmp())
-    return module
+def module() -> Any:
+    kernels = native.module().cpu
+    kernels.use_openmp(torchs_openmp())
+    return kernels
 
 
 def run(kernel: str, inputs: dict[str, Tensor | None], outputs: dict[str, Tensor | None], **settings: Any) -> None:
@@ -58,7 +58,19 @@ def run(kernel: str, inputs: dict[str, Tensor | None], outputs: dict[str, Tensor
 
 def call(kernel: str, arguments: dict[str, Any]) -> None:
     with torch._C._profiler._RecordFunctionFast(f"mlmfast::cpu::{kernel}"):
-        getattr(_module(), kernel)(arguments, INSTRUCTION_SETS.index(instruction_set()), torch.get_num_threads())
+        getattr(module(), kernel)(arguments, INSTRUCTION_SETS.index(instruction_set()), torch.get_num_threads())
+
+
+def described(structure: Any) -> dict[str, Any]:
+    """A named tuple as the native module reads one. Its tensors have dense rows, and the caller keeps them alive."""
+
+    def field(name: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            assert value.stride(-1) == 1, name
+            return _describe(name, value)
+        return described(value) if isinstance(value, tuple) else value
+
+    return {name: field(name, value) for name, value in structure._asdict().items()}
 
 
 def _with_dense_rows(tensor: Tensor | None) -> Tensor | None:

@@ -1,6 +1,7 @@
 """The forward pass of the bare encoder: pack once, run the layers, unpack."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -93,6 +94,8 @@ def _encode(base: Stock, batch: Batch, arguments: Arguments, selected_only: bool
     if widening is not None:
         embedded = project(batch.backend, widening, embedded)
     dtype = _stock_dtype(base, batch, embedded)
+    if base._prepared_layers is not None:
+        return _run_prepared(base, embedded, batch, selected_only, dtype, all_layers=wanted is not False)
     states: list[Tensor] = []
     unpacked: list[tuple[Tensor, Tensor]] = []
 
@@ -153,14 +156,40 @@ def _run_layers(
     hidden, last = after_each(embedded), len(layers) - 1 if selected_only else -1
     for depth, layer in enumerate(layers):
         hidden = after_each(layer(hidden, *table, depth=depth, selected_only=depth == last, **shared))
-    norm: Stock = family.final_norm(self)
-    if norm is not None:
-        if is_plain(norm, family.norm_class) and norm.weight is not None:
-            hidden = differentiable.residual_norm(batch.backend, hidden, norm_of(norm))
-        else:  # accelerate makes it an FSDP unit of its own.
-            hidden = norm(hidden.to(dtype))
-        hidden = after_each(hidden.to(dtype))
+    if family.final_norm(self) is not None:
+        hidden = after_each(_with_final_norm(self, batch, hidden, dtype))
     return BaseModelOutput(last_hidden_state=hidden)
 
 
 _run_layers_and_capture = capture_outputs(_run_layers)
+
+
+def _with_final_norm(base: Stock, batch: Batch, hidden: Tensor, dtype: torch.dtype) -> Tensor:
+    family = family_of(base)
+    norm: Stock = family.final_norm(base)
+    if is_plain(norm, family.norm_class) and norm.weight is not None:
+        return differentiable.residual_norm(batch.backend, hidden, norm_of(norm)).to(dtype)
+    return norm(hidden.to(dtype)).to(dtype)  # accelerate makes it an FSDP unit of its own.
+
+
+def _run_prepared(
+    base: Stock, embedded: Tensor, batch: Batch, selected_only: bool, dtype: torch.dtype, all_layers: bool
+) -> Encoded:
+    """One native call, or one for each layer if all their states are wanted."""
+    family, layers = family_of(base), base._prepared_layers
+    positions, depths = family.positions(base, batch, embedded), range(len(layers))
+    run = partial(
+        layers.run,
+        packed=batch.packed,
+        selected_only=selected_only,
+        rotations=[positions.rotations[name] for name in sorted(positions.rotations)],
+        bias=positions.table if positions.buckets is None else None,
+        buckets=positions.buckets,
+    )
+    states = [embedded]
+    for some_depths in [range(depth, depth + 1) for depth in depths] if all_layers else [depths]:
+        states.append(run(states[-1], some_depths))
+    if family.final_norm(base) is not None:
+        states[-1] = _with_final_norm(base, batch, states[-1], dtype)
+    hidden_states = tuple(batch.unpack(state, dtype) for state in states) if all_layers else None
+    return Encoded(states[-1], selected_only, dtype, hidden_states[-1] if hidden_states else None, hidden_states)

@@ -65,7 +65,7 @@ def forward(
     """
     if packed_batch is None:
         return self._stock_class.forward(self, hidden_states, *args, **kwargs)
-    layer = family_of(self).blocks(self)
+    layer = family_of(self).blocks(self) if self._kept_blocks is None else self._kept_blocks
     dtype = compute_dtype(hidden_states.device, norm_of(layer.feed_forward.norm).gain.dtype)
     positions = Positions(positions.rotations, args[0], positions.buckets) if args else positions
     call = _Call(packed_batch, hidden_states, dtype, depth, selected_only, positions)

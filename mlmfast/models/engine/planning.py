@@ -114,9 +114,10 @@ def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch |
         if reason := _batch_obstacle(base, summary, reads):
             return reason
     backend = select_backend(device, gain.dtype)
-    if device.type == "cpu" and not torch.compiler.is_compiling() and not _counts_ids(parts):
+    is_prepared = base._prepared_layers is not None  # Those take any number of rows, and have no dropout.
+    if device.type == "cpu" and not (is_prepared or torch.compiler.is_compiling() or _counts_ids(parts)):
         packed = _in_usual_sizes(packed, compute_dtype(device, gain.dtype))
-    drops = parts.dropout_rate or any(layer.drops for layer in _layers(base))
+    drops = not is_prepared and (parts.dropout_rate or any(layer.drops for layer in _layers(base)))
     log_path("packed path on the %s backend: %d rows from %d×%d", backend.NAME, len(packed.packed_ids), *shape)
     return Batch(
         backend=backend,

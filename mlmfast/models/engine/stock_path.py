@@ -145,6 +145,8 @@ def _call_obstacle(config: Stock, request: Request) -> str | None:
 
 def encoder_obstacle(base: Stock, request: Request) -> str | None:
     """Why the packed path cannot serve this call of the encoder as it is now, if it cannot."""
+    if base._prepared_layers is not None:  # It was checked when it was loaded, and nobody else holds it.
+        return None
     family = family_of(base)
     if family.embeddings_class is not None and not _own_forward(base.embeddings):
         return "its embeddings are replaced or wrapped"

@@ -1,7 +1,6 @@
 """Loading a checkpoint for the commands and `Encoder`, which need the packed path and errors of one line."""
 
 import copy
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ from mlmfast.models.engine.request import Request
 from mlmfast.models.engine.stock_path import encoder_obstacle
 from mlmfast.models.families import MODEL_TYPES, family_named
 from mlmfast.models.loading.auto import optimize
+from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.sentence_modules import sentence_files
 
 # Heads that transformers keeps inside the bare encoder. Some classifiers read a pooler; no command reads the other.
@@ -52,21 +52,27 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _loading(name: str, what: str) -> Iterator[None]:
+def _loading(checkpoint: Checkpoint | str, what: str) -> Iterator[None]:
     try:
         with quietly():
             yield
+    except UsageError:
+        raise
     except Exception as error:  # A damaged file or a hand-written config fails in many classes.
-        raise UsageError(f"{name}: could not load its {what}: {type(error).__name__}: {first_line(error)}") from error
+        raise UsageError(
+            f"{checkpoint}: could not load its {what}: {type(error).__name__}: {first_line(error)}"
+        ) from error
 
 
-def load_config(name: str) -> Any:
-    if Path(name).is_dir() and not Path(name, "config.json").exists():
-        raise UsageError(f"{name}: the folder holds no config.json, so it is not a checkpoint")
-    with _loading(name, "config"):
-        config = transformers.AutoConfig.from_pretrained(name)
+def load_config(checkpoint: Checkpoint) -> Any:
+    if Path(checkpoint.name).is_dir() and not Path(checkpoint.name, checkpoint.subfolder, "config.json").exists():
+        raise UsageError(f"{checkpoint}: the folder holds no config.json, so it is not a checkpoint")
+    with _loading(checkpoint, "config"):
+        config = transformers.AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
     if config.model_type not in MODEL_TYPES:
-        raise UsageError(f"{name}: its family is {config.model_type}, but must be one of {', '.join(MODEL_TYPES)}")
+        raise UsageError(
+            f"{checkpoint}: its family is {config.model_type}, but must be one of {', '.join(MODEL_TYPES)}"
+        )
     return config
 
 
@@ -92,26 +98,30 @@ def embedding_layout(config: Any) -> EmbeddingLayout:
     )
 
 
-def load_tokenizer(name: str, config: Any = None) -> Any:
-    with _loading(name, "tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+def load_tokenizer(checkpoint: Checkpoint, config: Any = None) -> Any:
+    with _loading(checkpoint, "tokenizer"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.name, **checkpoint.options)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes up where the files are missing
-        raise UsageError(f"{name}: holds no tokenizer; save one there, or train one with --from-scratch --vocab-size")
+        raise UsageError(
+            f"{checkpoint}: holds no tokenizer; save one there, or train one with --from-scratch --vocab-size"
+        )
     if config is not None and config.vocab_size is not None and len(tokenizer) > config.vocab_size:
-        raise UsageError(f"{name}: its tokenizer has {len(tokenizer)} tokens, but its model only {config.vocab_size}")
+        raise UsageError(
+            f"{checkpoint}: its tokenizer has {len(tokenizer)} tokens, but its model only {config.vocab_size}"
+        )
     return tokenizer
 
 
-def load_model(name: str, kind: Any, config: Any, from_scratch: bool = False) -> Loaded:
+def load_model(checkpoint: Checkpoint, kind: Any, config: Any, from_scratch: bool = False) -> Loaded:
     """In fp32, on the CPU. A head that is missing, or of another size, is made afresh."""
     missing: list[str] = []
     if from_scratch:
-        with _loading(name, "config"):
+        with _loading(checkpoint, "config"):
             model = kind.from_config(config, dtype=torch.float32)
     else:
         options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
-        with _loading(name, "weights"):
-            model, report = kind.from_pretrained(name, config=config, **options)
+        with _loading(checkpoint, "weights"):
+            model, report = kind.from_pretrained(checkpoint.name, config=config, **options, **checkpoint.options)
         buffers = dict(model.named_buffers())  # The config gives those that a checkpoint lacks.
         missing = [key for key in report["missing_keys"] if key not in buffers]
         missing += [key for key, *_ in report["mismatched_keys"]]
@@ -119,10 +129,12 @@ def load_model(name: str, kind: Any, config: Any, from_scratch: bool = False) ->
     missing = [key for key in missing if not key.startswith(f"{encoder}{_CONTACT_HEAD}.")]
     inside = [key for key in missing if key.startswith(encoder) and not key.startswith(f"{encoder}{_POOLER}.")]
     if inside:
-        raise UsageError(f"{name}: its weights lack {min(inside)}, or hold it in another shape than its config gives")
+        raise UsageError(
+            f"{checkpoint}: its weights lack {min(inside)}, or hold it in another shape than its config gives"
+        )
     reason = encoder_obstacle(optimize(model).base_model, Request())
     if reason is not None:
-        raise UsageError(f"{name}: the packed engine cannot run it, because {reason}")
+        raise UsageError(f"{checkpoint}: the packed engine cannot run it, because {reason}")
     return Loaded(model, not missing)
 
 
@@ -148,6 +160,11 @@ def length_limit(model: Any, tokenizer: Any, asked: int | None, usual: int | Non
     return asked or int(min(_configured_length(model), tokenizer.model_max_length, usual or most))
 
 
+def saved_length_limit(model: Any, tokenizer: Any, asked: int | None, saved: int | None) -> int:
+    """The same, where sentence-transformers' limit, if one is saved, overrules the tokenizer's."""
+    return length_limit(model, tokenizer, asked or (saved and min(saved, position_limit(model))))
+
+
 def set_dropout(config: Any, rate: float | None) -> None:
     if rate is not None:
         # A switch is no rate: ESM has one called `token_dropout`.
@@ -160,16 +177,16 @@ def set_dropout(config: Any, rate: float | None) -> None:
         )
 
 
-def writer_of(name: str, model: Any, tokenizer: Any) -> Callable[[Path], None]:
-    """What writes the model as a plain checkpoint, with the sentence-transformers files that `name` has."""
-    files = sentence_files(name)
+def writer_of(checkpoint: Checkpoint, model: Any, tokenizer: Any) -> Callable[[Path], None]:
+    """What writes the model as a plain checkpoint, with the sentence-transformers files that its source has."""
+    files = sentence_files(checkpoint)
 
     def write(folder: Path) -> None:
         with quietly():
             model.save_pretrained(folder)
             tokenizer.save_pretrained(folder)
-        for file, source in files.items():
-            (folder / file).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source, folder / file)
+        for file, content in files.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes(content)
 
     return write

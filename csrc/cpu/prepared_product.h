@@ -1,0 +1,200 @@
+// A linear layer whose weight was laid out once, for inference: result = function(values weight^T + bias) + addend.
+//
+// A task owns a band of rows, which stays in the L2 cache, and reads the weight from its start to its end. Each element
+// is summed in the order of the depth, so a row's result depends neither on the threads nor on the other rows.
+#pragma once
+
+#include "activations.h"
+#include "tile_product.h"
+#include "word_products.h"
+
+namespace mlmfast::cpu {
+namespace {
+
+constexpr int64_t kMostBandRows = 96;
+constexpr int64_t kBlockColumns = kBlockVectors * kLanes;
+
+// A few rows of words, and the panels of kBlockColumns columns, for one stretch of the depth.
+struct WordBlock {
+  const uint32_t* values;
+  int64_t values_stride;
+  const uint32_t* weights;
+  int64_t steps;
+  const char* ahead;    // Each step brings the line here into the L2 cache,
+  int64_t ahead_bytes;  // and moves on by this much.
+};
+
+template <class Math, int kRows>
+[[gnu::noinline]] void multiply_words(const WordBlock& block, typename Math::Sums (*result)[kBlockVectors]) {
+  typename Math::Sums sums[kRows][kBlockVectors] = {};
+  const uint32_t* values = block.values;
+  const uint32_t* weights = block.weights;
+  const char* ahead = block.ahead;
+  const int64_t panel_words = block.steps * kPanelColumns;
+#pragma GCC unroll 2
+  for (int64_t step = 0; step < block.steps; ++step, ++values, weights += kPanelColumns, ahead += block.ahead_bytes) {
+    __builtin_prefetch(ahead, 0, 2);
+    Words factors[kBlockVectors];
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kBlockVectors; ++vector) {
+      const int column = vector * kLanes;
+      factors[vector] = read<Words>(weights + column / kPanelColumns * panel_words + column % kPanelColumns);
+    }
+#pragma GCC unroll 6
+    for (int row = 0; row < kRows; ++row) {
+      const Words word = read<uint32_t>(values + row * block.values_stride) - Words{};
+#pragma GCC unroll 4
+      for (int vector = 0; vector < kBlockVectors; ++vector) {
+        sums[row][vector] = Math::add_products(sums[row][vector], word, factors[vector]);
+      }
+    }
+  }
+#pragma GCC unroll 6
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kBlockVectors; ++vector) result[row][vector] = sums[row][vector];
+  }
+}
+
+// Finds the function whose number of rows, known when compiling, is `rows`.
+template <class Math, int kRows = Math::kRows>
+inline void multiply_words_of(int64_t rows, const WordBlock& block, typename Math::Sums (*result)[kBlockVectors]) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return multiply_words_of<Math, kRows - 1>(rows, block, result);
+  }
+  multiply_words<Math, kRows>(block, result);
+}
+
+template <class Math>
+class Band {
+ public:
+  using Sums = typename Math::Sums;
+
+  static int64_t scratch_floats(const PreparedProduct& job) {
+    return Math::kNumbers == 1 ? 0 : kMostBandRows * encoded_stride(job);
+  }
+
+  Band(const PreparedProduct& job, int64_t first_row, int64_t rows, float* scratch)
+      : job_(job), first_row_(first_row), rows_(rows), depth_(ceil_div(job.weight.depth, Math::kNumbers)) {
+    if constexpr (Math::kNumbers == 1) {
+      stride_ = job.values.row_bytes / int64_t(sizeof(float));
+      values_ = reinterpret_cast<const uint32_t*>(job.values.data) + first_row * stride_;
+    } else {
+      uint32_t* const words = reinterpret_cast<uint32_t*>(scratch);
+      stride_ = encoded_stride(job);
+      values_ = words;
+      for (int64_t row = 0; row < rows; ++row) {
+        scales_[row] = Math::encode(Row(floats(job.values, row)), job.weight.depth, words + row * stride_);
+      }
+    }
+  }
+
+  void multiply(int64_t first_column, int64_t end_column) const {
+    const int64_t columns = job_.weight.padded_columns, groups = ceil_div(rows_, Math::kRows);
+    for (int64_t done = 0; done < depth_; done += kStretchWords) {
+      const int64_t steps = smaller(kStretchWords, depth_ - done);
+      const uint32_t* const stretch = job_.weight.words + done * columns;
+      for (int64_t column = first_column; column < end_column; column += kBlockColumns) {
+        // While they work on these panels, the groups of rows each fetch a part of the next.
+        const int64_t panel = column - column % kPanelColumns, span = larger(kBlockColumns, kPanelColumns);
+        const int64_t ahead_bytes = span * int64_t(sizeof(float)) / groups;
+        const int64_t last_ahead = depth_ * columns - span * steps;
+        const uint32_t* const next = job_.weight.words + smaller(done * columns + (panel + span) * steps, last_ahead);
+        const uint32_t* const weights = stretch + panel * steps + column % kPanelColumns;
+        WordBlock block{values_ + done, stride_, weights, steps, reinterpret_cast<const char*>(next), ahead_bytes};
+        for (int64_t row = 0; row < rows_; row += Math::kRows) {
+          const int64_t rows = smaller(Math::kRows, rows_ - row);
+          Sums sums[Math::kRows][kBlockVectors];
+          for (int64_t offset = 0; offset < rows; ++offset) {
+            __builtin_prefetch(floats(job_.result, row + offset) + column, 1);
+          }
+          multiply_words_of<Math>(rows, block, sums);
+          for (int64_t offset = 0; offset < rows; ++offset) {
+            keep(sums[offset], row + offset, column, done == 0, done + steps == depth_);
+          }
+          block.values += Math::kRows * stride_;
+          block.ahead += steps * ahead_bytes;
+        }
+      }
+    }
+  }
+
+ private:
+  // A line more than a row needs, so that rows do not share the sets of the L1 cache.
+  static int64_t encoded_stride(const PreparedProduct& job) {
+    return ceil_div(job.weight.depth, 16 * Math::kNumbers) * 16 + 16;
+  }
+
+  float* floats(const Matrix& matrix, int64_t row) const {
+    return reinterpret_cast<float*>(matrix.data + (first_row_ + row) * matrix.row_bytes);
+  }
+
+  // Until the last stretch of the depth, the result's memory holds the sums so far.
+  void keep(const Sums* block, int64_t row, int64_t first_column, bool is_first, bool is_last) const {
+    float* const result = floats(job_.result, row);
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kBlockVectors; ++vector) {
+      const int64_t column = first_column + vector * kLanes;
+      const Sums sums = is_first ? block[vector] : block[vector] + read<Sums>(result + column);
+      is_last ? store(result + column, finish(sums, row, column)) : write(result + column, sums);
+    }
+  }
+
+  Floats finish(Sums sums, int64_t row, int64_t column) const {
+    Floats values;
+    if constexpr (Math::kNumbers == int(Arithmetic::kInt8)) {
+      const Ints centered = sums - scales_[row].zero * read<Ints>(job_.weight.sums + column);
+      values = __builtin_convertvector(centered, Floats) * (scales_[row].scale * load(job_.weight.scales + column));
+    } else {
+      values = sums;
+    }
+    values += load(job_.weight.bias + column);
+    if (job_.activates) values = activate(values, job_.function).value;
+    return job_.addend.data ? values + load(floats(job_.addend, row) + column) : values;
+  }
+
+  const PreparedProduct& job_;
+  const int64_t first_row_, rows_;
+  const int64_t depth_;  // in words
+  const uint32_t* values_;
+  int64_t stride_;
+  RowScale scales_[kMostBandRows];
+};
+
+// Each thread gets as many equal tasks. Where bands are too few for that, several tasks share a band's columns.
+template <class Math>
+void multiply_prepared(const PreparedProduct& job, int threads) {
+  const int64_t fewest_bands = ceil_div(job.rows, kMostBandRows);
+  const int64_t shares = larger(threads / fewest_bands, 1), bands_at_once = larger(threads / shares, 1);
+  const int64_t bands = ceil_div(fewest_bands, bands_at_once) * bands_at_once;
+  const int64_t groups = ceil_div(job.rows, Math::kRows);
+  const int64_t blocks = (job.end_column - job.first_column) / kBlockColumns;
+  for_each_task(bands * shares, threads, Band<Math>::scratch_floats(job), [&](int64_t task, float* scratch) {
+    const int64_t band = task / shares, share = task % shares;
+    const int64_t first_row = groups * band / bands * Math::kRows;
+    const int64_t end_row = smaller(groups * (band + 1) / bands * Math::kRows, job.rows);
+    const int64_t first_column = job.first_column + blocks * share / shares * kBlockColumns;
+    const int64_t end_column = job.first_column + blocks * (share + 1) / shares * kBlockColumns;
+    if (first_row >= end_row || first_column == end_column) return;
+    Band<Math>(job, first_row, end_row - first_row, scratch).multiply(first_column, end_column);
+  });
+}
+
+void prepared_product(const PreparedProduct& job, int threads) {
+  if (job.rows == 0) return;
+  const Arithmetic arithmetic = job.weight.arithmetic;
+#if defined(__AVX512F__)
+  if (job.may_use_dot && arithmetic == Arithmetic::kBfloat16 && __builtin_cpu_supports("avx512bf16")) {
+    return multiply_prepared<Bf16Words<true>>(job, threads);
+  }
+  if (job.may_use_dot && arithmetic == Arithmetic::kInt8 && __builtin_cpu_supports("avx512vnni")) {
+    return multiply_prepared<Int8Words<true>>(job, threads);
+  }
+#endif
+  if (arithmetic == Arithmetic::kBfloat16) return multiply_prepared<Bf16Words<false>>(job, threads);
+  if (arithmetic == Arithmetic::kInt8) return multiply_prepared<Int8Words<false>>(job, threads);
+  multiply_prepared<Fp32Words>(job, threads);
+}
+
+}  // namespace
+}  // namespace mlmfast::cpu

@@ -1,0 +1,89 @@
+"""The launcher of csrc/cpu/prepared_layers.h, whose structures these follow."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlmfast.kernels.cpu_backend import calls
+from mlmfast.kernels.cpu_backend.prepared_weights import PreparedWeight
+from mlmfast.kernels.interface import Norm, Rotation
+from mlmfast.kernels.memory import empty
+from mlmfast.kernels.packing import Packed
+
+
+class PreparedAttention(NamedTuple):
+    qkv: PreparedWeight
+    out: PreparedWeight
+    norm: Norm | None
+    heads: int
+    key_heads: int
+    head_dim: int
+    scale: float
+    window: int | None
+    rotation: int | None
+    has_bias: bool
+    bucket_keys: Tensor | None
+    bucket_queries: Tensor | None
+
+
+class PreparedFeedForward(NamedTuple):
+    up: PreparedWeight
+    down: PreparedWeight
+    norm: Norm
+    function: str
+    gated: bool
+
+
+class PreparedLayer(NamedTuple):
+    attention: PreparedAttention
+    feed_forward: PreparedFeedForward
+    norm_first: bool
+
+
+class PreparedLayers:
+    """A call changes nothing here, so several threads may make one at once."""
+
+    def __init__(self, layers: Sequence[PreparedLayer]) -> None:
+        self._layers = layers  # The native object holds only their addresses.
+        width = layers[0].attention.qkv.depth
+        self._native = calls.module().PreparedLayers([calls.described(layer) for layer in layers], width)
+
+    def __reduce__(self) -> Any:
+        return PreparedLayers, (self._layers,)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def run(
+        self,
+        rows: Tensor,
+        depths: range,
+        packed: Packed,
+        *,
+        selected_only: bool,
+        rotations: Sequence[Rotation],
+        bias: Tensor | None,
+        buckets: Tensor | None,
+    ) -> Tensor:
+        """`bias` and `buckets` have an entry for each distance. The result is in the dtype of `rows`."""
+        reach = len(buckets) // 2 if buckets is not None else 0 if bias is None else bias.shape[1] // 2
+        inputs: dict[str, Tensor | None] = {"input": rows, "cu_seqlens": packed.cu_seqlens}
+        inputs |= {"key_counts": packed.key_counts, "bias": bias, "buckets": buckets}
+        if selected_only:
+            inputs |= {"kept_rows": packed.row_of_slot, "cu_kept": packed.cu_selected}
+        output = empty(rows, (packed.row_of_slot.shape[0], rows.shape[1]) if selected_only else rows.shape)
+        rotations = [Rotation(cos.contiguous(), sin.contiguous()) for cos, sin in rotations]
+        workspace = empty(rows, [self._native.workspace_floats(rows.shape[0], reach)], torch.float32)
+        calls.run(
+            "prepared_layers",
+            inputs,
+            {"output": output, "workspace": workspace},
+            layers=self._native,
+            first_layer=depths.start,
+            end_layer=depths.stop,
+            rotations=[calls.described(rotation) for rotation in rotations],
+            reach=reach,
+        )
+        return output

@@ -1,0 +1,79 @@
+"""A linear layer laid out once for csrc/cpu/prepared_product.h, in fp32, bf16 or int8."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mlmfast.kernels.cpu_backend import calls
+from mlmfast.kernels.memory import empty
+
+DTYPES = (torch.float32, torch.bfloat16, torch.int8)
+_WORD_BYTES = 4
+_LARGEST_BYTE = 127
+
+
+class PreparedWeight(NamedTuple):
+    """As in csrc/cpu/jobs.h. It shares no memory with the layer that it was made from."""
+
+    depth: int
+    columns: int
+    numbers_in_word: int
+    words: Tensor
+    bias: Tensor
+    scales: Tensor | None
+    sums: Tensor | None
+
+
+def prepared_weight(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> PreparedWeight:
+    """`weight` is [columns, depth], as a linear layer holds it."""
+    panel_columns, column_multiple, stretch_words = calls.module().layout
+    (columns, depth), numbers_in_word = weight.shape, _WORD_BYTES // dtype.itemsize
+    spare_columns = -columns % column_multiple
+    padded = F.pad(weight.detach().float(), (0, -depth % numbers_in_word, 0, spare_columns))
+    by_word = padded.unflatten(1, (numbers_in_word, -1)).transpose(1, 2)  # [columns, words, numbers in a word]
+    scales = sums = None
+    if dtype == torch.int8:
+        scales = _byte_scales(by_word)
+        by_word = (by_word / scales[:, None, None]).round()
+        sums = by_word.sum((1, 2)).int()
+
+    words = by_word.to(dtype).contiguous().flatten().view(torch.int32).view(-1, panel_columns, by_word.shape[1])
+    stretches = [stretch.transpose(1, 2).flatten() for stretch in words.split(stretch_words, dim=2)]
+    laid_out = torch.cat(stretches, out=empty(words, [words.numel()]))
+    bias = padded.new_zeros(len(padded)) if bias is None else F.pad(bias.detach().float(), (0, spare_columns))
+    return PreparedWeight(depth, columns, numbers_in_word, laid_out, bias, scales, sums)
+
+
+def _byte_scales(by_word: Tensor) -> Tensor:
+    """For each column, the finest scale at which every byte fits, and so does the sum of each half of a word.
+
+    Without VNNI, x86 adds the two products of such a half in 16 bits, and 255 × 128 is the most that those hold. A
+    column's largest weight seldom has a large neighbour, so this costs far less than giving up the eighth bit.
+    """
+    halves = by_word[:, :, 0::2] + by_word[:, :, 1::2]
+    reach = torch.maximum(by_word.abs().amax((1, 2)), halves.abs().amax((1, 2)))
+    return (reach / _LARGEST_BYTE).clamp(min=torch.finfo(torch.float32).tiny)
+
+
+def prepared_product(
+    values: Tensor,
+    weight: PreparedWeight,
+    *,
+    function: str | None = None,
+    addend: Tensor | None = None,
+    may_use_dot: bool = True,
+) -> Tensor:
+    """function(values @ weight.T + bias) + addend, from fp32 to fp32, as the prepared layers make it."""
+    result = empty(values, (len(values), len(weight.bias)))
+    padded_addend = None if addend is None else F.pad(addend, (0, len(weight.bias) - weight.columns))
+    calls.run(
+        "prepared_product",
+        {"values": values, "addend": padded_addend},
+        {"result": result},
+        weight=calls.described(weight),
+        function=function,
+        may_use_dot=may_use_dot,
+    )
+    return result[:, : weight.columns]

@@ -1,0 +1,93 @@
+"""A task model's answers for records: labels, numbers, entities, or a ranking."""
+
+import heapq
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, softmax
+
+from mlmfast.data.labelled import Record
+from mlmfast.data.tokens import Example
+from mlmfast.errors import UsageError
+from mlmfast.settings import Task
+from mlmfast.tasks.inference import one_ahead, stretches
+from mlmfast.tasks.scores import Entity, entities
+from mlmfast.tasks.task_model import TaskModel
+
+Answer = dict[str, Any]
+_log = logging.getLogger("mlmfast")
+
+
+def _with_logits(learner: TaskModel, records: Iterable[Record]) -> Iterator[tuple[list[Record], list[np.ndarray]]]:
+    """A stretch at a time."""
+
+    def framed(stretch: list[Record]) -> tuple[list[Record], list[list[Example]]]:
+        return stretch, learner.examples(stretch)
+
+    done = 0
+    for stretch, examples in one_ahead(framed, stretches(records, 1024)):
+        yield stretch, [rows.astype(np.float64) for rows in learner.logits(examples)]
+        done += len(stretch)
+        _log.info("%s texts", f"{done:,}", extra={"activity": "Predicting"})
+    learner.cutter.report()
+
+
+def answers(learner: TaskModel, records: Iterable[Record]) -> Iterator[Answer]:
+    for stretch, logits in _with_logits(learner, records):
+        if learner.task is Task.TAG:
+            for record, rows, words in zip(stretch, logits, learner.words(stretch), strict=True):
+                probabilities = softmax(rows, 1) if len(rows) else rows
+                yield _identity(record) | _tagged(learner, record.text, words.spans, probabilities)
+        else:
+            yield from (_labelled(learner, record, rows[0]) for record, rows in zip(stretch, logits, strict=True))
+
+
+def ranking(learner: TaskModel, query: str, documents: Iterable[Record], top_k: int | None) -> list[Answer]:
+    """Best first, and in the input's order where scores are equal. With `top_k`, only that many are held."""
+    if learner.task is not Task.REGRESS or len(learner.labels) != 1:
+        raise UsageError(
+            f"{learner.name}: to rerank, it must give one score for a pair of texts, as a cross-encoder does"
+        )
+    pairs = (document._replace(text=query, pair=document.text) for document in documents)
+    # As in sentence-transformers, the score is a sigmoid unless the checkpoint names another activation.
+    activate = expit if learner.saved.activation is None else learner.activated
+    scored = (
+        (pair, float(score))
+        for stretch, logits in _with_logits(learner, pairs)
+        for pair, score in zip(stretch, activate(np.concatenate(logits))[:, 0], strict=True)
+    )
+    found = (
+        _identity(pair) | {"index": index, "score": score, "text": pair.pair}
+        for index, (pair, score) in enumerate(scored)
+    )
+    return sorted(found, key=_score, reverse=True) if top_k is None else heapq.nlargest(top_k, found, key=_score)
+
+
+def _score(answer: Answer) -> float:
+    return answer["score"]
+
+
+def _identity(record: Record) -> Answer:
+    return {} if record.id is None else {"id": record.id}
+
+
+def _labelled(learner: TaskModel, record: Record, logits: np.ndarray) -> Answer:
+    answer = _identity(record) | {"text": record.text} | ({} if record.pair is None else {"pair": record.pair})
+    by_label = dict(zip(learner.labels, learner.numbers(logits).tolist(), strict=True))
+    if learner.task is Task.REGRESS:
+        return answer | ({"score": by_label[learner.labels[0]]} if len(by_label) == 1 else {"scores": by_label})
+    label = learner.labels[logits.argmax()]
+    return answer | {"label": label, "score": by_label[label], "probabilities": by_label}
+
+
+def _tagged(learner: TaskModel, text: str, spans: list[tuple[int, int]], probabilities: np.ndarray) -> Answer:
+    """Under tags such as parts of speech, every word is an entity. A score is the mean over the entity's words."""
+    tags, scores = [learner.labels[index] for index in probabilities.argmax(1)], probabilities.max(1)
+    found = entities(tags) if learner.by_entity else [Entity(at, at + 1, tag) for at, tag in enumerate(tags)]
+    described = []
+    for first, after, label in found:
+        start, end, score = spans[first][0], spans[after - 1][1], float(scores[first:after].mean())
+        described.append({"text": text[start:end], "label": label, "start": start, "end": end, "score": score})
+    return {"text": text, "words": [text[start:end] for start, end in spans], "tags": tags, "entities": described}
