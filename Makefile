@@ -34,7 +34,7 @@ test-sanitized: $(VENV)/installed
 	cd $(SANITIZED) && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		$(abspath $(VENV))/bin/python -m pytest -q --capture=sys tests/test_kernels.py tests/test_cpu_kernels.py \
-		-k "baseline or avx or test_cpu_kernels" $(ARGS)
+		tests/test_prepared.py -k "baseline or avx or test_cpu_kernels" $(ARGS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
@@ -42,6 +42,7 @@ lint: $(VENV)/installed
 	$(VENV)/bin/mypy
 
 bench: $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet --editable '.[runtimes]'
 	$(VENV)/bin/python -m pytest benchmarks --benchmark-quiet $(ARGS)
 
 # The CPU comparison that CI prints. It never fails on a time, and leaves out compiled stock, which takes minutes.

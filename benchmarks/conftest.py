@@ -3,7 +3,6 @@
 import gc
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 
 from benchmarks import report
 from benchmarks.comparison import Setup, usual_shape
-from mlmfast.devices import dtype_of, training_dtype
+from mlmfast.devices import training_dtype
 from mlmfast.settings import Precision
 from mlmfast.tasks.demo import paragraphs
 
@@ -29,8 +28,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--batch", type=int, help="default: 32 on a card, else 8")
     group.addoption("--length", type=int, help="default: 512 on a card, else 128")
     group.addoption("--rounds", type=int, default=7)
-    group.addoption("--peers", default="", help="run only the step's peers that match this regular expression")
+    group.addoption("--peers", default="", help="run only the peers that match this regular expression")
     group.addoption("--labelled", type=Path, help="a table of texts and labels; default: sentences of Python's help")
+    group.addoption("--paragraphs", type=Path, help="a text file with one on each line; default: Python's help")
     group.addoption("--report", type=Path, default=Path("reports/benchmarks"), help="path of the .json, .md and .png")
     group.addoption("--fail-under", type=float, help="fail if a step is less than this many times as fast as stock's")
 
@@ -49,11 +49,6 @@ def setup(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[Setup]:
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
-
-
-@pytest.fixture
-def inference_setup(request: pytest.FixtureRequest, setup: Setup) -> Setup:
-    return setup if request.config.option.dtype else replace(setup, dtype=dtype_of(Precision.AUTO, setup.device))
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:

@@ -64,7 +64,20 @@ def commands(stage: str, output: Path, on_card: bool) -> list[Command]:
             chosen = [f"benchmarks/test_step.py::test_{name}" for name in ("each_family", "deberta_on_long_texts")]
             return bench(*chosen, "benchmarks/test_trainer.py", *([] if on_card else ["-k", "distilbert or trainer"]))
         case "tasks":
-            return bench("benchmarks/test_train.py", *(["benchmarks/test_tasks.py", "--rounds=3"] if on_card else []))
+            return bench(
+                "benchmarks/test_train.py",
+                *(
+                    [
+                        "benchmarks/test_finetune.py",
+                        "benchmarks/test_inference.py",
+                        "-k",
+                        "not base and not int8",
+                        "--rounds=3",
+                    ]
+                    if on_card
+                    else []
+                ),
+            )
         case "ops":
             files = (f"benchmarks/test_{name}.py" for name in ("attention", "rowwise", "loss", "sampler"))
             return bench(*files, *([] if on_card else ["-k", "not 250002"]))

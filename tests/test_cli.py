@@ -15,9 +15,9 @@ from tests.support import DEVICE, SMALL_MODEL, output_of, run_python
 def test_check_proves_every_kernel_in_every_precision():
     report = json.loads(output_of("-m", "mlmfast", "check", "--json"))
     assert report["environment"]["Triton kernels"] == ("compiled" if DEVICE.type == "cuda" else "interpreted")
-    assert {check["precision"] for check in report["checks"]} == {"integer", "fp32", "bf16", "fp16"}
+    assert {check["precision"] for check in report["checks"]} == {"integer", "fp32", "bf16", "fp16", "int8"}
     assert report["environment"]["instruction set"] == usable_instruction_sets()[-1]
-    assert Counter(check["backend"] for check in report["checks"]) == {"native": 2, "cpu": 37, "triton": 36}
+    assert Counter(check["backend"] for check in report["checks"]) == {"native": 2, "cpu": 55, "triton": 51}
     assert all(check["passed"] for check in report["checks"])
 
 

@@ -4,6 +4,7 @@ import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -129,16 +130,19 @@ def test_the_weights_are_held_once_and_the_checkpoint_is_untouched(model, tmp_pa
 
 
 @pytest.mark.parametrize("family", ["Bert", "EuroBert", "DebertaV2"])
-def test_on_a_card_no_call_casts_or_joins_a_weight(family, triton_backend, launched):
+def test_on_a_card_no_call_casts_or_joins_a_weight(family, triton_backend, launched, monkeypatch):
+    from mlmfast.kernels import triton_backend as kernels
+
+    monkeypatch.setattr(kernels, "cast_and_join", copies := Mock(wraps=kernels.cast_and_join))
     stock = tiny_stock(getattr(transformers, f"{family}ForMaskedLM")).eval()
     ours, ids = prepared(stock), ragged_batch((9,))["input_ids"]
     packed = {"input_ids": ids, "cu_seqlens": ids.new_tensor([0, 9]).int()}
     with torch.inference_mode():
         _, encoded = encode(ours, as_call(packed, 9), Reads())
         assert output_share(encoded.rows, stock.base_model(ids).last_hidden_state[0]) <= 1
-        assert launched["attention_forward"] == 2 and not launched["cast_and_join"]
+        assert launched["attention_forward"] == 2 and not copies.called
         mlmfast.optimize(stock).base_model(ids)
-        assert launched["cast_and_join"]
+        assert copies.called
 
 
 def test_every_command_that_only_runs_a_model_takes_int8(model, tmp_path, capsys, launched):

@@ -165,6 +165,7 @@ def japanese(tmp_path):
 @pytest.mark.parametrize("in_python", [True, False])
 def test_a_pair_is_cut_as_its_tokenizer_cuts_it(japanese, side, in_python):
     tokenizer = transformers.AutoTokenizer.from_pretrained(japanese) if in_python else corpora.tokenizer()
+    tokenizer.model_input_names = ["input_ids", "token_type_ids"]
     tokenizer.truncation_side, words = side, list(KANA) if in_python else corpora.STEMS
     framer = Framer(tokenizer, 10)
     for sizes in [(2, 3), (8, 2), (2, 8), (8, 6), (6, 8), (4, 4)]:

@@ -54,6 +54,9 @@ struct Bf16Words {
       return sums;
     }
 #endif
+#if defined(__AVX2__) && (MLMFAST_LANES == 8 || defined(__AVX512F__))
+    asm("" : "+v"(values));  // Or GCC unpacks the word before it broadcasts it, which halves the rate.
+#endif
     sums += Floats(values & 0xFFFF0000u) * Floats(weights & 0xFFFF0000u);
     return sums + Floats(values << 16) * Floats(weights << 16);
   }

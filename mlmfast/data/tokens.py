@@ -35,12 +35,20 @@ class Framer:
         self._templates = {count: self._template(count) for count in (1, 2)}
         if self.room(1) < 1:
             raise UsageError(f"--max-length {max_length} leaves no room beside the special tokens")
-        if self.backend is not None:  # The templates' probe is a special token, so this comes after them.
-            self.backend.encode_special_tokens = tokenizer.split_special_tokens
+        self._split_special_tokens()  # The templates' probe is a special token, so this comes after them.
         if lower_case:
             backend = self._needed_backend("do_lower_case")
             steps = [normalizers.Lowercase(), backend.normalizer]
             backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._split_special_tokens()
+
+    def _split_special_tokens(self) -> None:
+        """If the tokenizer does. It is the one setting that a backend loses when it is copied or pickled."""
+        if self.backend is not None:
+            self.backend.encode_special_tokens = self.tokenizer.split_special_tokens
 
     def _needed_backend(self, purpose: str) -> Tokenizer:
         if self.backend is None:

@@ -45,7 +45,7 @@ def _near_bytes(rows: int, depth: int, generator: torch.Generator) -> tuple[Tens
 
 
 def _near_signed_bytes(columns: int, depth: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Each column's first weight fixes its scale. The others have the opposite sign where they share its word's half."""
+    """Each column's first weight fixes its scale. The one that it is added to has the other sign, and so does not."""
     steps = torch.randint(-62, 63, (columns, depth), generator=generator).float()
     offsets = _offsets(steps, generator)
     steps[:, 0], steps[:, -(-depth // 4)], offsets[:, 0] = 127, -5, 0
