@@ -33,7 +33,8 @@ def test_check_fails_when_a_kernel_is_wrong_or_raises(monkeypatch):
     result = CliRunner().invoke(app, ["check"])
     failed = {(line[:24].strip(), line[24:].split()[0]) for line in result.stdout.splitlines() if "FAILED" in line}
     assert result.exit_code == 1
-    raising = product(["attention", "attention, dropout", "attention, window"], ["cpu", "triton"])
+    variants = ["dropout", "window", "shared keys", "relative bias", "disentangled"]
+    raising = product(["attention", *(f"attention, {variant}" for variant in variants)], ["cpu", "triton"])
     assert failed == {("bias and GELU", "triton"), ("gather", "cpu"), *raising}
     assert "ZeroDivisionError" in result.stdout
 

@@ -35,7 +35,7 @@ def check(device: DeviceOption = "auto", as_json: JsonOption = False) -> None:
     console.print(f"\n{'kernel':24} {'backend':8} {'precision':10} {'result':7} share of the tolerance used")
     found = []
     for verdict in verdicts(
-        target, {str(own): dtype_of(own, target) for own in Precision if own is not Precision.AUTO}
+        target, {str(own): dtype_of(own, target) for own in (Precision.FP32, Precision.BF16, Precision.FP16)}
     ):
         found.append(verdict)
         result = "ok" if verdict.passed else "FAILED"

@@ -46,7 +46,9 @@ class VectorFile:
         file = stack.enter_context(whole_file(self.path))
         if self._is_parquet:
             return _write_parquet(file, blocks, width, self._has_ids)
-        table = self.id_table and stack.enter_context(whole_file(self.id_table, "w", encoding="utf-8", newline=""))
+        table = None
+        if self.id_table is not None:
+            table = stack.enter_context(whole_file(self.id_table, "w", encoding="utf-8", newline=""))
         return _write_npy(file, table, blocks, width)
 
 

@@ -1,5 +1,6 @@
 """The launcher of csrc/cpu/prepared_layers.h, whose structures these follow."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,12 +44,13 @@ class PreparedLayer(NamedTuple):
 
 
 class PreparedLayers:
-    """A call changes nothing here, so several threads may make one at once."""
+    """Several threads may run them at once. Each has a workspace of its own, which it keeps for its next call."""
 
     def __init__(self, layers: Sequence[PreparedLayer]) -> None:
         self._layers = layers  # The native object holds only their addresses.
         width = layers[0].attention.qkv.depth
         self._native = calls.module().PreparedLayers([calls.described(layer) for layer in layers], width)
+        self._of_thread = threading.local()
 
     def __reduce__(self) -> Any:
         return PreparedLayers, (self._layers,)
@@ -75,7 +77,7 @@ class PreparedLayers:
             inputs |= {"kept_rows": packed.row_of_slot, "cu_kept": packed.cu_selected}
         output = empty(rows, (packed.row_of_slot.shape[0], rows.shape[1]) if selected_only else rows.shape)
         rotations = [Rotation(cos.contiguous(), sin.contiguous()) for cos, sin in rotations]
-        workspace = empty(rows, [self._native.workspace_floats(rows.shape[0], reach)], torch.float32)
+        workspace = self._workspace(rows, self._native.workspace_floats(rows.shape[0], reach))
         calls.run(
             "prepared_layers",
             inputs,
@@ -87,3 +89,10 @@ class PreparedLayers:
             reach=reach,
         )
         return output
+
+    def _workspace(self, like: Tensor, floats: int) -> Tensor:
+        kept = getattr(self._of_thread, "workspace", None)
+        if kept is None or kept.shape[0] < floats:
+            kept = self._of_thread.workspace = None  # freed before the next is made
+            kept = self._of_thread.workspace = empty(like, [floats], torch.float32)
+        return kept[:floats]

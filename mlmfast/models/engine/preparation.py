@@ -33,7 +33,8 @@ def prepare_for_inference(model: Stock, dtype: torch.dtype) -> None:
     """The model is in fp32, on its device. Its layers will multiply in `dtype`, and all else is left as it is."""
     base = model.eval().requires_grad_(False).base_model
     family = family_of(base)
-    blocks_of = {layer: family.blocks(layer) for layer in family.layers(base)}  # ALBERT's come several times.
+    # ALBERT's layers come several times.
+    blocks_of: dict[Stock, Layer] = {layer: family.blocks(layer) for layer in family.layers(base)}
     obstacle = _native_obstacle(model.device, dtype, list(blocks_of.values()))
     if obstacle is not None and dtype == torch.int8:
         raise UsageError(f"int8 cannot be used, because {obstacle}; choose another precision")

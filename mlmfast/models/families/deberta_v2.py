@@ -56,7 +56,8 @@ def _blocks(layer: Stock) -> Layer:
 def _log_buckets(distances: Tensor, buckets: int, farthest: int) -> Tensor:
     """Exact up to half of the buckets, and logarithmic from there. As in stock, it is rounded up in float32."""
     exact, sizes = buckets // 2, distances.abs()
-    share = (sizes.clamp(min=exact) / exact).log() / torch.tensor((farthest - 1) / exact, device="cpu").log()
+    span = torch.full((), (farthest - 1) / exact, device=distances.device)
+    share = (sizes.clamp(min=exact) / exact).log() / span.log()
     return torch.where(sizes <= exact, distances, ((share * (exact - 1)).ceil().long() + exact) * distances.sign())
 
 
