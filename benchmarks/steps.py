@@ -142,14 +142,15 @@ class Steps:
         return value
 
     def _results(self, model: Any, loss: Loss) -> list[Tensor]:
-        """Without dropout, the loss and a gradient of the first layer."""
+        """Without dropout, the loss and a gradient of the first layer.
+
+        It is a linear layer's: on a CPU, stock's bf16 LayerNorm errs by some 5% in its own over a thousand rows.
+        """
         value = self._backward(model.eval(), loss, 0)
         model.train()
         family = family_of_class(type(self.weights))
-        norm = model.get_submodule(
-            self._name_of(family.blocks(family.layers(self.weights.base_model)[0]).feed_forward.norm)
-        )
-        return [value.detach(), norm.weight.grad]
+        down = family.blocks(family.layers(self.weights.base_model)[0]).feed_forward.down
+        return [value.detach(), model.get_submodule(self._name_of(down)).weight.grad]
 
 
 class RaggedSteps(Steps):
