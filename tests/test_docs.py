@@ -36,7 +36,11 @@ def run_line(line, capsys):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCKS[page]], ids=lambda page: page.stem)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys, launched):
-    for name in set(re.findall(r"(?:cross-encoder|intfloat|facebook|google|google-bert|sentence-transformers)/[\w-]+", str(BLOCKS[page]))):
+    for name in set(
+        re.findall(
+            r"(?:cross-encoder|intfloat|facebook|google|google-bert|sentence-transformers)/[\w-]+", str(BLOCKS[page])
+        )
+    ):
         with downloading(name):
             transformers.AutoConfig.from_pretrained(name)
     shutil.copytree(ROOT / "docs/examples", tmp_path / "docs/examples")

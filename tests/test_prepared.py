@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -113,9 +114,12 @@ def test_several_threads_share_an_encoder(model, dtype):
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float16], ids=str)
 def test_an_encoder_can_be_sent_to_another_process(model, dtype):
     encoder = Encoder.from_pretrained(model, device="cpu", dtype=dtype)
-    expected, stored = encoder.embed(TEXTS), pickle.dumps(encoder)
+    expected = encoder.embed(TEXTS)
+    received = pickle.loads(ForkingPickler.dumps(encoder))  # It moves each tensor that it meets into shared memory.
+    reused = [torch.full((2**size,), torch.nan) for size in range(5, 15) for _ in range(50)]
+    assert reused and np.array_equal(encoder.embed(TEXTS), expected)
     del encoder
-    assert np.array_equal(pickle.loads(stored).embed(TEXTS), expected)
+    assert np.array_equal(received.embed(TEXTS), expected)
 
 
 def test_the_weights_are_held_once_and_the_checkpoint_is_untouched(model, tmp_path, capsys):

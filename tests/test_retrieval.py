@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import threading
 
 import numpy as np
@@ -96,7 +97,38 @@ def test_a_cross_encoders_saved_settings_hold_until_finetune_trains_its_head(tmp
     mlmfast.finetune(model, data, tuned := tmp_path / "tuned", task="regress", steps=1)
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(tuned)
     logit = stock(**corpora.tokenizer()(*pairs[0], return_tensors="pt")).logits.item()
-    assert Encoder.from_pretrained(tuned).predict(pairs[:1])[0]["score"] == pytest.approx(logit, abs=2e-5)
+    assert not (tuned / "modules.json").exists()
+    assert Encoder.from_pretrained(tuned).rerank(*pairs[0])[0].score == pytest.approx(logit, abs=2e-5)
+    for name in ("modules.json", "config_sentence_transformers.json"):  # as the first release left them
+        shutil.copy(f"{model}/{name}", tuned)
+    with pytest.warns(UserWarning, match="its settings as a cross-encoder are not used"):
+        assert mlmfast.predict(tuned, data, precision="fp32")[0]["score"] == pytest.approx(logit, abs=2e-5)
+
+
+@pytest.mark.host
+def test_logits_settle_the_order_where_a_sigmoid_is_1(tmp_path):
+    texts, model = ["ka , kets", "mi", "du du", "bo bu ."], classifier(tmp_path, num_labels=1)
+    order = [found.index for found in Encoder.from_pretrained(model).rerank(QUERY, texts)]
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(model)
+    stock.classifier.bias.data += 50
+    stock.save_pretrained(model)
+    ranked = Encoder.from_pretrained(model).rerank(QUERY, [texts[index] for index in reversed(order)])
+    assert [(found.index, found.score) for found in ranked] == [(3, 1), (2, 1), (1, 1), (0, 1)]
+
+
+@pytest.mark.host
+def test_labels_with_a_gap_stop_only_what_needs_them(tmp_path):
+    encoder = Encoder.from_pretrained(classifier(tmp_path, id2label={1: "a", 2: "b"}))
+    assert encoder.embed("ba").shape == (1, 48)
+    with pytest.raises(UsageError, match="its id2label must number the labels from 0"):
+        encoder.predict("ba")
+
+
+@pytest.mark.host
+def test_a_text_may_be_its_own_id(tmp_path):
+    (table := tmp_path / "a.csv").write_text("text,topic\nba be,ku ko ka\n")
+    (answer,) = mlmfast.predict(classifier(tmp_path / "model"), table, id_column="text")
+    assert answer["id"] == answer["text"] == "ba be"
 
 
 @pytest.mark.host
@@ -115,7 +147,7 @@ def test_an_activation_in_the_config_is_followed_or_refused(tmp_path, key):
 def test_the_rerank_command(tmp_path, table, capsys):
     model = classifier(tmp_path / "model", num_labels=1)
     expected = Encoder.from_pretrained(model).rerank(QUERY, TEXTS)
-    assert [found.index for found in expected if found.text == TEXTS[0]] == [0, 3]
+    assert sorted(found.index for found in expected) == list(range(6))
     options = {"model": model, "query": QUERY, "input": table, "id_column": "key", "precision": "fp32"}
     printed = [json.loads(line) for line in command(capsys, "rerank", **options, top_k=4).splitlines()]
     assert printed == [{"id": IDS[found.index], **vars(found)} for found in expected[:4]]

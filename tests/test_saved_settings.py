@@ -109,7 +109,7 @@ def test_the_oldest_layout_is_read_and_trained_on(tmp_path):
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("sentence_bert_config.json", {"query_length": 8}, "it sets query_length to 8"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 8}}}, "it sets processing_kwargs"),
         ("sentence_bert_config.json", {"tokenizer_args": {"do_lower_case": False}}, "it sets tokenizer_args"),
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "it sets transformer_task"),
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "its model_type is SparseEncoder"),
@@ -128,6 +128,18 @@ def test_any_other_setting_is_refused_by_its_name(tmp_path, file, changes, messa
     with pytest.raises(UsageError, match=message):
         encoder.embed("ba")
     assert encoder.embed_words("ba")
+
+
+def test_settings_that_change_nothing_are_passed_over(tmp_path):
+    model = saved(tmp_path)
+    edit(model / "sentence_bert_config.json", query_length=4, model_args={"dtype": "float32"})
+    assert_same_vectors(model)
+
+
+def test_fill_finds_its_mask_where_special_tokens_are_split(tmp_path):
+    expected = Encoder.from_pretrained(corpora.checkpoint(tmp_path)).fill("ba [MASK]")
+    edit(tmp_path / "tokenizer_config.json", split_special_tokens=True)
+    assert Encoder.from_pretrained(tmp_path).fill("ba [MASK]") == expected
 
 
 def test_a_module_from_elsewhere_is_refused(tmp_path):

@@ -115,6 +115,12 @@ class Framer:
             lists = [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
         return [np.array(ids, np.int32) for ids in lists]
 
+    def ids_with_masks(self, text: str) -> np.ndarray:
+        """Even from a tokenizer that would split its special tokens."""
+        if not self.tokenizer.split_special_tokens:
+            return self.ids([text])[0]
+        return np.array(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False), np.int32)
+
     def shares(self, first: int, second: int) -> tuple[int, int]:
         """How many tokens each text of a pair keeps. The longer one loses them."""
         room = self.room(2)

@@ -22,7 +22,11 @@ _GENERAL_FILE = "config_sentence_transformers.json"
 _TEXT_FILES = [
     f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta")
 ]
-_TEXT_KEYS = ("max_seq_length", "do_lower_case", "unpad_inputs")  # The last changes no result.
+_FOLLOWED_KEYS = ("max_seq_length", "do_lower_case")
+# These change nothing that `encode` gives in fp32: the first on their own, and the second among a loader's options.
+_HARMLESS_KEYS = ("unpad_inputs", "query_length", "document_length")
+_HARMLESS_OPTIONS = ("trust_remote_code", "dtype", "torch_dtype", "attn_implementation")
+_ACTIVATION_KEYS = ("sentence_transformers", "sbert_ce_default_activation_function")  # in a model's config
 
 
 class SentenceDefaults(NamedTuple):
@@ -100,6 +104,11 @@ def cross_encoder_defaults(checkpoint: Checkpoint, config: Any) -> SentenceDefau
         return defaults._replace(unsupported=str(reason))
 
 
+def forget_activation(config: Any) -> None:
+    for key in _ACTIVATION_KEYS:
+        vars(config).pop(key, None)
+
+
 def _inside(module: dict[str, Any], file: str) -> str:
     return str(PurePosixPath(module["path"], file))
 
@@ -136,9 +145,9 @@ def _check_settings(general: dict[str, Any], text: dict[str, Any], kind: _Kind) 
         "modality_config": {"text": {"method": "forward", "method_output_name": kind.method_output_name}},
     }
     for key, value in text.items():
-        if isinstance(value, dict):  # That library drops this key too.
-            value = {name: inner for name, inner in value.items() if name != "trust_remote_code"}
-        if value and key not in _TEXT_KEYS and value != usual.get(key):
+        if isinstance(value, dict):
+            value = {name: inner for name, inner in value.items() if name not in _HARMLESS_OPTIONS}
+        if value and key not in (*_FOLLOWED_KEYS, *_HARMLESS_KEYS) and value != usual.get(key):
             raise Unsupported(f"it sets {key} to {json.dumps(value)}")
 
 
@@ -158,8 +167,11 @@ def _pooling_modes(pooling: dict[str, Any]) -> list[str]:
 
 
 def sentence_files(checkpoint: Checkpoint) -> dict[str, bytes]:
-    """By their places in a copy of the checkpoint that has the model at its top."""
-    if not checkpoint.modules:
+    """By their places in a copy of the checkpoint that has the model at its top.
+
+    A cross-encoder's are left out: they describe a head that training replaces or teaches anew.
+    """
+    if not checkpoint.modules or checkpoint.json(_GENERAL_FILE).get("model_type") == _CROSS_ENCODER.model_type:
         return {}
     first, *others = checkpoint.modules
     sources = {_GENERAL_FILE: _GENERAL_FILE} | {file: _inside(first, file) for file in _TEXT_FILES}

@@ -3,6 +3,7 @@
 import heapq
 import logging
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ def answers(learner: TaskModel, records: Iterable[Record]) -> Iterator[Answer]:
 
 
 def ranking(learner: TaskModel, query: str, documents: Iterable[Record], top_k: int | None) -> list[Answer]:
-    """Best first, and in the input's order where scores are equal. With `top_k`, only that many are held."""
+    """Best first. With `top_k`, only that many are held."""
     if learner.task is not Task.REGRESS or len(learner.labels) != 1:
         raise UsageError(
             f"{learner.name}: to rerank, it must give one score for a pair of texts, as a cross-encoder does"
@@ -53,20 +54,20 @@ def ranking(learner: TaskModel, query: str, documents: Iterable[Record], top_k: 
     pairs = (document._replace(text=query, pair=document.text) for document in documents)
     # As in sentence-transformers, the score is a sigmoid unless the checkpoint names another activation.
     activate = expit if learner.saved.activation is None else learner.activated
-    scored = (
-        (pair, float(score))
-        for stretch, logits in _with_logits(learner, pairs)
-        for pair, score in zip(stretch, activate(np.concatenate(logits))[:, 0], strict=True)
-    )
+
+    def scored() -> Iterator[tuple[float, float, Record]]:
+        for stretch, rows in _with_logits(learner, pairs):
+            logits = np.concatenate(rows)
+            yield from zip(activate(logits)[:, 0].tolist(), logits[:, 0].tolist(), stretch, strict=True)
+
+    # A sigmoid rounds all large logits to 1, so the logit settles equal scores.
     found = (
-        _identity(pair) | {"index": index, "score": score, "text": pair.pair}
-        for index, (pair, score) in enumerate(scored)
+        ((score, logit), _identity(pair) | {"index": index, "score": score, "text": pair.pair})
+        for index, (score, logit, pair) in enumerate(scored())
     )
-    return sorted(found, key=_score, reverse=True) if top_k is None else heapq.nlargest(top_k, found, key=_score)
-
-
-def _score(answer: Answer) -> float:
-    return answer["score"]
+    merit = itemgetter(0)
+    best = sorted(found, key=merit, reverse=True) if top_k is None else heapq.nlargest(top_k, found, key=merit)
+    return [answer for _, answer in best]
 
 
 def _identity(record: Record) -> Answer:

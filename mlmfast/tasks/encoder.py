@@ -77,10 +77,8 @@ class Encoder:
             check_integer("max_length", max_length, least=1)
         if dtype not in (None, *_DTYPES):
             raise UsageError(f"dtype is {dtype!r}, but must be one of {', '.join(map(str, _DTYPES))}")
-        checkpoint, target = (
-            Checkpoint(str(name), revision, token),
-            resolve_device("auto" if device is None else device),
-        )
+        checkpoint = Checkpoint(str(name), revision, token)
+        target = resolve_device("auto" if device is None else device)
         config = load_config(checkpoint)
         tokenizer, defaults, task = load_tokenizer(checkpoint, config), sentence_defaults(checkpoint), task_of(config)
         kind = transformers.AutoModelForMaskedLM if task is None else auto_class(task)
@@ -89,7 +87,7 @@ class Encoder:
         framer = Framer(tokenizer, limit, defaults.lower_case)
 
         prepare_for_inference(model.to(target), dtype or torch.float32)
-        if dtype is not torch.int8:
+        if dtype in (torch.bfloat16, torch.float16):
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(dtype)  # Buffers, such as rotary frequencies, stay in fp32.
         for module in defaults.after_pooling:
@@ -160,7 +158,7 @@ class Encoder:
         """The likeliest tokens for each mask in the text. `[MASK]` stands for the model's own mask token."""
         check_integer("top_k", top_k, least=1)
         tokenizer, mask_id = self._framer.tokenizer, self._mask_id()
-        (ids,) = self._framer.ids([own.replace("[MASK]", tokenizer.mask_token) for own in checked_texts([text])])
+        ids = self._framer.ids_with_masks(checked_text(text, "the text").replace("[MASK]", tokenizer.mask_token))
         if mask_id not in ids:
             raise UsageError("the text has no mask; write [MASK] where a word should be filled in")
         if len(ids) > self._framer.room(1):

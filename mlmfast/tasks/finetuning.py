@@ -19,6 +19,7 @@ from mlmfast.models.loading.checkpoints import (
     writer_of,
 )
 from mlmfast.models.loading.source import Checkpoint
+from mlmfast.models.sentence_modules import forget_activation
 from mlmfast.settings import FinetuneSettings, PathLike, Paths, Task
 from mlmfast.tasks.task_model import TaskModel, auto_class
 from mlmfast.training.loop import Job, Loop
@@ -52,6 +53,7 @@ def _job(settings: FinetuneSettings, run: Run) -> Job:
     config.id2label, config.label2id = dict(enumerate(labels)), {name: index for index, name in enumerate(labels)}
     config.problem_type, config.takes_pairs = _PROBLEMS[task], records[0].pair is not None
     set_dropout(config, settings.dropout)
+    forget_activation(config)
     tokenizer, model = load_tokenizer(checkpoint, config), load_model(checkpoint, auto_class(task), config).model
     max_length = length_limit(model, tokenizer, settings.max_length, settings.batch_tokens)
     learner = TaskModel(checkpoint.name, model, Framer(tokenizer, max_length), task, run.dtype)

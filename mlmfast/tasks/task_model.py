@@ -1,5 +1,7 @@
 """A model with a head for classes, a number or tags: from records to examples, logits and scores."""
 
+import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -55,9 +57,21 @@ class TaskModel:
     ) -> None:
         self.name, self.model, self.framer, self.task, self.dtype = name, model, framer, task, dtype
         self.saved, self.cutter = saved or SentenceDefaults(), Cutter(framer)
-        self.labels: list[str] = [model.config.id2label[index] for index in range(model.config.num_labels)]
-        self.by_entity = task is Task.TAG and scores.marks_entities(self.labels)
-        self.headline = "spearman" if task is Task.REGRESS else "f1" if self.by_entity else "accuracy"
+
+    @functools.cached_property
+    def labels(self) -> list[str]:
+        names = self.model.config.id2label
+        if sorted(names) != list(range(len(names))):
+            raise UsageError(f"{self.name}: its id2label must number the labels from 0, without gaps")
+        return [names[index] for index in range(len(names))]
+
+    @functools.cached_property
+    def by_entity(self) -> bool:
+        return self.task is Task.TAG and scores.marks_entities(self.labels)
+
+    @property
+    def headline(self) -> str:
+        return "spearman" if self.task is Task.REGRESS else "f1" if self.by_entity else "accuracy"
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
@@ -75,9 +89,16 @@ class TaskModel:
         """For a model that was loaded with its head."""
         task = task_of(model.config)
         assert task is not None
-        # `finetune` copies its source's settings for sentence-transformers, but trains its head without them.
-        is_finetuned = hasattr(model.config, "takes_pairs")
-        saved = SentenceDefaults() if is_finetuned else cross_encoder_defaults(checkpoint, model.config)
+        saved = cross_encoder_defaults(checkpoint, model.config)
+        if hasattr(model.config, "takes_pairs"):
+            # `finetune` trains a head without such settings, though a checkpoint of its may still hold its source's.
+            if saved.prefix or saved.unsupported or not isinstance(saved.activation, torch.nn.Identity | None):
+                warnings.warn(
+                    f"mlmfast: {checkpoint}: `finetune` trained its head, so its settings as a cross-encoder are not "
+                    "used; to use them, remove takes_pairs from its config.json",
+                    stacklevel=3,
+                )
+            saved = SentenceDefaults(activation=torch.nn.Identity())
         limit = saved_length_limit(model, tokenizer, max_length, saved.max_length)
         return cls(checkpoint.name, model, Framer(tokenizer, limit, saved.lower_case), task, dtype, saved)
 

@@ -1,5 +1,6 @@
 """The launcher of csrc/cpu/prepared_layers.h, whose structures these follow."""
 
+import copy
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -53,7 +54,8 @@ class PreparedLayers:
         self._of_thread = threading.local()
 
     def __reduce__(self) -> Any:
-        return PreparedLayers, (self._layers,)
+        """Copies: multiprocessing moves what it pickles into shared memory, away from the addresses held here."""
+        return PreparedLayers, (copy.deepcopy(self._layers),)
 
     def __len__(self) -> int:
         return len(self._layers)
