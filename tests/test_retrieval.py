@@ -129,6 +129,9 @@ def test_a_text_may_be_its_own_id(tmp_path):
     (table := tmp_path / "a.csv").write_text("text,topic\nba be,ku ko ka\n")
     (answer,) = mlmfast.predict(classifier(tmp_path / "model"), table, id_column="text")
     assert answer["id"] == answer["text"] == "ba be"
+    table.write_text("key\nk1\nk2\n")
+    with pytest.raises(UsageError, match="found no text column"):
+        mlmfast.predict(tmp_path / "model", table, id_column="key")
 
 
 @pytest.mark.host

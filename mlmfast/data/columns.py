@@ -47,7 +47,7 @@ def choose_columns(table: Table, options: TableOptions, wanted: Wanted) -> Colum
     }
     id_column = chosen.get("id")
     texts_by_name = [index for index, name in enumerate(names or []) if name in (*TEXT_NAMES, *PAIR_NAMES)]
-    if id_column is not None and (width == 1 or id_column in (chosen.get("text"), chosen.get("pair"), *texts_by_name)):
+    if id_column is not None and id_column in (chosen.get("text"), chosen.get("pair"), *texts_by_name):
         del chosen["id"]  # A text may be its own id.
     if len(set(chosen.values())) < len(chosen):
         raise UsageError(f"{place}: --text-column, --pair-column and --label-column must name different columns")
