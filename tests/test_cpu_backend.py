@@ -237,7 +237,8 @@ def test_bf16_autocast_is_within_the_rule_and_multiplies_in_bf16_only_where_the_
     assert_within_tolerance(shares_in_low_precision(stock, ours, batch, torch.bfloat16))
     with OpLog() as log, torch.autocast("cpu", torch.bfloat16):
         ours.base_model(**without(batch, "labels"))[0].sum().backward()
-    dtypes = {op.dtype for op in log.ops if "mm" in op.name}
+    # transformers 5.17 makes its rotary angles with a batched product in fp32. No product of ours is batched.
+    dtypes = {op.dtype for op in log.ops if "mm" in op.name and "bmm" not in op.name}
     assert dtypes == {torch.bfloat16 if bf16_products else torch.float32}
 
 

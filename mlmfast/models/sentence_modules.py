@@ -174,8 +174,10 @@ def sentence_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     if not checkpoint.modules or checkpoint.json(_GENERAL_FILE).get("model_type") == _CROSS_ENCODER.model_type:
         return {}
     first, *others = checkpoint.modules
-    sources = {_GENERAL_FILE: _GENERAL_FILE} | {file: _inside(first, file) for file in _TEXT_FILES}
+    sources = {MODULES: MODULES, _GENERAL_FILE: _GENERAL_FILE} | {file: _inside(first, file) for file in _TEXT_FILES}
     inner = [_inside(module, file) for module in others if module["path"] for file in ("config.json", *WEIGHT_FILES)]
     found = {place: checkpoint.file(source) for place, source in (sources | {file: file for file in inner}).items()}
     files = {place: Path(path).read_bytes() for place, path in found.items() if path is not None}
-    return files | {MODULES: json.dumps([first | {"path": ""}, *others], indent=2).encode()}
+    if checkpoint.subfolder:
+        files[MODULES] = json.dumps([first | {"path": ""}, *others], indent=2).encode()
+    return files
