@@ -8,13 +8,14 @@ from typing import Any
 
 import pytest
 import torch
+from torch import Tensor
 
 from benchmarks.comparison import Contender, Setup, compare
 from benchmarks.configs import FAMILIES, ONE_DEBERTA_LAYER
 from benchmarks.machine_code import absent_card
 from benchmarks.report import STOCK
 from benchmarks.steps import RaggedSteps, Steps
-from mlmfast.kernels import triton_backend
+from mlmfast.kernels import cpu_products, triton_backend
 from mlmfast.ops import backend, loss
 
 each_filling = pytest.mark.parametrize("full", [True, False], ids=["full", "half_empty"])
@@ -113,6 +114,11 @@ def test_host_time(benchmark: Any, setup: Setup) -> None:
     compare(benchmark, setup, f"Host time: {steps.title}", contenders, tokens=steps.tokens)
 
 
+def _product_as_on_a_card(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Without the CPU's choice of a multiplier, or its widening of bf16."""
+    return (torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)).to(dtype)
+
+
 def test_host_time_without_a_card(benchmark: Any, setup: Setup, monkeypatch: pytest.MonkeyPatch) -> None:
     """Twelve layers too narrow for arithmetic to count. Triton does all its work for each launch but the launch.
 
@@ -125,6 +131,8 @@ def test_host_time_without_a_card(benchmark: Any, setup: Setup, monkeypatch: pyt
     monkeypatch.setenv("MLMFAST_BACKEND", "triton")
     monkeypatch.setattr(backend, "load_backend", lambda name, device: triton_backend)
     monkeypatch.setattr(loss, "load_backend", backend.load_backend)
+    monkeypatch.setattr(cpu_products, "product", _product_as_on_a_card)
+    monkeypatch.setattr(cpu_products, "add_product_", lambda total, left, right: total.add_(torch.mm(left, right)))
     monkeypatch.setattr(torch.nn.functional, "dropout", lambda values, rate, on, *_: values * 1.0 if on else values)
 
     def stock(dropout: bool) -> Contender:
