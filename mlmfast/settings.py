@@ -1,8 +1,9 @@
 """The options of the commands and of their Python functions, with their defaults. Importing this needs no torch."""
 
+import io
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from numbers import Integral, Real
@@ -12,6 +13,8 @@ from mlmfast.errors import UsageError
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
+Data = Paths | Iterable[Any]  # or a table in memory: a list of dicts, a DataFrame or a `datasets.Dataset`
+Labels = Sequence[str]
 
 
 class Precision(StrEnum):
@@ -57,8 +60,13 @@ class Schedule(StrEnum):
 
 class Task(StrEnum):
     CLASSIFY = "classify"
+    MULTILABEL = "multilabel"
     REGRESS = "regress"
     TAG = "tag"
+
+
+class ClassWeights(StrEnum):
+    BALANCED = "balanced"
 
 
 class Pooling(StrEnum):
@@ -95,6 +103,7 @@ def choice(kind: Any, name: str, value: Any) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class TableOptions:
     format: Format | None = None
+    encoding: str | None = None
     header: bool | None = None
     text_column: str | None = None
     pair_column: str | None = None
@@ -106,6 +115,10 @@ class TableOptions:
             value, kinds = getattr(self, field.name), get_args(field.type) or (field.type,)
             if value is not None or type(None) not in kinds:
                 object.__setattr__(self, field.name, _checked(field.name, value, kinds))
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"--encoding is {self.encoding!r}, but must be one such as cp1252 or utf-16") from None
 
     @property
     def given_columns(self) -> dict[str, str]:
@@ -129,7 +142,15 @@ def _checked(name: str, value: Any, kinds: tuple[Any, ...]) -> Any:
             kind, end = "an integer" if kinds[0] is int else "a number", "on" if most == math.inf else f"to {most}"
             raise UsageError(f"{option_name(name)} is {value!r}, but must be {kind} from {least} {end}")
         return kinds[0](value)
+    if kinds[0] == Labels:
+        return tuple(map(str, [value] if isinstance(value, str | Real) else value)) or None
     return str(value) if kinds in ((str,), (str, type(None))) else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelOptions(TableOptions):
+    skip_label: Labels | None = None
+    keep_label: Labels | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,7 +164,7 @@ class ModelSettings(TableOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class PredictSettings(ModelSettings):
-    input: Paths
+    input: Data
     output: PathLike | None = None
     id_column: str | None = None
 
@@ -156,7 +177,7 @@ class RerankSettings(PredictSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class EmbedSettings(ModelSettings):
-    input: Paths
+    input: Data
     output: PathLike
     pooling: Pooling | None = None
     layers: str = "-1"
@@ -179,8 +200,8 @@ class EmbedSettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(ModelSettings):
-    data: Paths
+class EvaluateSettings(ModelSettings, LabelOptions):
+    data: Data
     seed: int = 0
     masking: Masking = Masking.TOKEN
     mask_rate: float = 0.15
@@ -188,9 +209,9 @@ class EvaluateSettings(ModelSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class FitSettings(ModelSettings):
-    data: Paths
+    data: Data
     output: PathLike
-    eval_data: Paths | None = None
+    eval_data: Data | None = None
     steps: int | None = None
     epochs: float | None = None
     batch_tokens: int | None = None
@@ -205,6 +226,8 @@ class FitSettings(ModelSettings):
     seed: int = 0
     eval_every: int | None = None
     keep_best: bool = False
+    best_metric: str | None = None
+    patience: int | None = None
     save_every: int = 1000
     log_every: int = 10
     resume: bool = False
@@ -215,6 +238,8 @@ class FitSettings(ModelSettings):
         super().__post_init__()
         self.precision.check_trainable()
         self._check_exclusive(("steps", "epochs"), ("batch_tokens", "batch_size"))
+        if self.best_metric is not None or self.patience is not None:
+            object.__setattr__(self, "keep_best", True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -227,6 +252,12 @@ class TrainSettings(FitSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(FitSettings):
+class FinetuneSettings(FitSettings, LabelOptions):
     task: Task
     lr: float = 5e-5
+    class_weights: ClassWeights | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.class_weights is not None and self.task is Task.REGRESS:
+            raise UsageError("--class-weights needs classes, and --task regress has none")

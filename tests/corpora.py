@@ -84,11 +84,16 @@ def arguments(command, *texts, **options):
     return [command, *flags, *texts]
 
 
+def outcome(capsys, words):
+    """A command's exit status, and what it prints on stdout and on stderr."""
+    capsys.readouterr()
+    with patch.object(sys, "argv", ["mlmfast", *words]), pytest.raises(SystemExit) as stop:
+        main()
+    return stop.value.code or 0, *capsys.readouterr()
+
+
 def command(capsys, *words, code=0, **options):
     """What the command prints on stdout; or, where it should fail, its last line on stderr."""
-    capsys.readouterr()
-    with patch.object(sys, "argv", ["mlmfast", *arguments(*words, **options)]), pytest.raises(SystemExit) as stop:
-        main()
-    out, err = capsys.readouterr()
-    assert (stop.value.code or 0) == code, err
+    status, out, err = outcome(capsys, arguments(*words, **options))
+    assert status == code, err
     return err.splitlines()[-1] if code else out

@@ -1,6 +1,7 @@
 """From a corpus to batches: the token store, chunks, sentence pairs and their order."""
 
 import json
+import zlib
 from itertools import pairwise
 
 import numpy as np
@@ -34,12 +35,14 @@ def texts_of(examples):
     ]
 
 
-def test_format_version_1(tmp_path, monkeypatch):
+def test_format_version_2(tmp_path, monkeypatch):
     """The bytes that docs/formats.md describes. A document's first line may give no token."""
     monkeypatch.setattr(stores, "_BATCH_CHARACTERS", 1)
     store, _ = store_of(tmp_path, "Bats be. Bi. bo\nbu\n\n\u200b\nda\n")
     facts = json.loads((store.folder / "store.json").read_text())
-    assert facts == {"format_version": 1, "tokens": 9, "documents": 2, "vocab_size": 49}
+    checksums = {path.stem: zlib.crc32(path.read_bytes()) for path in store.folder.glob("*.bin")}
+    counts = {"tokens": 9, "documents": 2, "vocab_size": 49}
+    assert facts == {"format_version": 2, "source": str(tmp_path / "a.txt"), "crc32": checksums} | counts
     assert np.fromfile(store.folder / "tokens.bin", "<i4").tolist() == [9, 7, 10, 5, 11, 5, 12, 13, 14]
     assert list((store.folder / "starts.bin").read_bytes()) == [3, 0, 1, 1, 2, 1, 1, 2, 3]
     assert np.fromfile(store.folder / "documents.bin", "<i8").tolist() == [0, 8, 9]
@@ -56,9 +59,6 @@ def test_a_store_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path, mon
     (larger := corpora.tokenizer()).add_tokens(["new"])
     store_of(tmp_path, "ba be", tokenizer=larger)
     assert len(written) == 3
-    (store.folder / "tokens.bin").write_bytes(b"")
-    with pytest.raises(UsageError, match="damaged"):
-        store_of(tmp_path, "ba be")
     (store.folder / "store.json").unlink()  # as after a kill while it was made
     assert store_of(tmp_path, "ba be")[0].tokens.tolist() == [9, 10]
 
@@ -75,7 +75,7 @@ def test_a_bad_corpus_leaves_no_store(tmp_path, monkeypatch, name, content, mess
     monkeypatch.setenv("MLMFAST_CACHE", str(tmp_path / "cache"))
     with pytest.raises(UsageError, match=message):
         store_of(tmp_path, content, name=name)
-    assert not list((tmp_path / "cache").glob("*/*.bin"))
+    assert not list((tmp_path / "cache").iterdir())
 
 
 def test_chunks_end_between_words_and_a_last_short_one_is_kept_and_framed(tmp_path):

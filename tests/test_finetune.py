@@ -10,9 +10,10 @@ import transformers
 
 import mlmfast
 from mlmfast.data.labelled import labelled_records
+from mlmfast.data.tags import entities
 from mlmfast.errors import UsageError
 from mlmfast.settings import TableOptions, Task
-from mlmfast.tasks.scores import entities, entity_scores
+from mlmfast.tasks.scores import entity_scores
 from tests import corpora
 from tests.corpora import STEMS, command
 from tests.support import ROOT, downloading, fast_path_only

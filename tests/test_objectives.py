@@ -10,7 +10,7 @@ import transformers
 
 from mlmfast import MaskSampler
 from mlmfast.data.batches import pack, to_device
-from mlmfast.data.tokens import Example
+from mlmfast.data.tokens import Example, LabelSet
 from mlmfast.reference import objectives as reference
 from mlmfast.reference.tolerance import gradient_shares
 from mlmfast.settings import Objective, Task
@@ -88,18 +88,30 @@ def test_the_span_boundary_objective(backend, kind, rate, launched):
     assert launched["cross_entropy"] == (4 if backend == "triton" else 0)
 
 
-@pytest.mark.parametrize("task", list(Task))
-def test_a_task_loss_is_stocks_over_the_whole_step(task):
+@pytest.mark.parametrize(
+    ("task", "is_weighted"), [*((task, False) for task in Task), *((task, True) for task in Task if task != "regress")]
+)
+def test_a_task_loss_is_stocks_over_the_whole_step(task, is_weighted):
     kind = transformers.BertForTokenClassification if task is Task.TAG else transformers.BertForSequenceClassification
     stock, ours = with_ours(tiny_stock(kind, num_labels=1 if task is Task.REGRESS else 3))
     (examples, ids, mask, types), labels = examples_and_padding(), torch.arange(4, device=DEVICE) % 2
+    weights = torch.tensor([0.01, 0.03, 0.002], device=DEVICE) if is_weighted else None  # Their sum stays below 1.
     if task is Task.REGRESS:
         labels = torch.tensor([0.5, -100.0, 2.0, 0.0], device=DEVICE)
         examples = [own._replace(label=label) for own, label in zip(examples, labels.tolist(), strict=True)]
+    if task is Task.MULTILABEL:
+        sets = [[0, 2], [], [1], [0, 1, 2]]
+        labels = torch.tensor([[float(index in chosen) for index in range(3)] for chosen in sets], device=DEVICE)
+        examples = [own._replace(label=LabelSet(chosen, 3)) for own, chosen in zip(examples, sets, strict=True)]
     if task is Task.TAG:
         labels = torch.where(ids > 30, ids % 3, -100)
         examples = [own._replace(tags=np.where(own.input_ids > 30, own.input_ids % 3, -100)) for own in examples]
-    loss, expected = one_step(TaskLoss(ours, 64, task), examples), stock(ids, mask, types, labels=labels).loss
+    loss, output = one_step(TaskLoss(ours, 64, task, weights), examples), stock(ids, mask, types, labels=labels)
+    expected = output.loss
+    if is_weighted and task is Task.MULTILABEL:
+        expected = F.binary_cross_entropy_with_logits(output.logits, labels, pos_weight=weights)
+    elif is_weighted:
+        expected = F.cross_entropy(output.logits.flatten(0, -2), labels.flatten(), weights)
     expected.backward()
     assert_same_output(loss[0], expected)
     assert_same_gradients(ours, stock)

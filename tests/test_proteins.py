@@ -12,7 +12,7 @@ import transformers
 import mlmfast
 from mlmfast.data import fasta
 from mlmfast.data.chunks import examples_of
-from mlmfast.data.labelled import read_records
+from mlmfast.data.records import read_records
 from mlmfast.data.store import open_store, text_fingerprint
 from mlmfast.data.tokens import Framer
 from mlmfast.errors import UsageError
@@ -51,7 +51,7 @@ FAULTS = {
 
 
 def records_of(*paths, **options):
-    return [(own.id, own.text) for own in read_records(list(paths), TableOptions(**options), None, labelled=False)]
+    return [(own.id, own.text) for own in read_records(list(paths), TableOptions(**options), None)]
 
 
 @pytest.fixture

@@ -1,9 +1,12 @@
 """Files as people save them."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
+import sys
 
 import pyarrow as pa
 import pytest
@@ -11,9 +14,15 @@ from pyarrow import parquet
 
 from mlmfast.data import files
 from mlmfast.data.corpus import read_passages
-from mlmfast.data.labelled import labelled_records, read_records
+from mlmfast.data.labelled import labelled_records
+from mlmfast.data.records import read_records
 from mlmfast.errors import UsageError
-from mlmfast.settings import TableOptions, Task
+from mlmfast.settings import LabelOptions, TableOptions, Task
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    zstd = pytest.importorskip("backports.zstd")
 
 pytestmark = pytest.mark.host
 ROWS = [('She said "hi", twice', "pos"), ("Ação; 值", "neg"), ("two\nlines here", "pos"), ("plain words", "neg")]
@@ -37,7 +46,7 @@ def as_parquet(**columns):
 
 
 def read(path, task=Task.CLASSIFY, **options):
-    return labelled_records([path], TableOptions(**options), task)
+    return labelled_records([path], LabelOptions(**options), task)
 
 
 SAME = {
@@ -55,6 +64,19 @@ SAME = {
     "no_header.csv": table(header=None),
     "indexed.csv": table([(index, *own[::-1]) for index, own in enumerate(ROWS)], ("", "label", "text")),
     "zipped.csv.gz": gzip.compress(table().encode(), mtime=0),
+    "zipped.csv.bz2": bz2.compress(table().encode()),
+    "zipped.csv.xz": lzma.compress(table().encode()),
+    "two_frames.csv.zst": zstd.compress(table(ROWS[:2]).encode()) + zstd.compress(table(ROWS[2:], None).encode()),
+    "double_return.csv": table().replace("pos\n", "pos\r\r\n").replace("label\n", "label\r\r\n"),
+    "typed.csv": "label, text\n" + "".join(f'{b}, "{a.replace(chr(34), chr(34) * 2)}"\n' for a, b in ROWS),
+    "title.csv": "Reviews, as of March\n\n" + table(),
+    "padded_title.csv": "Reviews,\n,\n" + table(),
+    "title_and_semicolons.csv": "Reviews\nExported on Monday\n" + table(delimiter=";"),
+    "joined.csv": table(ROWS[:2]) + "\ufeff" + table(ROWS[2:]),
+    "array.json": json.dumps([{"text": a, "label": b} for a, b in ROWS], indent=2),
+    "dated.parquet": as_parquet(
+        when=pa.array([2**62] * 4, pa.timestamp("us")), text=[a for a, _ in ROWS], label=[b for _, b in ROWS]
+    ),
     "lines.jsonl": "\ufeff" + "\r\n\r\n".join(json.dumps({"id": 1, "Text": a, "label": b}) for a, b in ROWS),
     "columns.parquet": as_parquet(text=[own[0] for own in ROWS], label=[own[1] for own in ROWS]),
 }
@@ -104,6 +126,12 @@ TAGGED = {
     + "\n"
     + CONLLU_ROW.format(1, "#", "O"),
     "lists.jsonl": '{"tokens": ["#tag", "\\""], "ner_tags": ["O", "B-X"]}\n{"tokens": ["#"], "ner_tags": ["O"]}',
+    "text_lists.csv": "tokens,tags\n\"['#tag', '\"\"']\",\"['O' 'B-X']\"\n['#'],['O']\n",
+    "comments.conll": '# sentence1\n#tag O\n" B-X\n\n#id 2\n# source: a b c\n# O\n',
+    "double_return.conll": '#tag\tO\r\r\n"\tB-X\r\r\n\r\r\n#\tO\r\r\n',
+    "plus.conllup": '# global.columns = ID LEMMA FORM UPOS NER\n1\tx\t#tag\tX\tO\n2\ty\t"\tX\tB-X\n\n1\tz\t#\tX\tO\n',
+    "nested.tsv": '#\tsource\t[2020]\n1\t#tag\tO\tO\n2\t"\tB-X\tO\n\n1\t#\tO\tO\n',
+    "joined.tsv": 'word\ttag\n#tag\tO\n"\tB-X\n\nword\ttag\n#\tO\n',
     "cells.csv": 'text,tags\n"#tag """,O B-X\n#,O\n',
 }
 
@@ -129,20 +157,45 @@ def test_where_documents_start(tmp_path, name, content, starts):
 def test_a_decimal_comma_is_no_separator_and_a_quoted_empty_text_is_a_row(tmp_path):
     records = read(written(tmp_path, "a.csv", "a b;2,7\nc d;-1,5\n"), Task.REGRESS)
     assert [(own.text, own.label) for own in records] == [("a b", 2.7), ("c d", -1.5)]
-    records = read_records([written(tmp_path, "b.csv", 'text\na\n""\n\nb\n')], TableOptions(), None, False)
-    assert [own.text for own in records] == ["a", "", "b"]
+    records = read_records([written(tmp_path, "b.csv", 'text\na\n""\n\nb\n')], TableOptions(), None)
+    assert [own.text for own in records] == ["a", "", "", "b"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "shift_jis"])
+@pytest.mark.parametrize("name", ["a.csv", "a.json", "a.conll.gz"])
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, name):
+    word = "猫" if encoding == "shift_jis" else "café"
+    content = {"a.csv": f"text,label\n{word},O\n", "a.json": f'[{{"text": "{word}", "label": "O"}}]'}
+    data = content.get(name, f"{word} O\n").encode(encoding)
+    path = written(tmp_path, name, gzip.compress(data) if name.endswith(".gz") else data)
+    with pytest.raises(UsageError, match=r":\d: byte 0x.. is not UTF-8 text; .* --encoding"):
+        read(path, Task.TAG)
+    assert [record.text for record in read(path, Task.TAG, encoding=encoding)] == [word]
+
+
+def test_a_first_word_that_is_a_columns_name_is_a_word(tmp_path):
+    content = "1\tWord\tclass\tNOUN" + "\t_" * 6 + "\n" + CONLLU_ROW.format(2, "ends", "VERB")
+    (record,) = read(written(tmp_path, "a.conllu", content), Task.TAG)
+    assert (record.words, record.label) == (["Word", "ends"], ["NOUN", "VERB"])
+
+
+def test_two_stray_quotes_that_swallow_rows_are_pointed_out(tmp_path, caplog):
+    assert len(read(written(tmp_path, "prose.csv", table([("a, b,\nc, d", "x")])))) == 1 and not caplog.text
+    assert len(read(written(tmp_path, "a.csv", 'text,label\na,x\n"b,y\nc,x\nd",y\n'))) == 2
+    assert "a.csv:3: a quoted cell runs on to line 5" in caplog.text
 
 
 def test_each_line_of_a_text_file_is_a_text_blank_ones_too(tmp_path):
-    records = read_records([written(tmp_path, "a.txt", "a, b\r\n\r\nc\u2028d\n")], TableOptions(), None, False)
+    records = read_records([written(tmp_path, "a.txt", "a, b\r\n\r\nc\u2028d\n")], TableOptions(), None)
     assert [own.text for own in records] == ["a, b", "", "c\u2028d"]
 
 
-def test_a_folder_gives_its_data_files_in_order(tmp_path):
+def test_a_folder_gives_its_data_files_in_order(tmp_path, caplog):
     for name in ("b.txt", "a/z.jsonl.gz", ".git/c.txt", "LICENSE.txt", "README.md", "notes", "._b.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert files.list_files(tmp_path) == [tmp_path / "a/z.jsonl.gz", tmp_path / "b.txt"]
+    assert "1 file(s) of no known format are skipped: notes" in caplog.text
     (tmp_path / "a/up").symlink_to(tmp_path)
     assert [own.name for own in files.list_files(tmp_path / "a")] == ["b.txt", "z.jsonl.gz"]
 
@@ -154,7 +207,14 @@ BAD = [
     ("a.csv", 'text,label\n"a\nb",1\nc,d,0\n', {}, r"a.csv:4: the row has 3 columns, but the first has 2"),
     ("a.csv", 'text,label\na,1\n"b,0\nc,1\n', {}, r"a.csv:3: unexpected end of data"),
     ("a.csv", "text,label\n", {}, r"a.csv: holds no labelled text"),
-    ("a.csv", "text,label\na,\n", {}, r"a.csv:2: the label is empty"),
+    ("a.csv", "text,label\na,\n", {}, r"holds no labelled text"),
+    ("a.csv", table(), {"encoding": "utf9"}, r"--encoding is 'utf9'"),
+    ("a.csv.zst", zstd.compress(table().encode())[:-9], {}, r"a.csv.zst: the zstd data is damaged"),
+    ("a.csv.xz", table(), {}, r"a.csv.xz: the xz data is damaged"),
+    ("a.zip", "", {}, r"a.zip: is an archive"),
+    ("a.json", '[{"text": "a", "label": 1},\n{"text": ]', {}, r"a.json:2: not one JSON object"),
+    ("a.json", '[{"text": "a", "label": 1}, 7]', {}, r"a.json\[1]: not an object"),
+    ("a.conll", "a B-X O\nb O B-Y\n", {"task": Task.TAG}, r"could be in any of columns 2, 3"),
     ("a.csv", table(), {"text_column": "body"}, r"a.csv:1: --text-column 'body' matches no column; .* 'text', 'label'"),
     ("a.csv", "a b c d,N/A\ne f,1\n", {}, r"a.csv:1: the first row may be names or data"),
     ("a.csv", "a b,c d\ne f,g h\n", {}, r"a.csv:1: .* give --header or --no-header"),
@@ -162,8 +222,7 @@ BAD = [
     ("a.csv", "text,stars,useful\na b,1,0\n", {}, r"the label could be any of 'stars', 'useful'; give --label-column"),
     ("a.csv", "text\na b\n", {}, r"a.csv:1: found no label column"),
     ("a.csv", table(), {"task": Task.REGRESS}, r"a.csv:2: the label 'pos' is not a number; .* --task classify"),
-    ("a.csv.gz", gzip.compress(table().encode(), mtime=0)[:-9], {}, r"a.csv.gz:\d+: the gzip data is damaged"),
-    ("a.jsonl", '{"text": "a", "label": 1}\n{"label": 0}\n', {}, r"a.jsonl:2: the record has no 'text'"),
+    ("a.csv.gz", gzip.compress(table().encode(), mtime=0)[:-9], {}, r"a.csv.gz: the gzip data is damaged"),
     ("a.jsonl", '{"text": "a", "label": 1}\n{"text": \n', {}, r"a.jsonl:2: not one JSON object"),
     ("a.jsonl", '{"text": "\\ud83d", "label": 1}', {}, r"a.jsonl:1: .* is not a character"),
     ("a.jsonl", '{"text": {}, "label": 1}', {}, r"a.jsonl:1: the text is a dict"),
@@ -171,7 +230,7 @@ BAD = [
     ("a.csv", "text,2020\na b,1\n", {}, r"a.csv:1: the first row may be names"),
     ("a.tsv", 'text\n"a\nb"\n', {"format": "tsv"}, r"a.tsv:2: the quote may be text or span lines"),
     ("a.csv", "words,tags\na,O\nb,B-X\n", {"task": Task.TAG}, r"each row has one word"),
-    ("a.csv", "words,tags\n['a'],['O']\n", {"task": Task.TAG}, r"lists written as text"),
+    ("a.csv", "words,tags\n['a' 'b'],['O']\n", {"task": Task.TAG}, r"a.csv:2: 2 words have 1 tags"),
     ("a.xlsx", "", {}, r"a.xlsx: .* give --format"),
     ("a.conll", "a\tO\nb\n", {"task": Task.TAG}, r"a.conll:2: the row has 1 columns"),
     ("a.conll", "a NN x\nb VB y\n", {"task": Task.TAG}, r"a.conll:1: .* any of columns 2, 3; give --label-column"),

@@ -181,7 +181,7 @@ def test_a_signal_during_the_last_save_lets_the_run_end(options, monkeypatch):
 
 
 @pytest.mark.host
-def test_the_stored_state_is_format_version_1_and_a_newer_one_is_refused(options, monkeypatch):
+def test_the_stored_state_is_format_version_2_and_a_newer_one_is_refused(options, monkeypatch):
     """docs/formats.md describes it. Changing any of this needs a new version, and a way to read this one."""
     at_step(monkeypatch, 4, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -202,10 +202,12 @@ def test_the_stored_state_is_format_version_1_and_a_newer_one_is_refused(options
         "scores",
         "best",
         "scaler",
+        "eval_every",
+        "stale",
     ]
-    assert facts["format_version"] == 1
-    save_file(tensors, path, {"mlmfast": json.dumps(facts | {"format_version": 2})})
-    with pytest.raises(UsageError, match="its format is version 2"):
+    assert facts["format_version"] == 2
+    save_file(tensors, path, {"mlmfast": json.dumps(facts | {"format_version": 3})})
+    with pytest.raises(UsageError, match="its format is version 3"):
         mlmfast.train(**options, keep_best=True, resume=True)
 
 
@@ -223,7 +225,7 @@ def test_a_fault_leaves_the_last_checkpoint_whole(options, tmp_path, monkeypatch
         if fault == "nan":
             monkeypatch.setattr(TrainingStep, "__call__", lambda *args: take(*args) * torch.nan)
         else:
-            monkeypatch.setattr(folders, "save_file", full)
+            monkeypatch.setattr("mlmfast.training.state.save_file", full)
 
     at_step(monkeypatch, 5, strike)
     with pytest.raises((OSError, UsageError), match="the loss is nan at step 5" if fault == "nan" else "No space left"):

@@ -9,6 +9,8 @@ from mlmfast.cli.check import check
 from mlmfast.cli.demo import demo
 from mlmfast.cli.display import messages
 from mlmfast.cli.learning import evaluate, finetune, train
+from mlmfast.cli.stores import stores
+from mlmfast.data.inert import printable
 from mlmfast.errors import UsageError
 
 app = typer.Typer(
@@ -18,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (demo, check, train, evaluate, fill, embed, rerank, finetune, predict):
+for command in (demo, check, train, evaluate, fill, embed, rerank, finetune, predict, stores):
     app.command()(command)
 
 
@@ -27,5 +29,5 @@ def main() -> None:
     try:
         app(prog_name="mlmfast")
     except (UsageError, OSError) as error:
-        messages.print(f"mlmfast: {error}")
+        messages.print(printable(f"mlmfast: {error}"))
         raise SystemExit(2) from None

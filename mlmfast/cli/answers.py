@@ -2,9 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -19,6 +18,7 @@ from mlmfast.cli.options import (
     RevisionOption,
     with_options_of,
 )
+from mlmfast.data.inert import printable
 from mlmfast.settings import EmbedSettings, ModelSettings, Precision, PredictSettings, RerankSettings
 
 
@@ -41,7 +41,8 @@ def fill(
     if as_json:
         results.print(json.dumps([list(map(asdict, candidates)) for candidates in masks]))
     else:
-        results.print("\n\n".join("\n".join(f"{own.score:.4f}  {own.token.strip()}" for own in mask) for mask in masks))
+        lines = ([f"{guess.score:.4f}  {printable(guess.token.strip())}" for guess in mask] for mask in masks)
+        results.print("\n\n".join(map("\n".join, lines)))
 
 
 @with_options_of(EmbedSettings)
@@ -64,7 +65,7 @@ def predict(**options: Any) -> None:
     settings = PredictSettings(**options)
     from mlmfast.tasks.prediction import predictions
 
-    _give(predictions(settings), settings)
+    _give(predictions, settings)
 
 
 @with_options_of(RerankSettings)
@@ -73,14 +74,16 @@ def rerank(**options: Any) -> None:
     settings = RerankSettings(**options)
     from mlmfast.tasks.prediction import reranked
 
-    _give(reranked(settings), settings)
+    _give(reranked, settings)
 
 
-def _give(answers: Iterator[dict[str, Any]], settings: PredictSettings) -> None:
+def _give(answer: Callable[..., Iterator[dict[str, Any]]], settings: PredictSettings) -> None:
+    from mlmfast.data.inputs import list_inputs
     from mlmfast.tasks.prediction import save, write
 
     with reporting():
+        inputs = list_inputs(settings.input, "input")
         if settings.output is None:
-            write(sys.stdout, answers, None)
+            write(sys.stdout, answer(inputs, settings), None)
         else:
-            save(answers, Path(settings.output), settings)
+            save(answer(inputs, settings), inputs, settings)

@@ -15,6 +15,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from mlmfast.data.inert import printable
+
 results = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 messages = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)
 _SECONDS_BETWEEN_LINES = 2
@@ -34,7 +36,7 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         activity, done, total = (getattr(record, name, 0) for name in ("activity", "done", "total"))
         if not activity:
-            messages.print(record.getMessage())
+            messages.print(printable(record.getMessage()))
             return
         now = time.monotonic()
         start, done_at_start = self._first.setdefault(str(activity), (now, done))
@@ -77,8 +79,9 @@ def print_scores(scores: dict[str, Any], as_json: bool) -> None:
     for name, value in scores.items():
         if name != "classes":
             results.print(f"{name:10} {'undefined' if value is None else round(value, 4)}")
-    if classes := scores.get("classes"):
+    if classes := {printable(name): ratios for name, ratios in scores.get("classes", {}).items()}:
         width = max(map(len, classes))
         results.print(f"\n{'':{width}}  precision  recall     f1  support")
-        for name, own in classes.items():
-            results.print(f"{name:{width}}  " + "{precision:9.3f}  {recall:6.3f}  {f1:5.3f}  {support:7}".format(**own))
+        for name, ratios in classes.items():
+            row = "{precision:9.3f}  {recall:6.3f}  {f1:5.3f}  {support:7}".format(**ratios)
+            results.print(f"{name:{width}}  {row}")

@@ -19,7 +19,7 @@ def train(*, as_json: JsonOption = False, **options: Any) -> None:
 
 @with_options_of(FinetuneSettings)
 def finetune(*, as_json: JsonOption = False, **options: Any) -> None:
-    """Teach a checkpoint to classify or score texts and pairs, or to tag words."""
+    """Teach a checkpoint to classify, label or score texts and pairs, or to tag words."""
     from mlmfast.tasks import finetuning
 
     with reporting():

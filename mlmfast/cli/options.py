@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mlmfast.settings import PathLike, Paths, Precision
+from mlmfast.settings import Data, Labels, PathLike, Precision
 
 # The help, and what a default of None stands for.
 _HELP: dict[str, tuple[str, str | None]] = {
@@ -15,11 +15,11 @@ _HELP: dict[str, tuple[str, str | None]] = {
     "revision": ("A branch, tag or commit of a model on the hub.", "main"),
     "query": ("What the texts should answer.", None),
     "top_k": ("Keep this many of the best.", "all"),
-    "data": ("A file or a folder; gzip is read too. Give it again for more.", None),
+    "data": ("A file or a folder, compressed or not. Give it again for more.", None),
     "eval_data": ("What to evaluate on.", "one in twenty of --data, at most 2,000"),
     "input": ("A file or a folder of texts. Give it again for more.", None),
     "output": ("Where the result goes.", "standard output"),
-    "task": ("A class for a text or a pair, a number for one, or a tag for each word.", None),
+    "task": ("For a text or a pair, one class, any number of labels or a number; or a tag for each word.", None),
     "objective": ("Masked tokens alone, with next-sentence prediction, or with span boundaries.", None),
     "masking": ("The unit that is hidden.", "token; span under mlm+sbo"),
     "mask_rate": ("The share of tokens to predict.", None),
@@ -37,8 +37,14 @@ _HELP: dict[str, tuple[str, str | None]] = {
     "schedule": ("How the rate falls after the warm-up.", None),
     "dropout": ("Every dropout rate of the model.", "the model's own"),
     "seed": ("Sets everything that is random.", None),
-    "eval_every": ("Steps between evaluations.", "a tenth of the run, at least 100"),
+    "eval_every": (
+        "Steps between evaluations.",
+        "a tenth of the run: at least 100, or with --keep-best at most an epoch",
+    ),
     "keep_best": ("End with the weights that evaluated best, not the last.", None),
+    "best_metric": ("The score that --keep-best goes by; implies it.", "loss for train, the task's first for finetune"),
+    "patience": ("Stop after this many evaluations that are no better; implies --keep-best.", "never"),
+    "class_weights": ("Make rare classes count as much in the loss as common ones.", "none"),
     "save_every": ("Steps between checkpoints.", None),
     "log_every": ("Steps between lines of metrics.jsonl.", None),
     "resume": ("Go on from the last checkpoint in --output, if it has one.", None),
@@ -64,13 +70,22 @@ _HELP: dict[str, tuple[str, str | None]] = {
     ),
     "max_length": ("The most tokens in a sequence.", "the model's limit; at most 512 for masked training"),
     "format": ("Of the input files.", "by each file's name"),
+    "encoding": ("Of the input files, such as cp1252 or utf-16.", "utf-8"),
     "header": ("Whether a table's first row names its columns.", "inferred"),
     "text_column": ("A column's name, or its number from 1.", "inferred"),
     "pair_column": ("The column of a pair's second text.", "inferred"),
-    "label_column": ("The column of the label or tag.", "inferred"),
+    "label_column": ("The column of the label or tag; for multilabel, also several with commas between.", "inferred"),
+    "skip_label": ("Leave out the rows that have this label. Give it again for more.", "none"),
+    "keep_label": ("Take this for a class, though it is spelled like a missing value.", "none"),
     "id_column": ("Carry this column's values into the output.", "none"),
 }
-_TYPES: dict[Any, Any] = {Paths: list[str], Paths | None: list[str] | None, PathLike: str, PathLike | None: str | None}
+_TYPES: dict[Any, Any] = {
+    Data: list[str],
+    Data | None: list[str] | None,
+    Labels | None: list[str] | None,
+    PathLike: str,
+    PathLike | None: str | None,
+}
 
 
 def _option(name: str, default: Any = MISSING) -> Any:

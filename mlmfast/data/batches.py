@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlmfast.data.tokens import Example
+from mlmfast.data.tokens import Example, LabelSet
 
 Packed = dict[str, Tensor]
 Item = TypeVar("Item")
@@ -42,9 +42,13 @@ def pack(examples: Sequence[Example], numbers: Sequence[int], tokens: int = 1, s
         if getattr(examples[0], name) is not None:
             joined = np.concatenate([getattr(own, name) for own in examples])
             packed[name] = filled(joined, max(total, tokens), filler, np.int64)[None]
-    if examples[0].label is not None:
-        dtype = np.float32 if isinstance(examples[0].label, float) else np.int64
-        packed["label"] = filled([own.label or 0 for own in examples], slots, -100, dtype)
+    labels: list[Any] = [example.label for example in examples]
+    if isinstance(labels[0], LabelSet):
+        packed["label"] = torch.zeros(slots, labels[0].width, dtype=torch.bool, device="cpu")
+        for slot, label in enumerate(labels):
+            packed["label"][slot, label.ids] = True
+    elif labels[0] is not None:
+        packed["label"] = filled(labels, slots, -100, np.float32 if isinstance(labels[0], float) else np.int64)
     return packed
 
 

@@ -2,15 +2,18 @@
 
 import logging
 import random
+import zlib
 from collections.abc import Iterator
 from itertools import count
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from mlmfast.data.files import whole_file
-from mlmfast.data.store import FORMAT_VERSION, Start, TokenStore, mapped
+from mlmfast.data.starts import Start
+from mlmfast.data.store import FORMAT_VERSION, TokenStore, mapped
 from mlmfast.data.tokens import Example, Framer
+from mlmfast.data.writing import whole_file
 from mlmfast.errors import UsageError
 
 _GOLDEN_RATIO = 0.6180339887498949
@@ -54,12 +57,27 @@ def chunk_table(store: TokenStore, framer: Framer, pairs: bool) -> np.ndarray:
     """[chunks, 2] of starts and ends, kept beside the store. No chunk crosses a document's end."""
     room = framer.room(1 + pairs)
     path = store.folder / f"{'pairs' if pairs else 'chunks'}-{room}.v{FORMAT_VERSION}.bin"
-    if not path.exists():
-        with whole_file(path) as file:
-            for start, end in zip(store.documents[:-1], store.documents[1:], strict=True):
-                for chunk in (_sentence_runs if pairs else _word_runs)(store.starts, int(start), int(end), room):
-                    file.write(np.array(chunk, "<i8").tobytes())
-    return mapped(path, "<i8").reshape(-1, 2)
+    if path.exists():
+        if (table := _checked_table(path)) is not None:
+            return table
+        _log.warning("%s is damaged, so it is made again", path)
+    checksum = 0
+    with whole_file(path) as file:
+        for start, end in zip(store.documents[:-1], store.documents[1:], strict=True):
+            for chunk in (_sentence_runs if pairs else _word_runs)(store.starts, int(start), int(end), room):
+                row = np.array(chunk, "<i8").tobytes()
+                checksum = zlib.crc32(row, checksum)
+                file.write(row)
+        file.write(np.array(checksum + 1, "<i8").tobytes())
+    return mapped(path, "<i8")[:-1].reshape(-1, 2)
+
+
+def _checked_table(path: Path) -> np.ndarray | None:
+    """The file ends in its CRC-32 plus 1, which no run of zeros can be taken for."""
+    if path.stat().st_size % 16 != 8:
+        return None
+    numbers = mapped(path, "<i8")
+    return numbers[:-1].reshape(-1, 2) if zlib.crc32(numbers[:-1].data) + 1 == numbers[-1] else None
 
 
 def _word_runs(starts: np.ndarray, start: int, end: int, room: int) -> Iterator[tuple[int, int]]:

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from mlmfast.data.tables import ID_NAMES, LABEL_NAMES, PAIR_NAMES, TEXT_NAMES, Table, are_labels, plain_name
+from mlmfast.data.inert import some_of
+from mlmfast.data.names import ID_NAMES, LABEL_NAMES, PAIR_NAMES, TEXT_NAMES, plain_name
+from mlmfast.data.tables import Table
+from mlmfast.data.values import are_flags, are_labels, as_list, is_blank
 from mlmfast.errors import UsageError
-from mlmfast.settings import Format, TableOptions
+from mlmfast.settings import TableOptions
 
 _log = logging.getLogger("mlmfast")
 
@@ -16,12 +19,13 @@ class Wanted(Enum):
     TEXT = auto()  # one text
     TEXTS = auto()  # a text or a pair
     LABELLED = auto()  # a text or a pair, and a label
+    MULTILABELLED = auto()  # the same, with one column of labels or a column of 0 and 1 for each
 
 
 class Columns(NamedTuple):
     text: int
     pair: int | None
-    label: int | None
+    labels: list[int]
     id: int | None
 
 
@@ -39,62 +43,101 @@ def find_column(place: str, names: Sequence[str] | None, width: int, option: str
 
 def choose_columns(table: Table, options: TableOptions, wanted: Wanted) -> Columns:
     """What the options say, then what the names say, then what the values leave no doubt about."""
-    width, place = len(table.sample), f"{table.path}:1"
-    names = [plain_name(name) for name in table.names] if table.names else None
-    chosen = {
-        role: find_column(place, table.names, width, f"--{role}-column", name)
-        for role, name in options.given_columns.items()
-    }
-    id_column = chosen.get("id")
-    texts_by_name = [index for index, name in enumerate(names or []) if name in (*TEXT_NAMES, *PAIR_NAMES)]
-    if id_column is not None and id_column in (chosen.get("text"), chosen.get("pair"), *texts_by_name):
-        del chosen["id"]  # A text may be its own id.
-    if len(set(chosen.values())) < len(chosen):
-        raise UsageError(f"{place}: --text-column, --pair-column and --label-column must name different columns")
+    choice = _Choice(table, options, wanted)
+    if "text" not in choice.chosen and (found := choice.named(TEXT_NAMES)):
+        choice.settle("text", choice.named(["text"]) or found)
+    if wanted is not Wanted.TEXT and "pair" not in choice.chosen and (found := choice.named(PAIR_NAMES)):
+        choice.settle("pair", found)
+    if wanted in (Wanted.LABELLED, Wanted.MULTILABELLED) and "label" not in choice.chosen:
+        choice.find_labels()
+    if "text" not in choice.chosen:
+        choice.find_texts()
+    if wanted is not Wanted.TEXT and "pair" not in choice.chosen and options.text_column is None:
+        choice.warn_of_unused_text()
+    return choice.result()
 
-    def free() -> list[int]:
-        return [own for own in range(width) if own not in chosen.values() and not (names and names[own] in ID_NAMES)]
 
-    def filled() -> list[int]:
-        return [own for own in free() if any(str(value or "").strip() or value == 0 for value in table.sample[own])]
+class _Choice:
+    """`chosen` has the columns of each role that is settled. Only labels may have several."""
 
-    def settle(role: str, candidates: list[int]) -> None:
+    def __init__(self, table: Table, options: TableOptions, wanted: Wanted) -> None:
+        self._table, self._wanted = table, wanted
+        self._names = list(map(plain_name, table.names or []))
+        self.chosen = {role: self._given(role, name) for role, name in options.given_columns.items()}
+        self._id = self.chosen.pop("id")[0] if "id" in self.chosen else None
+        taken = [column for columns in self.chosen.values() for column in columns]
+        if len(set(taken)) < len(taken):
+            raise UsageError(
+                f"{table.top}: --text-column, --pair-column and --label-column must name different columns"
+            )
+        if self._id is not None and self._id not in self.named([*TEXT_NAMES, *PAIR_NAMES]):  # A text may be its own id.
+            self.chosen["id"] = [self._id]
+
+    def _given(self, role: str, given: str) -> list[int]:
+        table = self._table
+        is_list = role == "label" and self._wanted is Wanted.MULTILABELLED and plain_name(given) not in self._names
+        names = given.split(",") if is_list else [given]
+        return [find_column(table.top, table.names, table.width, f"--{role}-column", name.strip()) for name in names]
+
+    def _free(self) -> list[int]:
+        taken = {column for columns in self.chosen.values() for column in columns}
+        taken |= {column for column, name in enumerate(self._names) if name in ID_NAMES}
+        return [column for column in range(self._table.width) if column not in taken]
+
+    def _filled(self) -> list[int]:
+        return [column for column in self._free() if not all(map(is_blank, self._table.sample[column]))]
+
+    def named(self, known: Sequence[str]) -> list[int]:
+        return [column for column in self._free() if self._names and self._names[column] in known]
+
+    def _listed(self, columns: Sequence[int]) -> str:
+        return some_of(list(map(self._table.column_name, columns)), most=40)
+
+    def settle(self, role: str, candidates: list[int]) -> None:
+        place = self._table.top
         if len(candidates) > 1:
-            listed = ", ".join(map(table.column_name, candidates))
-            raise UsageError(f"{place}: the {role} could be any of {listed}; give --{role}-column")
+            raise UsageError(f"{place}: the {role} could be any of {self._listed(candidates)}; give --{role}-column")
         if not candidates:
-            listed = ", ".join(map(table.column_name, range(width)))
+            listed = self._listed(range(self._table.width))
             raise UsageError(f"{place}: found no {role} column among {listed}; give --{role}-column")
-        chosen[role] = candidates[0]
+        self.chosen[role] = candidates
 
-    def named(known: Sequence[str]) -> list[int]:
-        return [own for own in free() if names and names[own] in known]
+    def find_labels(self) -> None:
+        table, by_name = self._table, self.named(LABEL_NAMES)
+        by_class_names = [column for column in self._free() if column in table.class_names]
+        by_values = [column for column in self._filled() if are_labels(table.sample[column])]
+        if self._wanted is Wanted.MULTILABELLED:
+            flags = [column for column in self._filled() if are_flags(table.sample[column])]
+            if len(flags) > 1 and set(by_name) <= set(flags):
+                self.chosen["label"] = flags
+                return
+            lists = [column for column in self._filled() if any(map(as_list, table.sample[column]))]
+            is_the_last_left = "text" in self.chosen and len(self._filled()) == 1
+            by_values = lists or (self._filled() if is_the_last_left else by_values)
+        self.settle("label", by_name or by_class_names or by_values)
 
-    if "text" not in chosen and (found := named(TEXT_NAMES)):
-        settle("text", [own for own in found if names and names[own] == "text"] or found)
-    if wanted is not Wanted.TEXT and "pair" not in chosen and (found := named(PAIR_NAMES)):
-        settle("pair", found)
-    if wanted is Wanted.LABELLED and "label" not in chosen:
-        settle("label", named(LABEL_NAMES) or [own for own in filled() if are_labels(table.sample[own])])
-    if "text" not in chosen:
-        texts = [own for own in filled() or free() if own not in named(LABEL_NAMES)]
-        texts = [own for own in texts if not are_labels(table.sample[own])] or texts
-        if wanted is not Wanted.TEXT and names is None and len(texts) == 2 and "pair" not in chosen:
-            chosen["pair"] = texts.pop()
-        settle("text", texts)
-    unused = [own for own in filled() if any(" " in str(value).strip() for value in table.sample[own])]
-    unused = [own for own in unused if not are_labels(table.sample[own])]
-    if wanted is not Wanted.TEXT and "pair" not in chosen and options.text_column is None and unused:
-        _log.warning(
-            "%s: %s is not used; --pair-column would pair it with the text", place, table.column_name(unused[0])
-        )
-    roles = [
-        "text",
-        *(["pair"] if wanted is not Wanted.TEXT else []),
-        *(["label"] if wanted is Wanted.LABELLED else []),
-    ]
-    used = {role: chosen[role] for role in roles if role in chosen}
-    described = ", ".join(f"{role} from {table.column_name(index)}" for role, index in used.items())
-    if table.format is not Format.TEXT:
-        _log.info("%s: %s; %s", table.path, table.description, described)
-    return Columns(used["text"], used.get("pair"), used.get("label"), id_column)
+    def find_texts(self) -> None:
+        labels = self.named(LABEL_NAMES)
+        texts = [column for column in self._filled() or self._free() if column not in labels]
+        texts = [column for column in texts if not are_labels(self._table.sample[column])] or texts
+        if self._wanted is not Wanted.TEXT and not self._names and len(texts) == 2 and "pair" not in self.chosen:
+            self.chosen["pair"] = [texts.pop()]
+        self.settle("text", texts)
+
+    def warn_of_unused_text(self) -> None:
+        labels = self.named(LABEL_NAMES)
+        for column in self._filled():
+            values = self._table.sample[column]
+            has_spaces = any(isinstance(value, str) and " " in value.strip() for value in values)
+            if has_spaces and column not in labels and not are_labels(values):
+                name = self._table.column_name(column)
+                _log.warning("%s: %s is not used; --pair-column would pair it with the text", self._table.top, name)
+                return
+
+    def result(self) -> Columns:
+        roles = {Wanted.TEXT: ["text"], Wanted.TEXTS: ["text", "pair"]}.get(self._wanted, ["text", "pair", "label"])
+        used = {role: self.chosen[role] for role in roles if role in self.chosen}
+        if self._table.description:
+            described = ", ".join(f"{role} from {self._listed(columns)}" for role, columns in used.items())
+            _log.info("%s: %s; %s", self._table, self._table.description, described)
+        return Columns(used["text"][0], used["pair"][0] if "pair" in used else None, used.get("label", []), self._id)

@@ -1,5 +1,6 @@
 """A pre-training corpus as a stream of passages: the lines of its documents."""
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,17 +13,20 @@ from mlmfast.data.columns import Wanted, choose_columns
 from mlmfast.data.conll import read_sentences
 from mlmfast.data.fasta import read_proteins, warn_if_fasta
 from mlmfast.data.files import format_of, read_lines
-from mlmfast.data.tables import Table
+from mlmfast.data.inputs import Input, open_table
+from mlmfast.data.tables import Table, cell_text
+from mlmfast.data.values import is_missing
 from mlmfast.errors import UsageError
 from mlmfast.settings import Format, TableOptions
 
 _TITLE = re.compile(r"= [^=].* =")  # as in WikiText, where `= = Section = =` stays inside its article
+_log = logging.getLogger("mlmfast")
 
 
 class Passage(NamedTuple):
     content: str | list[int]  # text, or ready-made token ids
     starts_document: bool
-    place: tuple[Path, int]
+    place: str
     is_protein: bool = False
 
     def text_for(self, backend: Tokenizer | None) -> str:
@@ -32,30 +36,34 @@ class Passage(NamedTuple):
         return spelled(self.content, backend) if self.is_protein else self.content
 
 
-def read_passages(path: Path, options: TableOptions) -> Iterator[Passage]:
-    match format_of(path, options.format):
+def read_passages(given: Input, options: TableOptions) -> Iterator[Passage]:
+    if isinstance(given, Table):
+        yield from _from_table(given, options)
+        return
+    match format_of(given, options.format):
         case Format.TEXT:
             if options.format is None:
-                warn_if_fasta(path)
-            yield from _from_text(path)
+                warn_if_fasta(given, options.encoding)
+            yield from _from_text(given, options.encoding)
         case Format.FASTA:
-            for protein in read_proteins(path):
-                yield Passage(protein.residues, True, (path, protein.line), is_protein=True)
+            for protein in read_proteins(given, options.encoding):
+                yield Passage(protein.residues, True, f"{given}:{protein.line}", is_protein=True)
         case Format.CONLL | Format.CONLLU:
-            for own in read_sentences(path, options, tagged=False):
-                yield Passage(own.text or " ".join(own.words), own.starts_document, (path, own.line))
+            for sentence in read_sentences(given, options, tagged=False):
+                text = sentence.text or " ".join(sentence.words)
+                yield Passage(text, sentence.starts_document, f"{given}:{sentence.lines[0]}")
         case _:
-            yield from _from_table(Table(path, options), options)
+            yield from _from_table(open_table(given, options), options)
 
 
-def _from_text(path: Path) -> Iterator[Passage]:
+def _from_text(path: Path, encoding: str | None) -> Iterator[Passage]:
     """Blank lines separate documents, unless the file starts with a title. Then titles do."""
     titled, after_blank = None, True
-    for number, line in read_lines(path):
+    for number, line in read_lines(path, encoding):
         if text := line.strip():
             is_title = _TITLE.fullmatch(text) is not None
             titled = is_title if titled is None else titled
-            yield Passage(text, after_blank and (is_title or not titled), (path, number))
+            yield Passage(text, after_blank and (is_title or not titled), f"{path}:{number}")
         after_blank = not text
 
 
@@ -63,11 +71,16 @@ def _from_table(table: Table, options: TableOptions) -> Iterator[Passage]:
     """Each row is a document."""
     if not table.sample:
         return
-    for number, (value,) in table.rows([choose_columns(table, options, Wanted.TEXT).text]):
-        if isinstance(value, list):
-            if any(type(own) is not int for own in value):
-                raise UsageError(f"{table.path}:{number}: the list is not of token ids; choose --text-column")
-            yield Passage(value, True, (table.path, number))
+    first_missing, missing = None, 0
+    for place, (value,) in table.rows([choose_columns(table, options, Wanted.TEXT).text]):
+        if is_missing(value):
+            first_missing, missing = first_missing or place, missing + 1
+        elif isinstance(value, list):
+            if any(type(item) is not int for item in value):
+                raise UsageError(f"{place}: the list is not of token ids; choose --text-column")
+            yield Passage(value, True, place)
         else:
-            lines = filter(None, map(str.strip, table.text(number, value).splitlines()))
-            yield from (Passage(line, index == 0, (table.path, number)) for index, line in enumerate(lines))
+            lines = filter(None, map(str.strip, cell_text(place, value).splitlines()))
+            yield from (Passage(line, index == 0, place) for index, line in enumerate(lines))
+    if missing:
+        _log.warning("%s: the text is missing; %d such row(s) skipped", first_missing, missing)

@@ -24,9 +24,9 @@ class Protein(NamedTuple):
     residues: str  # in upper case
 
 
-def read_proteins(path: Path) -> Iterator[Protein]:
+def read_proteins(path: Path, encoding: str | None) -> Iterator[Protein]:
     has_warned = False
-    for header, lines in _records(path):
+    for header, lines in _records(path, encoding):
         protein = _protein(path, header, lines)
         if not has_warned and (gap := _GAP.search(protein.residues)):
             message = "%s:%d: %r holds %r, as an alignment does; gaps are kept, and the model reads each as a token"
@@ -35,26 +35,26 @@ def read_proteins(path: Path) -> Iterator[Protein]:
         yield protein
 
 
-def warn_if_fasta(path: Path) -> None:
+def warn_if_fasta(path: Path, encoding: str | None) -> None:
     """For a file whose name says that it is plain text. Databases often name their downloads so."""
-    first = [text for _, text in islice(_filled_lines(path), 2)]
+    first = [text for _, text in islice(_filled_lines(path, encoding), 2)]
     if len(first) == 2 and first[0].startswith(">") and _PLAINLY_RESIDUES.fullmatch(first[1]):
         _log.warning("%s looks like FASTA, but is read as plain text, headers and all; give --format fasta", path)
 
 
-def _filled_lines(path: Path) -> Iterator[Line]:
-    for number, line in read_lines(path):
+def _filled_lines(path: Path, encoding: str | None) -> Iterator[Line]:
+    for number, line in read_lines(path, encoding):
         text = line.strip()
         if text and not text.startswith(";"):
             yield number, text
 
 
-def _records(path: Path) -> Iterator[tuple[Line, list[Line]]]:
+def _records(path: Path, encoding: str | None) -> Iterator[tuple[Line, list[Line]]]:
     """Each header, and the lines under it."""
     header: Line | None = None
     lines: list[Line] = []
     size = 0
-    for number, text in _filled_lines(path):
+    for number, text in _filled_lines(path, encoding):
         if text.startswith(">"):
             if header is not None:
                 yield header, lines

@@ -1,119 +1,141 @@
-"""Finding input files, reading their lines, and writing a file whole or not at all."""
+"""Finding input files, and reading their text."""
 
-import gzip
+import logging
 import os
 import re
-import secrets
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from mlmfast.errors import UsageError
+from fsspec import available_compressions
+from fsspec.core import OpenFile
+from fsspec.implementations.local import LocalFileSystem
+
+from mlmfast.data.inert import some_of
+from mlmfast.errors import UsageError, first_line
 from mlmfast.settings import Format, Paths
 
 RECORD_LIMIT = 2**24  # characters in a line or a cell
-_FORMATS = {f".{own}": own for own in Format} | {
+_FORMATS = {f".{format}": format for format in Format} | {
     **dict.fromkeys((".txt", ".raw", ".md", ".tokens"), Format.TEXT),
     **dict.fromkeys((".ndjson", ".json"), Format.JSONL),
     **dict.fromkeys((".iob", ".iob2", ".bio"), Format.CONLL),
     **dict.fromkeys((".fa", ".faa"), Format.FASTA),
+    ".conllup": Format.CONLLU,
     ".tab": Format.TSV,
 }
+# By fsspec's names. It would also open a zip archive, but read only its first member.
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".lzma": "lzma", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
+_ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar")
+_NOT_DATA = ("readme", "license", "licence")
 SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, and what `surrogateescape` makes of a bad byte
-
-
-def as_paths(paths: Paths) -> list[Path]:
-    return [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))
+_BYTE_ORDER_MARK = "\ufeff"
+_log = logging.getLogger("mlmfast")
 
 
 def list_files(paths: Paths) -> list[Path]:
     """A folder gives the files of known formats under it, in order of name. Not hidden ones, READMEs or licences."""
+    given: Iterable[Any] = [paths] if isinstance(paths, str | os.PathLike) else paths
     files: list[Path] = []
-    for path in as_paths(paths):
-        if not path.exists():
+    for path in map(Path, given):
+        if not os.path.exists(path):
             raise UsageError(f"{path}: no such file or folder")
         if path.is_file():
             files.append(path)
-        elif not path.is_dir():
-            raise UsageError(f"{path}: is a pipe or a device; save it as a file, since it is read more than once")
-        elif found := sorted(own for own in _walk(path, set()) if _is_data(own)):
-            files += found
+        elif path.is_dir():
+            files += _data_files(path)
         else:
-            raise UsageError(f"{path}: holds no file that ends in {', '.join(_FORMATS)}; name the files themselves")
-    if not files:
-        raise UsageError("no input file was given")
+            raise UsageError(f"{path}: is a pipe or a device; save it as a file, since it is read more than once")
     return files
+
+
+def _data_files(folder: Path) -> list[Path]:
+    found = sorted(path for path in _walk(folder, set()) if path.name.lower().partition(".")[0] not in _NOT_DATA)
+    data = [path for path in found if _suffix(path) in _FORMATS]
+    if not data:
+        raise UsageError(f"{folder}: holds no file that ends in {', '.join(_FORMATS)}; name the files themselves")
+    if skipped := [str(path.relative_to(folder)) for path in found if _suffix(path) not in _FORMATS]:
+        _log.warning("%s: %d file(s) of no known format are skipped: %s", folder, len(skipped), some_of(skipped))
+    return data
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """Follows links, but enters no folder twice."""
     seen.add(folder.resolve())
-    for path in sorted(own for own in folder.iterdir() if not own.name.startswith(".")):
+    for path in sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".")):
         if path.is_file():
             yield path
         elif path.is_dir() and path.resolve() not in seen:
             yield from _walk(path, seen)
 
 
-def _is_data(path: Path) -> bool:
-    return _suffix(path) in _FORMATS and path.name.lower().partition(".")[0] not in ("readme", "license", "licence")
-
-
 def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The one before that of any compression."""
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in _CODECS else name.suffix
 
 
 def format_of(path: Path, given: str | None) -> Format:
-    if given is None and _suffix(path) and _suffix(path) not in _FORMATS:
+    suffix = _suffix(path)
+    if suffix in _ARCHIVES:
+        raise UsageError(f"{path}: is an archive; unpack it, and give its files or their folder")
+    if given is None and suffix and suffix not in _FORMATS:
         raise UsageError(f"{path}: its name does not tell its format; give --format ({', '.join(Format)})")
-    return _FORMATS.get(_suffix(path), Format.TEXT) if given is None else Format(given)
-
-
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line with its number. Its ending, of whatever kind, is a newline."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    number = 0
-    try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            for number, line in enumerate(iter(lambda: file.readline(RECORD_LIMIT + 1), ""), 1):
-                if len(line) > RECORD_LIMIT:
-                    raise UsageError(f"{path}:{number}: the line is past the limit of {RECORD_LIMIT:,} characters")
-                if bad := _NOT_TEXT.search(line):
-                    byte = ord(bad.group()) & 0xFF
-                    raise UsageError(f"{path}:{number}: byte 0x{byte:02x} is not UTF-8 text; save the file as UTF-8")
-                yield number, line
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UsageError(f"{path}:{number + 1}: the gzip data is damaged ({error})") from error
-
-
-def check_output(path: Path, inputs: Iterable[Path], model: str, option: str = "--output") -> None:
-    if (path.exists() and not path.is_file()) or not path.parent.is_dir():
-        raise UsageError(f"{option} {path} must name an ordinary file in a folder that exists")
-    if path.exists() and any(path.samefile(own) for own in [*inputs, *filter(Path.is_file, Path(model).glob("*"))]):
-        raise UsageError(f"{option} {path} is an input file, or one of the model's; choose another name")
-
-
-def partial_name(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-
-
-def move_into_place(source: Path, target: Path) -> None:
-    """The bytes reach the disk before the name does."""
-    with source.open("rb") as file:
-        os.fsync(file.fileno())
-    source.replace(target)
+    return _FORMATS.get(suffix, Format.TEXT) if given is None else Format(given)
 
 
 @contextmanager
-def whole_file(path: Path, mode: str = "wb", **options: Any) -> Iterator[IO[Any]]:
-    path = path.resolve()  # A link stays one.
-    partial = partial_name(path)
-    try:
-        with partial.open(mode, **options) as file:
+def _opened(path: Path, encoding: str | None) -> Iterator[IO[str]]:
+    codec = _CODECS.get(path.suffix.lower())
+    if codec not in available_compressions():
+        package = "backports.zstd" if codec == "zstd" else codec
+        raise UsageError(f"{path}: reading it needs the package {package}; install that, or unpack the file")
+    text = {"encoding": encoding or "utf-8", "errors": "surrogateescape", "newline": ""}
+    with OpenFile(LocalFileSystem(), str(path.absolute()), "rt", codec, **text) as file:
+        try:
             yield file
-        move_into_place(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+        except (UsageError, MemoryError):
+            raise
+        except UnicodeError as error:
+            raise UsageError(f"{path}: it is not {encoding} text ({error}); give another --encoding") from error
+        except Exception as error:  # Each codec reports damage in a class of its own.
+            cause = f"the {codec} data is damaged" if codec else "it could not be read"
+            raise UsageError(f"{path}: {cause} ({first_line(error)})") from error
+
+
+def _bad_byte(place: str, character: str, encoding: str | None) -> UsageError:
+    return UsageError(
+        f"{place}: byte 0x{ord(character) & 0xFF:02x} is not {encoding or 'UTF-8'} text; "
+        "name the file's encoding with --encoding, such as cp1252 or utf-16"
+    )
+
+
+def read_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
+    """Each line with its number. Its ending, of whatever kind, is a newline."""
+    number, follows_return = 0, False
+    with _opened(path, encoding) as file:
+        while raw := file.readline(RECORD_LIMIT + 2):
+            # A program that writes "\r\n" to a text file on Windows ends each line with "\r\r\n".
+            ends_last_line, follows_return = follows_return and raw == "\r\n", raw.endswith("\r")
+            if ends_last_line:
+                continue
+            number += 1
+            if len(raw) - raw.endswith("\r\n") > RECORD_LIMIT:
+                raise UsageError(f"{path}:{number}: the line is past the limit of {RECORD_LIMIT:,} characters")
+            if bad := _NOT_TEXT.search(raw):
+                raise _bad_byte(f"{path}:{number}", bad.group(), encoding)
+            line = raw.rstrip("\r\n") + "\n" if raw.endswith(("\r", "\r\n")) else raw
+            if line := line.removeprefix(_BYTE_ORDER_MARK):  # Files that were joined have one at each start.
+                yield number, line
+
+
+def read_text(path: Path, encoding: str | None, most: int = -1) -> str:
+    """The whole file, or its first characters."""
+    with _opened(path, encoding) as file:
+        text = file.read(most)
+    if bad := _NOT_TEXT.search(text):
+        number = text.count("\n", 0, bad.start()) + 1
+        raise _bad_byte(f"{path}:{number}", bad.group(), encoding)
+    return text.removeprefix(_BYTE_ORDER_MARK)

@@ -1,151 +1,130 @@
-"""Reading texts, pairs and tagged sentences, with their labels where a task needs them."""
+"""Records with their labels, to train or to score on. Rows that lack a text or a label are counted and skipped."""
 
 import logging
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer
-
-from mlmfast.data.backends import spelled
 from mlmfast.data.columns import Wanted, choose_columns
 from mlmfast.data.conll import read_sentences
-from mlmfast.data.fasta import read_proteins, warn_if_fasta
-from mlmfast.data.files import SURROGATE, format_of, read_lines
-from mlmfast.data.tables import Table, as_number
+from mlmfast.data.inputs import Input, file_format, open_table
+from mlmfast.data.label_sets import label_sets
+from mlmfast.data.labels import (
+    LabelColumn,
+    LabelRules,
+    class_labels,
+    declared_classes,
+    items_of,
+    number_labels,
+    plain_label,
+    tag_labels,
+)
+from mlmfast.data.records import Record, has_a_word_a_line, of_one_kind, sentence_record, table_records
+from mlmfast.data.tables import Table
+from mlmfast.data.values import is_blank, is_missing
 from mlmfast.errors import UsageError
-from mlmfast.settings import Format, TableOptions, Task
+from mlmfast.settings import Format, LabelOptions, TableOptions, Task
 
 _log = logging.getLogger("mlmfast")
 
 
-class Record(NamedTuple):
-    place: str  # its file and line
-    text: str
-    pair: str | None = None
-    words: list[str] | None = None  # where the file gives them; `text` then joins them with spaces
-    label: Any = None  # a name, a number, or a name for each word
-    id: str | None = None
-    is_protein: bool = False
-
-    def spelled_for(self, backend: Tokenizer | None) -> "Record":
-        return self._replace(text=spelled(self.text, backend)) if self.is_protein else self
+class Labelled(NamedTuple):
+    records: list[Record]
+    classes: list[str] | None  # in their order, where the data declares them
 
 
-def read_records(files: list[Path], options: TableOptions, task: Task | None, labelled: bool) -> Iterator[Record]:
-    """Without a task, single texts. Blank lines of a text file are texts too."""
-    is_fasta = [format_of(path, options.format) is Format.FASTA for path in files]
-    if any(is_fasta) and labelled:
-        raise UsageError(f"{files[is_fasta.index(True)]}: FASTA holds no labels; give a table of sequences and labels")
-    if any(is_fasta) and not all(is_fasta):
-        raise UsageError(f"{files[is_fasta.index(False)]}: it has no ids, unlike the FASTA files; give it on its own")
-    paired = None
-    for record in _records(files, options, task, labelled):
-        if paired not in (None, record.pair is not None):
-            raise UsageError(f"{record.place}: some files hold pairs and some single texts; give --pair-column")
-        paired = record.pair is not None
-        yield record
-
-
-def _records(files: list[Path], options: TableOptions, task: Task | None, labelled: bool) -> Iterator[Record]:
-    for path in files:
-        format = format_of(path, options.format)
-        if format is Format.TEXT and options.format is None:
-            warn_if_fasta(path)
-        if "id" in options.given_columns and format in (Format.FASTA, Format.CONLL, Format.CONLLU):
-            raise UsageError(f"{path}: --id-column is for tables, and this is {format}")
-        if format is Format.FASTA:
-            for protein in read_proteins(path):
-                yield Record(f"{path}:{protein.line}", protein.residues, id=protein.id, is_protein=True)
-        elif _has_a_word_a_line(path, options, task, labelled):
-            if labelled and task is not Task.TAG:
-                raise UsageError(f"{path}: it has a label for each word, which suits --task tag alone")
-            for own in read_sentences(path, options, labelled):
-                yield Record(f"{path}:{own.line}", " ".join(own.words), None, own.words, own.tags if labelled else None)
-        else:
-            yield from _from_table(Table(path, options), options, task, labelled)
-
-
-def labelled_records(files: list[Path], options: TableOptions, task: Task) -> list[Record]:
-    records = [own for own in read_records(files, options, task, labelled=True) if own.words != []]
+def read_labelled(inputs: Sequence[Input], options: TableOptions, task: Task, known: Collection[str] = ()) -> Labelled:
+    """`known` has the labels of the model that the data is for, if it has any yet."""
+    skipped, kept = (options.skip_label, options.keep_label) if isinstance(options, LabelOptions) else (None, None)
+    rules = LabelRules(
+        skipped=frozenset(plain_label("--skip-label", name) for name in skipped or ()),
+        kept=frozenset(kept or ()),
+        known=frozenset(known),
+    )
+    parts = [_read(given, options, task, rules) for given in inputs]
+    records = list(of_one_kind(record for part in parts for record in part.records))
     if not records:
-        raise UsageError(f"{files[0]}: holds no labelled text")
-    if empty := [own.place for own in records if not own.text.strip() or own.pair == ""]:
-        _log.warning("%s: a text is empty, as in %d row(s) in all; they are used as they are", empty[0], len(empty))
-    return records
+        raise UsageError(f"{inputs[0]}: holds no labelled text")
+    declared = [name for part in parts for name in part.classes or () if name not in rules.skipped]
+    return Labelled(records, list(dict.fromkeys(declared)) or None)
 
 
-def _has_a_word_a_line(path: Path, options: TableOptions, task: Task | None, labelled: bool) -> bool:
-    """Tagged files are often named .txt or .tsv. Such a .tsv has no space inside a cell."""
-    format = format_of(path, options.format)
-    if task is Task.TAG and options.format is None and format is Format.TSV and "id" not in options.given_columns:
-        cells = (own.strip() for _, line in read_lines(path) if not line.startswith("#") for own in line.split("\t"))
-        return not any(" " in cell for cell in cells)
-    return format in (Format.CONLL, Format.CONLLU) or (task is Task.TAG and labelled and format is Format.TEXT)
+def labelled_records(
+    inputs: Sequence[Input], options: TableOptions, task: Task, known: Collection[str] = ()
+) -> list[Record]:
+    return read_labelled(inputs, options, task, known).records
 
 
-def _from_table(table: Table, options: TableOptions, task: Task | None, labelled: bool) -> Iterator[Record]:
+def _read(given: Input, options: TableOptions, task: Task, rules: LabelRules) -> Labelled:
+    format = file_format(given, options)
+    if format is Format.FASTA:
+        raise UsageError(f"{given}: FASTA holds no labels; give a table of sequences and labels")
+    is_tagged_text = task is Task.TAG and format is Format.TEXT
+    if isinstance(given, Path) and (is_tagged_text or has_a_word_a_line(given, options, task)):
+        if task is not Task.TAG:
+            raise UsageError(f"{given}: it has a label for each word, which suits --task tag alone")
+        records = [sentence_record(given, sentence) for sentence in read_sentences(given, options, tagged=True)]
+        column = LabelColumn("", [(record.place, record.label) for record in records], None)
+        return Labelled(_complete(records, [column], tag_labels(column, rules)), None)
+    return _from_table(open_table(given, options), options, task, rules)
+
+
+def _from_table(table: Table, options: TableOptions, task: Task, rules: LabelRules) -> Labelled:
     if not table.sample:
-        return
-    wanted = Wanted.LABELLED if labelled else Wanted.TEXTS if task in (Task.CLASSIFY, Task.REGRESS) else Wanted.TEXT
-    columns = choose_columns(table, options, wanted)._asdict()
-    used = {role: index for role, index in columns.items() if index is not None}
-    if task is Task.TAG and labelled:
-        _check_tag_cells(table, table.sample[used["label"]])
-    for number, values in table.rows(list(used.values())):
-        row, place = dict(zip(used, values, strict=True)), f"{table.path}:{number}"
-        name = _id(place, row["id"]) if "id" in row else None
-        if task is Task.TAG and (labelled or isinstance(row["text"], list)):
-            words = [table.text(number, own) for own in _items(row["text"])]
-            tags = [_name(place, own) for own in _items(row["label"])] if labelled else None
-            if tags is not None and len(tags) != len(words):
-                raise UsageError(f"{place}: {len(words)} words have {len(tags)} tags; a word on each line is CoNLL")
-            yield Record(place, " ".join(words), None, words, tags, name)
-            continue
-        label = None
-        if labelled:
-            label = _score(place, row["label"], table) if task is Task.REGRESS else _name(place, row["label"])
-        pair = table.text(number, row["pair"]) if "pair" in row else None
-        yield Record(place, table.text(number, row["text"]), pair, None, label, name)
-
-
-def _id(place: str, value: Any) -> str:
-    if isinstance(value, list | dict | bytes):
-        raise UsageError(f"{place}: the id is a {type(value).__name__}; choose another --id-column")
-    if value is None or not str(value).strip():
-        raise UsageError(f"{place}: the id is empty; fill it in, or choose another --id-column")
-    if bad := SURROGATE.search(str(value)):
-        raise UsageError(f"{place}: {bad.group()!r} is not a character")
-    return str(value)
-
-
-def _check_tag_cells(table: Table, cells: Sequence[Any]) -> None:
-    if any(isinstance(own, str) and re.fullmatch(r"\[.*]", own.strip(), re.DOTALL) for own in cells):
-        raise UsageError(f"{table.path}: its tags are lists written as text; save the table as JSON Lines or Parquet")
-    if len(cells) > 1 and all(len(_items(own)) <= 1 for own in cells):
-        raise UsageError(
-            f"{table.path}: each row has one word; save it as CoNLL, with a blank line after each sentence"
+        return Labelled([], None)
+    chosen = choose_columns(table, options, Wanted.MULTILABELLED if task is Task.MULTILABEL else Wanted.LABELLED)
+    if task is Task.TAG:
+        chosen = chosen._replace(pair=None)
+        _check_whole_sentences(table, table.sample[chosen.labels[0]])
+    rows = _with_text(list(table_records(table, chosen, as_words=task is Task.TAG)))
+    records = [record for record, _ in rows]
+    columns = [
+        LabelColumn(
+            name=table.column_name(column) if table.names is None else table.names[column],
+            cells=[(record.place, cells[index]) for record, cells in rows],
+            classes=table.class_names.get(column),
         )
+        for index, column in enumerate(chosen.labels)
+    ]
+    labels: Sequence[Any]
+    classes = declared_classes(columns[0], rules)
+    match task:
+        case Task.CLASSIFY:
+            labels = class_labels(columns[0], rules)
+        case Task.MULTILABEL:
+            labels, classes = label_sets(columns, rules)
+        case Task.REGRESS:
+            labels, classes = number_labels(columns[0], rules, table.is_split_at_semicolons), None
+        case Task.TAG:
+            labels = tag_labels(columns[0], rules)
+    return Labelled(_complete(records, columns, labels), classes)
 
 
-def _items(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else ("" if value is None else str(value)).split()
+def _check_whole_sentences(table: Table, tag_cells: Sequence[Any]) -> None:
+    if len(tag_cells) > 1 and all(not isinstance(cell, list) and len(items_of(cell)) <= 1 for cell in tag_cells):
+        raise UsageError(f"{table}: each row has one word; save it as CoNLL, with a blank line after each sentence")
 
 
-def _name(place: str, value: Any) -> str:
-    """1, 1.0 and "1.0" are one class."""
-    if isinstance(value, list | dict):
-        raise UsageError(f"{place}: the label is a {type(value).__name__}; choose --label-column, or --task tag")
-    name = "" if value is None else str(value).strip()
-    if not name:
-        raise UsageError(f"{place}: the label is empty; fill it in, or choose --label-column")
-    whole, _, fraction = name.partition(".")
-    return whole if fraction and not fraction.strip("0") and whole.lstrip("-").isdecimal() else name
+def _with_text(rows: list[tuple[Record, list[Any]]]) -> list[tuple[Record, list[Any]]]:
+    """A row that is empty throughout is not worth a word."""
+    lacking = [
+        record.place for record, cells in rows if record.lacks_text and not all(map(is_blank, [record.text, *cells]))
+    ]
+    if lacking:
+        _log.warning("%s: the text is missing; %d such row(s) skipped", lacking[0], len(lacking))
+    return [(record, cells) for record, cells in rows if not record.lacks_text]
 
 
-def _score(place: str, value: Any, table: Table) -> float:
-    number = as_number(value.replace(",", ".") if table.has_decimal_commas else value)
-    if number is None:
-        raise UsageError(f"{place}: the label {value!r} is not a number; choose --label-column, or --task classify")
-    return number
+def _complete(records: list[Record], columns: list[LabelColumn], labels: Sequence[Any]) -> list[Record]:
+    if left_out := [index for index, label in enumerate(labels) if label is None]:
+        values = (columns[0].cells[index][1] for index in left_out)
+        spelling = next((value.strip() for value in values if is_missing(value) and not is_blank(value)), None)
+        remedy = "" if spelling is None else f"; if {spelling!r} is a class, give --keep-label {spelling}"
+        message = "%s: the label is missing, or is one to skip; %d such row(s) skipped%s"
+        _log.warning(message, records[left_out[0]].place, len(left_out), remedy)
+    kept = [record._replace(label=label) for record, label in zip(records, labels, strict=True) if label is not None]
+    for record in kept:
+        if record.words is not None and len(record.words) != len(record.label):
+            counts = f"{len(record.words)} words have {len(record.label)} tags"
+            raise UsageError(f"{record.place}: {counts}; a word on each line is CoNLL")
+    return kept

@@ -1,40 +1,32 @@
 """The token store: a corpus tokenised once, and then mapped into memory. docs/formats.md describes its files."""
 
-import hashlib
 import json
 import logging
-import os
-import re
-from collections.abc import Iterable, Iterator
-from enum import IntEnum
-from itertools import pairwise
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
+from mlmfast.data.cache import FACTS, LOCK, cache_folder, delete_store, empty_store
 from mlmfast.data.corpus import Passage, read_passages
-from mlmfast.data.files import format_of, whole_file
+from mlmfast.data.inputs import Input, changed, check_unchanged, stamps_of, text_fingerprint
+from mlmfast.data.starts import Start, tokenised
 from mlmfast.data.tokens import Framer
+from mlmfast.data.writing import whole_file
 from mlmfast.errors import UsageError
 from mlmfast.settings import TableOptions
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _BATCH_CHARACTERS = 2**19
-_SENTENCE_END = re.compile(r"""[.!?…]["'”’)\]]*\s+(?=[^\s.!?,;:)\]])|[。！？][”’」』）]*(?=[^”’」』）])""")
-# Thai, Lao, Burmese, Khmer, Chinese and Japanese, in which a tokenizer may take a whole line for one word
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
+_BLOCK = 2**20  # of bytes or tokens that are checked at once
+_ARRAYS = ("tokens", "starts", "documents", "counts")
 _log = logging.getLogger("mlmfast")
 
 
-class Start(IntEnum):
-    """The largest unit that begins at a token."""
-
-    NOTHING = 0
-    WORD = 1
-    SENTENCE = 2
-    DOCUMENT = 3
+class Damaged(Exception):
+    """Its argument is the file."""
 
 
 def mapped(path: Path, dtype: str) -> np.ndarray:
@@ -42,75 +34,143 @@ def mapped(path: Path, dtype: str) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
 
 
+def _checksum(path: Path) -> int:
+    """By reading, since a mapped file's pages would count as this process's memory."""
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
 class TokenStore:
+    """Opening one reads it through, and raises Damaged unless it is as it was written."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder, facts = folder, json.loads((folder / "store.json").read_text())
-        if facts["format_version"] != FORMAT_VERSION:
-            raise UsageError(f"{folder}: its format is version {facts['format_version']}; upgrade mlmfast")
-        sizes = {"tokens": 4 * facts["tokens"], "starts": facts["tokens"], "documents": 8 * facts["documents"] + 8}
-        for name, size in (sizes | {"counts": 8 * facts["vocab_size"]}).items():
-            if not (path := folder / f"{name}.bin").exists() or path.stat().st_size != size:
-                raise UsageError(f"{path}: the token store is damaged; delete its folder, and it will be made again")
-        self.tokens, self.starts = mapped(folder / "tokens.bin", "<i4"), mapped(folder / "starts.bin", "u1")
-        self.documents, self.counts = mapped(folder / "documents.bin", "<i8"), np.fromfile(folder / "counts.bin", "<i8")
+        self.folder, paths = folder, {name: folder / f"{name}.bin" for name in _ARRAYS}
+        try:
+            facts = json.loads((folder / FACTS).read_bytes())
+            tokens, documents, vocab_size = (int(facts[name]) for name in ("tokens", "documents", "vocab_size"))
+            checksums = None if facts["format_version"] == 1 else {name: facts["crc32"][name] for name in _ARRAYS}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(folder / FACTS) from error
+        sizes = {"tokens": 4 * tokens, "starts": tokens, "documents": 8 * (documents + 1), "counts": 8 * vocab_size}
+        for name, path in paths.items():
+            is_whole = path.is_file() and path.stat().st_size == sizes[name]
+            if not is_whole or (checksums is not None and _checksum(path) != checksums[name]):
+                raise Damaged(path)
+        self.tokens, self.starts = mapped(paths["tokens"], "<i4"), mapped(paths["starts"], "u1")
+        self.documents, self.counts = mapped(paths["documents"], "<i8"), np.fromfile(paths["counts"], "<i8")
+        if checksums is None:
+            self._check_agreement()
+
+    def _check_agreement(self) -> None:
+        """Version 1 has no checksums, but its files bear each other out."""
+        counts, found = np.zeros_like(self.counts), 0
+        for base in range(0, len(self.tokens), _BLOCK):
+            ids = self.tokens[base : base + _BLOCK]
+            if ids.min() < 0 or ids.max() >= len(counts):
+                raise Damaged(self.folder / "tokens.bin")
+            counts += np.bincount(ids, minlength=len(counts))
+            firsts = base + np.flatnonzero(self.starts[base : base + _BLOCK] >= Start.DOCUMENT)
+            if not np.array_equal(firsts, self.documents[found : found + len(firsts)]):
+                raise Damaged(self.folder / "starts.bin")
+            found += len(firsts)
+        if self.documents[found:].tolist() != [len(self.tokens)]:
+            raise Damaged(self.folder / "documents.bin")
+        if not np.array_equal(counts, self.counts):
+            raise Damaged(self.folder / "tokens.bin")
 
 
-def text_fingerprint(files: list[Path], options: TableOptions) -> str:
-    """Of the bytes and of how they are read. Names and dates do not count."""
-    digest = hashlib.sha256(repr((options.header, options.text_column)).encode())
-    for path in files:
-        with path.open("rb") as file:
-            digest.update(format_of(path, options.format).encode() + hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:32]
-
-
-def open_store(files: list[Path], options: TableOptions, framer: Framer, fingerprint: str) -> TokenStore:
-    """Makes the store, unless this text was already stored with this tokenizer. Other processes wait for it."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mlmfast"
-    folder = Path(os.environ.get("MLMFAST_CACHE") or default) / f"v{FORMAT_VERSION}-{fingerprint}-{framer.fingerprint}"
+def open_store(inputs: Sequence[Input], options: TableOptions, framer: Framer, fingerprint: str) -> TokenStore:
+    """Makes the store, unless this text is already stored with this tokenizer. Other processes wait for it."""
+    first_version, folder = (cache_folder() / f"v{version}-{fingerprint}-{framer.fingerprint}" for version in (1, 2))
+    if store := _reused(folder) or _reused(first_version):
+        return store
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):
-        if (folder / "store.json").exists():
-            _log.info("Reusing the token store in %s", folder)
-        else:
-            _write(folder, files, options, framer)
-    return TokenStore(folder)
+    with FileLock(folder / LOCK):
+        if store := _reused(folder, reports_damage=False):  # Another process has made it meanwhile.
+            return store
+        try:
+            empty_store(folder)
+            _write(folder, inputs, options, framer, fingerprint)
+        except BaseException:
+            delete_store(folder)
+            raise
+        return TokenStore(folder)
 
 
-def _write(folder: Path, files: list[Path], options: TableOptions, framer: Framer) -> None:
+def _reused(folder: Path, reports_damage: bool = True) -> TokenStore | None:
+    if not (folder / FACTS).exists():
+        return None
+    try:
+        store = TokenStore(folder)
+    except Damaged as damage:
+        if reports_damage:
+            _log.warning("%s is damaged, so the token store is made again", damage)
+        return None
+    _log.info("Reusing the token store in %s", folder)
+    return store
+
+
+def _write(folder: Path, inputs: Sequence[Input], options: TableOptions, framer: Framer, fingerprint: str) -> None:
     """store.json comes last, so a store without it is one that was interrupted."""
-    for leftover in folder.glob(".*.partial"):
-        leftover.unlink()
-    counts, total, documents, pending = np.zeros(framer.vocab_size, "<i8"), 0, 0, False
+    source, stamps = f"{inputs[0]}{' and the other files' * (len(inputs) > 1)}", stamps_of(inputs)
+    passages = (passage for given in inputs for passage in read_passages(given, options))
+    tokens, documents = _write_arrays(folder, passages, framer)
+    # The stamps show a change while the text was tokenised, and the fingerprint one since it was first taken.
+    if text_fingerprint(inputs, options) != fingerprint:
+        raise changed(source.replace(" and the other files", " or another file"))
+    check_unchanged(stamps)
+    if not tokens:
+        raise UsageError(f"{source}: the corpus holds no text")
+    facts = {
+        "format_version": FORMAT_VERSION,
+        "tokens": tokens,
+        "documents": documents,
+        "vocab_size": framer.vocab_size,
+        "source": source,
+        "crc32": {name: _checksum(folder / f"{name}.bin") for name in _ARRAYS},
+    }
+    with whole_file(folder / FACTS, "w") as file:
+        json.dump(facts, file)
+    _log.info("Stored %s tokens of %s documents in %s", f"{tokens:,}", f"{documents:,}", folder)
+
+
+def _write_arrays(folder: Path, passages: Iterable[Passage], framer: Framer) -> tuple[int, int]:
+    """Returns the numbers of tokens and of documents."""
+    counts, total, documents = np.zeros(framer.vocab_size, "<i8"), 0, 0
     with (
-        whole_file(folder / "tokens.bin") as token_file,
-        whole_file(folder / "starts.bin") as start_file,
         whole_file(folder / "documents.bin") as document_file,
+        whole_file(folder / "starts.bin") as start_file,
+        whole_file(folder / "tokens.bin") as token_file,
     ):
-        for batch in _batches(passage for path in files for passage in read_passages(path, options)):
-            pieces = []
-            for passage, (ids, starts) in zip(batch, _tokenised(batch, framer), strict=True):
-                pending |= passage.starts_document  # A document's first line may give no token.
-                if len(ids):
-                    starts[0], pending = Start.DOCUMENT if pending else Start.SENTENCE, False
-                    pieces.append((ids, starts))
-            if pieces:
-                ids, starts = (np.concatenate(own) for own in zip(*pieces, strict=True))
-                firsts = total + np.flatnonzero(starts == Start.DOCUMENT).astype("<i8")
-                for file, array in ((token_file, ids), (start_file, starts), (document_file, firsts)):
-                    file.write(array.tobytes())
-                counts += np.bincount(ids, minlength=len(counts))
-                total, documents = total + len(ids), documents + len(firsts)
+        for ids, starts in _blocks(passages, framer):
+            firsts = total + np.flatnonzero(starts == Start.DOCUMENT).astype("<i8")
+            for file, array in ((token_file, ids), (start_file, starts), (document_file, firsts)):
+                file.write(array.data)
+            counts += np.bincount(ids, minlength=len(counts))
+            total, documents = total + len(ids), documents + len(firsts)
             _log.info("%s tokens", f"{total:,}", extra={"activity": "Tokenising"})
-        if not total:
-            raise UsageError(f"{files[0]}{' and the other files' * (len(files) > 1)}: the corpus holds no text")
         document_file.write(np.array(total, "<i8").tobytes())
     with whole_file(folder / "counts.bin") as file:
         file.write(counts.tobytes())
-    facts = {"format_version": FORMAT_VERSION, "tokens": total, "documents": documents, "vocab_size": len(counts)}
-    with whole_file(folder / "store.json", "w") as file:
-        json.dump(facts, file)
-    _log.info("Stored %s tokens of %s documents in %s", f"{total:,}", f"{documents:,}", folder)
+    return total, documents
+
+
+def _blocks(passages: Iterable[Passage], framer: Framer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The ids and the starts of a batch of passages at a time."""
+    document_is_due = False  # A document's first line may give no token.
+    for batch in _batches(passages):
+        all_ids, all_starts = [], []
+        for passage, (ids, starts) in zip(batch, tokenised(batch, framer), strict=True):
+            document_is_due |= passage.starts_document
+            if len(ids):
+                starts[0], document_is_due = Start.DOCUMENT if document_is_due else Start.SENTENCE, False
+                all_ids.append(ids)
+                all_starts.append(starts)
+        if all_ids:
+            yield np.concatenate(all_ids, dtype="<i4"), np.concatenate(all_starts)
 
 
 def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
@@ -123,51 +183,3 @@ def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _tokenised(batch: list[Passage], framer: Framer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each passage's ids and starts. A line inside a document follows a space, which byte-level BPE keeps."""
-    texts = [" " * (not passage.starts_document) + passage.text_for(framer.backend) for passage in batch]
-    encodings = [None] * len(texts) if framer.backend is None else framer.encode(texts)
-    for passage, text, encoding in zip(batch, texts, encodings, strict=True):
-        if isinstance(passage.content, list):
-            yield _given_ids(passage.content, passage.place, framer)
-            continue
-        if encoding is None:
-            yield _without_offsets(text, framer)
-            continue
-        if passage.is_protein:  # It has no words, so each token counts as one.
-            yield np.array(encoding.ids, "<i4"), np.full(len(encoding), Start.WORD, "u1")
-            continue
-        starts = (np.diff(np.array(encoding.word_ids, np.int32), prepend=-1) != 0).astype("u1")
-        if _UNSPACED.search(text):  # The bytes of one character share its offsets, and stay together.
-            offsets = [start for start, _ in encoding.offsets]
-            is_unspaced = np.array([bool(_UNSPACED.match(text, start)) for start in offsets], bool)
-            starts |= is_unspaced & (np.diff(offsets, prepend=-1) > 0)
-        if ends := _sentence_ends(text):
-            firsts = np.searchsorted([end for _, end in encoding.offsets], ends, side="right")
-            firsts = firsts[firsts < len(starts)]
-            starts[firsts[starts[firsts] > 0]] = Start.SENTENCE
-        yield np.array(encoding.ids, "<i4"), starts
-
-
-def _sentence_ends(text: str) -> list[int]:
-    lower_only = text.islower()
-    return [found.end() for found in _SENTENCE_END.finditer(text) if lower_only or not text[found.end()].islower()]
-
-
-def _without_offsets(text: str, framer: Framer) -> tuple[np.ndarray, np.ndarray]:
-    """Each sentence is tokenised alone, and words follow the marks in the vocabulary."""
-    sentences = framer.ids([text[start:end] for start, end in pairwise([0, *_sentence_ends(text), len(text)])])
-    ids = np.concatenate(sentences).astype("<i4")
-    starts = (~framer.continuations[ids]).astype("u1")
-    firsts = np.cumsum([0, *map(len, sentences)])
-    starts[firsts[firsts < len(ids)]] = Start.SENTENCE
-    return ids, starts
-
-
-def _given_ids(ids: list[int], place: tuple[Any, int], framer: Framer) -> tuple[np.ndarray, np.ndarray]:
-    if bad := [own for own in ids if not 0 <= own < framer.vocab_size]:
-        raise UsageError(f"{place[0]}:{place[1]}: token id {bad[0]} is outside 0 to {framer.vocab_size - 1}")
-    bare = framer.unframed(np.array(ids, "<i4"))
-    return bare, (~framer.continuations[bare]).astype("u1")

@@ -6,11 +6,19 @@ import json
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer, normalizers
+from tokenizers import Tokenizer, normalizers
 
 from mlmfast.data.backends import backend_of
+from mlmfast.data.pieces import PIECE_CHARACTERS, Tokens, by_pieces
 from mlmfast.errors import UsageError
 from mlmfast.sampling.words import continuations
+
+
+class LabelSet(NamedTuple):
+    """Some of a head's labels."""
+
+    ids: list[int]
+    width: int
 
 
 class Example(NamedTuple):
@@ -20,7 +28,7 @@ class Example(NamedTuple):
     token_type_ids: np.ndarray | None = None
     word_ids: np.ndarray | None = None
     tags: np.ndarray | None = None
-    label: int | float | None = None
+    label: int | float | LabelSet | None = None
 
 
 class Framer:
@@ -105,10 +113,20 @@ class Framer:
     def room(self, texts: int) -> int:
         return self.max_length - sum(map(len, self._templates[texts][0]))
 
-    def encode(self, texts: list[str]) -> list[Encoding]:
-        return self._needed_backend("finding words in a text").encode_batch(texts, add_special_tokens=False)
+    def encode(self, texts: list[str]) -> list[Tokens]:
+        backend = self._needed_backend("finding words in a text")
+
+        def tokenise(pieces: list[str]) -> list[Tokens]:
+            return list(map(Tokens.of, backend.encode_batch(pieces, add_special_tokens=False)))
+
+        return list(map(Tokens.joined, by_pieces(texts, tokenise)))
 
     def ids(self, texts: list[str]) -> list[np.ndarray]:
+        if max(map(len, texts), default=0) <= PIECE_CHARACTERS:
+            return self._ids(texts)
+        return [np.concatenate([ids for _, ids in pieces]) for pieces in by_pieces(texts, self._ids)]
+
+    def _ids(self, texts: list[str]) -> list[np.ndarray]:
         if self.backend is None:
             lists = [self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
         else:

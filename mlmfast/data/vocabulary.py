@@ -1,8 +1,7 @@
 """A new tokenizer for a corpus, and a config that fits it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import transformers
@@ -10,6 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from mlmfast.data.backends import between_ends, has_backend
 from mlmfast.data.corpus import Passage, read_passages
+from mlmfast.data.inputs import Input
+from mlmfast.data.pieces import pieces_of
 from mlmfast.errors import UsageError
 from mlmfast.models.loading.checkpoints import embedding_layout
 from mlmfast.settings import TableOptions
@@ -18,12 +19,12 @@ _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _RESIDUE_SPECIAL_TOKENS = {"cls": "<cls>", "pad": "<pad>", "eos": "<eos>", "unk": "<unk>", "mask": "<mask>"}
 
 
-def new_tokenizer(like: Any | None, files: list[Path], options: TableOptions, size: int, config: Any) -> Any:
+def new_tokenizer(like: Any | None, inputs: Sequence[Input], options: TableOptions, size: int, config: Any) -> Any:
     """For a model of this config. Ready-made ids keep their numbers, and special ones follow them."""
-    passages = (passage for path in files for passage in read_passages(path, options))
+    passages = (passage for given in inputs for passage in read_passages(given, options))
     first = next(passages, None)
     if first is None:
-        raise UsageError(f"{files[0]}: the corpus holds no text")
+        raise UsageError(f"{inputs[0]}: the corpus holds no text")
     layout = embedding_layout(config)
     if isinstance(first.content, list):
         tokenizer = _for_given_ids(chain([first], passages), size)
@@ -44,8 +45,7 @@ def new_tokenizer(like: Any | None, files: list[Path], options: TableOptions, si
 def _for_given_ids(passages: Iterable[Passage], size: int) -> Any:
     for passage in passages:
         if isinstance(passage.content, list) and max(passage.content, default=0) >= size:
-            path, line = passage.place
-            raise UsageError(f"{path}:{line}: token id {max(passage.content)} needs a --vocab-size above {size}")
+            raise UsageError(f"{passage.place}: token id {max(passage.content)} needs a --vocab-size above {size}")
     return transformers.BertTokenizer(_numbered([*map(str, range(size)), *_SPECIAL_TOKENS]))
 
 
@@ -81,7 +81,7 @@ def _trained(rules: Any, passages: Iterable[Passage], size: int) -> Any:
         try:
             for passage in passages:
                 if isinstance(passage.content, str):
-                    yield passage.text_for(rules.backend_tokenizer)
+                    yield from (piece for _, piece in pieces_of(passage.text_for(rules.backend_tokenizer)))
         except UsageError as error:  # The trainer would wrap it in an error of its own.
             failures.append(error)
 

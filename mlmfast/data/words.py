@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from tokenizers import Encoding
 
+from mlmfast.data.pieces import Tokens
 from mlmfast.data.tokens import Example, Framer
 
 
@@ -17,12 +17,13 @@ class Words(NamedTuple):
     spans: list[tuple[int, int]]  # each word's characters
 
 
-def found_words(text: str, encoding: Encoding) -> Words:
+def found_words(text: str, tokens: Tokens) -> Words:
     """The tokenizer's own words, with punctuation apart, which SentencePiece leaves attached."""
     pieces: list[list[int]] = []
     spans: list[tuple[int, int]] = []
     previous = None
-    for index, (word, (start, end)) in enumerate(zip(encoding.word_ids, encoding.offsets, strict=True)):
+    places = zip(tokens.begins_word.cumsum().tolist(), tokens.starts.tolist(), tokens.ends.tolist(), strict=True)
+    for index, (word, start, end) in enumerate(places):
         piece = text[start:end].lstrip()
         if not piece:
             continue
@@ -34,19 +35,29 @@ def found_words(text: str, encoding: Encoding) -> Words:
             spans.append((start, end))
         previous = kind
     firsts, ends = np.array(pieces, int).reshape(-1, 2).T
-    return Words(np.array(encoding.ids, np.int32), firsts, ends, spans)
+    return Words(tokens.ids, firsts, ends, spans)
 
 
-def given_words(words: list[str], encoding: Encoding, unknown_id: int) -> Words:
-    """`encoding` is of the words joined by spaces. A word that gives no token, such as U+200B, gets the unknown one."""
+def given_words(words: list[str], tokens: Tokens, unknown_id: int) -> Words:
+    """`tokens` are of the words joined by spaces. A word that gives no token, such as U+200B, gets the unknown one."""
     ends = list(accumulate(len(word) + 1 for word in words))
     spans = [(end - 1 - len(word), end - 1) for word, end in zip(words, ends, strict=True)]
-    owners = np.searchsorted(ends, [max(end - 1, 0) for _, end in encoding.offsets], side="right")
+    owners = np.searchsorted(ends, np.maximum(tokens.ends - 1, 0), side="right")
     missing = np.setdiff1d(np.arange(len(words)), owners)
     places = owners.searchsorted(missing)
-    ids, owners = np.insert(np.array(encoding.ids, np.int32), places, unknown_id), np.insert(owners, places, missing)
+    ids, owners = np.insert(tokens.ids, places, unknown_id), np.insert(owners, places, missing)
     numbers = np.arange(len(words))
     return Words(ids, owners.searchsorted(numbers), owners.searchsorted(numbers, side="right"), spans)
+
+
+def spans_in(text: str, words: list[str]) -> list[tuple[int, int]]:
+    """Of words that the text holds in this order, with whitespace between them."""
+    spans, end = [], -1
+    for word in words:
+        start = text.index(word, end + 1)
+        end = start + len(word)
+        spans.append((start, end))
+    return spans
 
 
 def windows(length: int, room: int) -> list[tuple[int, int, int]]:

@@ -104,6 +104,10 @@ def cross_encoder_defaults(checkpoint: Checkpoint, config: Any) -> SentenceDefau
         return defaults._replace(unsupported=str(reason))
 
 
+def is_embedder(checkpoint: Checkpoint) -> bool:
+    return "Pooling" in _module_kinds(checkpoint)
+
+
 def forget_activation(config: Any) -> None:
     for key in _ACTIVATION_KEYS:
         vars(config).pop(key, None)

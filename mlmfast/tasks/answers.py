@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, softmax
 
-from mlmfast.data.labelled import Record
+from mlmfast.data.records import Record
+from mlmfast.data.tags import Entity, entities
 from mlmfast.data.tokens import Example
 from mlmfast.errors import UsageError
 from mlmfast.settings import Task
 from mlmfast.tasks.inference import one_ahead, stretches
-from mlmfast.tasks.scores import Entity, entities
 from mlmfast.tasks.task_model import TaskModel
 
 Answer = dict[str, Any]
@@ -28,7 +28,7 @@ def _with_logits(learner: TaskModel, records: Iterable[Record]) -> Iterator[tupl
         return stretch, learner.examples(stretch)
 
     done = 0
-    for stretch, examples in one_ahead(framed, stretches(records, 1024)):
+    for stretch, examples in one_ahead(framed, stretches(records, min(1024, learner.rows_at_once))):
         yield stretch, [rows.astype(np.float64) for rows in learner.logits(examples)]
         done += len(stretch)
         _log.info("%s texts", f"{done:,}", extra={"activity": "Predicting"})
@@ -80,12 +80,15 @@ def _labelled(learner: TaskModel, record: Record, logits: np.ndarray) -> Answer:
     if learner.task is Task.REGRESS:
         return answer | ({"score": by_label[learner.labels[0]]} if len(by_label) == 1 else {"scores": by_label})
     label = learner.labels[logits.argmax()]
-    return answer | {"label": label, "score": by_label[label], "probabilities": by_label}
+    answer |= {"label": label, "score": by_label[label]}
+    if learner.task is Task.MULTILABEL:
+        answer["labels"] = learner.names(np.flatnonzero(logits > 0))
+    return answer | {"probabilities": by_label}
 
 
 def _tagged(learner: TaskModel, text: str, spans: list[tuple[int, int]], probabilities: np.ndarray) -> Answer:
     """Under tags such as parts of speech, every word is an entity. A score is the mean over the entity's words."""
-    tags, scores = [learner.labels[index] for index in probabilities.argmax(1)], probabilities.max(1)
+    tags, scores = learner.names(probabilities.argmax(1)), probabilities.max(1)
     found = entities(tags) if learner.by_entity else [Entity(at, at + 1, tag) for at, tag in enumerate(tags)]
     described = []
     for first, after, label in found:

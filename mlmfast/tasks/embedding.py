@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlmfast.data.files import check_output, format_of, list_files, whole_file
-from mlmfast.data.labelled import Record, read_records
+from mlmfast.data.files import list_files
+from mlmfast.data.inputs import Input, file_format, files_among, list_inputs
+from mlmfast.data.records import Record, read_records
+from mlmfast.data.writing import check_output, whole_file, writing_to
 from mlmfast.devices import dtype_of, resolve_device
 from mlmfast.errors import UsageError
 from mlmfast.settings import EmbedSettings, Format, ModelSettings
@@ -50,17 +52,17 @@ class _Outputs(NamedTuple):
 
 
 def embed_file(settings: EmbedSettings) -> Written:
-    files, layers = list_files(settings.input), _layers(settings.layers)
-    outputs, encoder = _checked_outputs(files, settings), encoder_for(settings)
-    source = read_records(files, settings, None, labelled=False)
+    inputs, layers = list_inputs(settings.input, "input"), _layers(settings.layers)
+    outputs, encoder = _checked_outputs(inputs, settings), encoder_for(settings)
+    source = read_records(inputs, settings, None)
     first = list(islice(source, MOST_NAMED_POINTS))
     if not first:
-        raise UsageError(f"{files[0]}: holds no text")
+        raise UsageError(f"{inputs[0]}: holds no text")
     records = (record.spelled_for(encoder._framer.backend) for record in chain(first, source))
     blocks, width = _vectors(encoder, records, settings, layers)
     projection = None if settings.projection is None else Projection.load(Path(settings.projection), width)
 
-    with ExitStack() as stack:
+    with writing_to(outputs.vectors.path), ExitStack() as stack:
         if outputs.projection is not None or outputs.plot is not None:
             vectors, blocks = _held(stack, blocks, width, outputs.vectors.path.parent)
         if outputs.projection is not None and settings.dimensions is not None:
@@ -75,16 +77,16 @@ def embed_file(settings: EmbedSettings) -> Written:
     return Written(rows, width, outputs.vectors.id_table, outputs.projection)
 
 
-def _checked_outputs(files: list[Path], settings: EmbedSettings) -> _Outputs:
+def _checked_outputs(inputs: list[Input], settings: EmbedSettings) -> _Outputs:
     output, plot = Path(settings.output), None if settings.plot is None else Path(settings.plot)
-    inputs = files if settings.projection is None else [*files, *list_files(settings.projection)]
-    check_output(output, inputs, settings.model)
-    has_ids = settings.id_column is not None or format_of(files[0], settings.format) is Format.FASTA
+    files = files_among(inputs) + ([] if settings.projection is None else list_files(settings.projection))
+    check_output(output, files, settings.model)
+    has_ids = settings.id_column is not None or file_format(inputs[0], settings) is Format.FASTA
     outputs = _Outputs(VectorFile(output, has_ids), beside(output, ".pca.npz") if settings.dimensions else None, plot)
     others = {"the table of ids": outputs.vectors.id_table, "the projection": outputs.projection, "--plot": plot}
     for role, path in others.items():
         if path is not None:
-            check_output(path, inputs, settings.model, role)
+            check_output(path, files, settings.model, role)
     if plot is not None and (plot.resolve() == output.resolve() or find_spec("matplotlib") is None):
         raise UsageError("--plot needs matplotlib, and a name other than --output's")
     return outputs

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mlmfast.checks import check_integer
 from mlmfast.data.batches import Packed, by_tokens
-from mlmfast.data.labelled import Record
+from mlmfast.data.records import Record
 from mlmfast.data.tokens import Example, Framer
 from mlmfast.data.words import found_words, windows
 from mlmfast.devices import inference_tokens, resolve_device

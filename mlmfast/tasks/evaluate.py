@@ -5,6 +5,7 @@ from typing import Any
 import transformers
 
 from mlmfast.data.chunks import examples_of
+from mlmfast.data.inputs import as_inputs
 from mlmfast.data.labelled import labelled_records
 from mlmfast.data.store import open_store
 from mlmfast.data.tokens import Framer
@@ -15,6 +16,7 @@ from mlmfast.models.loading.checkpoints import length_limit, load_config, load_m
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.settings import EvaluateSettings, Task
 from mlmfast.tasks.pretraining import USUAL_LENGTH
+from mlmfast.tasks.scoring import task_scores
 from mlmfast.tasks.task_model import TaskModel, task_of
 from mlmfast.training.evaluation import make_sampler, masked_scores
 from mlmfast.training.objectives import MaskedLoss
@@ -23,25 +25,23 @@ from mlmfast.training.run import Source
 
 
 def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
-    data, checkpoint = Source.of(settings.data, settings), Checkpoint.of(settings)
+    data, checkpoint = Source.of(as_inputs(settings.data, "data"), settings), Checkpoint.of(settings)
     config = load_config(checkpoint)
     if task_of(config) is not None:
-        if config.problem_type == "multi_label_classification" or (
-            task_of(config) is Task.REGRESS and config.num_labels > 1
-        ):
-            raise UsageError(f"{settings.model}: it gives each text several labels, which evaluate cannot score")
+        if task_of(config) is Task.REGRESS and config.num_labels > 1:
+            raise UsageError(f"{settings.model}: it gives each text several numbers, which evaluate cannot score")
         learner = TaskModel.load(settings)
-        records = labelled_records(data.files, settings, learner.task)
+        records = labelled_records(data.inputs, settings, learner.task, known=learner.labels)
         examples = learner.examples(records)
         learner.cutter.report()
-        return learner.scores(records, examples)
+        return task_scores(learner, records, examples)
 
     model, has_head = load_model(checkpoint, transformers.AutoModelForMaskedLM, config)
     if not has_head:
         raise UsageError(f"{settings.model}: it has no head to evaluate; `mlmfast train` or `finetune` gives it one")
     tokenizer = load_tokenizer(checkpoint, config)
     framer = Framer(tokenizer, length_limit(model, tokenizer, settings.max_length, USUAL_LENGTH))
-    store = open_store(data.files, settings, framer, data.fingerprint)
+    store = open_store(data.inputs, settings, framer, data.fingerprint)
     sampler = make_sampler(tokenizer, store, settings.masking, settings.mask_rate, settings.seed)
     with joined(settings.device) as ranks:
         dtype = dtype_of(settings.precision, ranks.device)

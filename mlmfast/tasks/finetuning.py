@@ -1,15 +1,19 @@
 """`mlmfast.finetune`: teaching a checkpoint to classify, score or tag."""
 
 import logging
-import unicodedata
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from mlmfast.data.chunks import Subset
-from mlmfast.data.labelled import Record, labelled_records
-from mlmfast.data.tables import as_number
+from mlmfast.data.classes import class_names, in_order_of_head
+from mlmfast.data.labelled import read_labelled
+from mlmfast.data.records import Record
 from mlmfast.data.tokens import Example, Framer
-from mlmfast.errors import UsageError
+from mlmfast.data.word_rules import WordRules
 from mlmfast.models.loading.checkpoints import (
     length_limit,
     load_config,
@@ -19,15 +23,15 @@ from mlmfast.models.loading.checkpoints import (
     writer_of,
 )
 from mlmfast.models.loading.source import Checkpoint
-from mlmfast.models.sentence_modules import forget_activation
-from mlmfast.settings import FinetuneSettings, PathLike, Paths, Task
-from mlmfast.tasks.task_model import TaskModel, auto_class
+from mlmfast.models.sentence_modules import forget_activation, is_embedder
+from mlmfast.settings import Data, FinetuneSettings, PathLike, Task
+from mlmfast.tasks.scoring import score_names, task_scores
+from mlmfast.tasks.task_model import PROBLEM_TYPES, TaskModel, auto_class
 from mlmfast.training.loop import Job, Loop
 from mlmfast.training.objectives import TaskLoss
 from mlmfast.training.run import Run, opened
 
 _EPOCHS, _BATCH_SIZE = 3, 32
-_PROBLEMS = {Task.CLASSIFY: "single_label_classification", Task.REGRESS: "regression", Task.TAG: None}
 _log = logging.getLogger("mlmfast")
 
 
@@ -36,7 +40,7 @@ class _Listed(list[Example]):
         return self[index]
 
 
-def finetune(model: PathLike, data: Paths, output: PathLike, *, task: str, **options: Any) -> dict[str, Any]:
+def finetune(model: PathLike, data: Data, output: PathLike, *, task: str, **options: Any) -> dict[str, Any]:
     """As `mlmfast finetune`, whose options it takes with underscores. Returns `step` and the held-out scores."""
     settings = FinetuneSettings(model=str(model), data=data, output=output, task=task, **options)  # type: ignore[arg-type]
     with opened(settings, "finetune") as run:
@@ -44,55 +48,75 @@ def finetune(model: PathLike, data: Paths, output: PathLike, *, task: str, **opt
 
 
 def _job(settings: FinetuneSettings, run: Run) -> Job:
-    task, records = settings.task, labelled_records(run.data.files, settings, settings.task)
-    checkpoint = Checkpoint.of(settings)
-    config = load_config(checkpoint)
-    labels = ["score"] if task is Task.REGRESS else _label_names(records, task)
-    if set(labels) == set(config.id2label.values()):  # A head that knows these labels keeps their order.
-        labels = [config.id2label[index] for index in range(len(labels))]
+    task, checkpoint = settings.task, Checkpoint.of(settings)
+    records, labels = _records_and_labels(settings, run, checkpoint)
+    if run.eval_data is None:
+        kept, held = Subset.split(len(records))
+        records, held_out = ([records[part.item(index)] for index in range(part.size)] for part in (kept, held))
+    else:
+        held_out = read_labelled(run.eval_data.inputs, settings, task, known=labels).records
+    run.check_data_unchanged()
+
+    learner = _learner(settings, run, checkpoint, labels, takes_pairs=records[0].pair is not None)
+    examples = _Listed(example for group in learner.examples(records) for example in group)
+    evaluate = partial(task_scores, learner, held_out, learner.examples(held_out)) if held_out else None
+    learner.cutter.report()
+    weights = None if settings.class_weights is None else _balanced_weights(learner, records)
+    loss = TaskLoss(learner.model, learner.framer.max_length, task, weights)
+    if run.ranks.count > 1:
+        loss.freeze_unused(examples[0], run.ranks.device)
+    write = writer_of(checkpoint, learner.model, learner.framer.tokenizer)
+    word_rules = WordRules.learn([record.words or [] for record in records]) if task is Task.TAG else None
+
+    def export(folder: Path) -> None:
+        write(folder)
+        if word_rules is not None:
+            word_rules.save(folder)
+
+    names = score_names(learner)
+    return Job(loss, examples, evaluate, export, names, best_metric=names[0], epochs=_EPOCHS, batch_size=_BATCH_SIZE)
+
+
+def _labels_of(checkpoint: Checkpoint) -> list[str]:
+    return [name for _, name in sorted(load_config(checkpoint).id2label.items())]
+
+
+def _records_and_labels(settings: FinetuneSettings, run: Run, checkpoint: Checkpoint) -> tuple[list[Record], list[str]]:
+    """A run that is resumed keeps the labels that it began with, whichever release read them."""
+    saved = _labels_of(Checkpoint(str(settings.output))) if run.has_state else []
+    data = read_labelled(run.data.inputs, settings, settings.task, known=saved)
+    if saved or settings.task is Task.REGRESS:
+        return data.records, saved or ["score"]
+    names = class_names(data, settings.task, kept=settings.keep_label or ())
+    return data.records, in_order_of_head(names, _labels_of(checkpoint))
+
+
+def _learner(
+    settings: FinetuneSettings, run: Run, checkpoint: Checkpoint, labels: list[str], takes_pairs: bool
+) -> TaskModel:
+    task, config = settings.task, load_config(checkpoint)
+    if task is Task.REGRESS and is_embedder(checkpoint):
+        _log.warning(
+            "%s is a sentence-embedding model, but --task regress makes a cross-encoder of it, which scores texts and "
+            'is not taught to embed them. To train an embedder, see "Training an embedder" in docs/finetuning.md.',
+            checkpoint,
+        )
     config.id2label, config.label2id = dict(enumerate(labels)), {name: index for index, name in enumerate(labels)}
-    config.problem_type, config.takes_pairs = _PROBLEMS[task], records[0].pair is not None
+    config.problem_type, config.takes_pairs = PROBLEM_TYPES[task], takes_pairs
     set_dropout(config, settings.dropout)
     forget_activation(config)
     tokenizer, model = load_tokenizer(checkpoint, config), load_model(checkpoint, auto_class(task), config).model
-    max_length = length_limit(model, tokenizer, settings.max_length, settings.batch_tokens)
-    learner = TaskModel(checkpoint.name, model, Framer(tokenizer, max_length), task, run.dtype)
+    # It is saved with the tokenizer, where transformers' pipelines find it too.
+    tokenizer.model_max_length = length_limit(model, tokenizer, settings.max_length, settings.batch_tokens)
+    return TaskModel(checkpoint.name, model, Framer(tokenizer, tokenizer.model_max_length), task, run.dtype)
 
-    if run.eval_data is None:
-        parts = Subset.split(len(records))
-        records, held_out = ([records[own.item(index)] for index in range(own.size)] for own in parts)
+
+def _balanced_weights(learner: TaskModel, records: list[Record]) -> torch.Tensor:
+    """Each class then counts as much as any other; or under `multilabel`, each label's presence as its absence."""
+    ids = np.fromiter((index for record in records for index in learner.label_ids(record)), np.int64)
+    counts = np.bincount(ids, minlength=len(learner.labels))
+    if learner.task is Task.MULTILABEL:
+        weights = np.maximum(len(records) - counts, 1) / np.maximum(counts, 1)
     else:
-        held_out = labelled_records(run.eval_data.files, settings, task)
-    examples = _Listed(own for group in learner.examples(records) for own in group)
-    evaluate = partial(learner.scores, held_out, learner.examples(held_out)) if held_out else None
-    learner.cutter.report()
-
-    def merit(scores: dict[str, Any]) -> float:
-        return -1 if scores[learner.headline] is None else scores[learner.headline]
-
-    loss, export = TaskLoss(model, learner.framer.max_length, task), writer_of(checkpoint, model, tokenizer)
-    if run.ranks.count > 1:
-        loss.freeze_unused(examples[0], run.ranks.device)
-    return Job(loss, examples, evaluate, export, learner.headline, merit, _EPOCHS, batch_size=_BATCH_SIZE)
-
-
-def _label_names(records: list[Record], task: Task) -> list[str]:
-    """Numbers in their own order, so that label 1 is class 1, and O first."""
-    names = {name: own.place for own in records[::-1] for name in (own.label if task is Task.TAG else [own.label])}
-    place, spellings = records[0].place, dict[str, str]()
-    for name in names:
-        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().removesuffix("."), name)
-        if other != name:
-            raise UsageError(
-                f"{names[name]}: the label {name!r} looks like {other!r} ({names[other]}); spell them alike"
-            )
-    if len(names) < 2:
-        raise UsageError(f"{place}: every label is {min(names)!r}, so there is nothing to learn; choose --label-column")
-    if task is Task.CLASSIFY and len(names) > 20:
-        if all(as_number(own) is not None for own in names) and any("." in own for own in names):
-            raise UsageError(f"{place}: the labels are {len(names)} different numbers, which suits --task regress")
-        if 2 * len(names) > len(records):
-            raise UsageError(f"{place}: {len(records)} rows have {len(names)} different labels; choose --label-column")
-    ordered = sorted(names, key=lambda own: (own != "O", as_number(own) is None, as_number(own) or 0, own))
-    _log.info("%d labels: %s", len(ordered), ", ".join(ordered[:20]) + ", …" * (len(ordered) > 20))
-    return ordered
+        weights = len(ids) / (np.count_nonzero(counts) * np.maximum(counts, 1))
+    return torch.from_numpy(weights).float()

@@ -12,7 +12,7 @@ import torch
 from mlmfast.checks import check_integer
 from mlmfast.data.batches import Packed, by_tokens, pack, to_device
 from mlmfast.data.files import SURROGATE
-from mlmfast.data.labelled import Record
+from mlmfast.data.records import Record
 from mlmfast.data.tokens import Example, Framer
 from mlmfast.devices import inference_tokens
 from mlmfast.errors import UsageError

@@ -1,4 +1,4 @@
-"""`mlmfast predict` and `rerank`: from files of texts to a task model's answers, as dictionaries or as a file."""
+"""`mlmfast predict` and `rerank`: from texts to a task model's answers, as dictionaries or as a file."""
 
 import csv
 import json
@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from mlmfast.data.files import check_output, list_files, whole_file
-from mlmfast.data.labelled import Record, read_records
-from mlmfast.data.tables import inert, inert_name
+from mlmfast.data.inert import inert, inert_name, printable_json
+from mlmfast.data.inputs import Input, files_among, list_inputs
+from mlmfast.data.records import Record, read_records
+from mlmfast.data.writing import check_output, whole_file
 from mlmfast.errors import UsageError
-from mlmfast.settings import PathLike, Paths, PredictSettings, RerankSettings, Task
+from mlmfast.settings import Data, PathLike, PredictSettings, RerankSettings, Task
 from mlmfast.tasks.answers import Answer, answers, ranking
 from mlmfast.tasks.inference import checked_text
 from mlmfast.tasks.task_model import TaskModel
@@ -22,37 +23,39 @@ _COLUMN_OF_EACH = {"probabilities": "p({})", "scores": "score({})"}
 _log = logging.getLogger("mlmfast")
 
 
-def predict(model: PathLike, input: Paths, output: PathLike | None = None, **options: Any) -> list[Answer] | None:
+def predict(model: PathLike, input: Data, output: PathLike | None = None, **options: Any) -> list[Answer] | None:
     """As `mlmfast predict`, whose options it takes with underscores. Without `output`, returns the answers."""
     settings = PredictSettings(model=str(model), input=input, output=output, **options)
+    inputs = list_inputs(input, "input")
     if output is None:
-        return list(predictions(settings))
-    save(predictions(settings), Path(output), settings)
+        return list(predictions(inputs, settings))
+    save(predictions(inputs, settings), inputs, settings)
     return None
 
 
-def predictions(settings: PredictSettings) -> Iterator[Answer]:
-    files, learner = list_files(settings.input), TaskModel.load(settings)
-    yield from answers(learner, _records(files, settings, learner, learner.task))
-
-
-def reranked(settings: RerankSettings) -> Iterator[Answer]:
-    files, query = list_files(settings.input), checked_text(settings.query, "--query")
+def predictions(inputs: list[Input], settings: PredictSettings) -> Iterator[Answer]:
     learner = TaskModel.load(settings)
-    yield from ranking(learner, query, _records(files, settings, learner, task=None), settings.top_k)
+    yield from answers(learner, _records(inputs, settings, learner, learner.task))
 
 
-def _records(files: list[Path], settings: PredictSettings, learner: TaskModel, task: Task | None) -> Iterator[Record]:
+def reranked(inputs: list[Input], settings: RerankSettings) -> Iterator[Answer]:
+    query = checked_text(settings.query, "--query")
+    learner = TaskModel.load(settings)
+    yield from ranking(learner, query, _records(inputs, settings, learner, task=None), settings.top_k)
+
+
+def _records(inputs: list[Input], settings: PredictSettings, learner: TaskModel, task: Task | None) -> Iterator[Record]:
     record = None
-    for record in read_records(files, settings, task, labelled=False):
+    for record in read_records(inputs, settings, task, known_tags=learner.labels):
         yield record.spelled_for(learner.framer.backend)
     if record is None:
-        raise UsageError(f"{files[0]}: holds no text")
+        raise UsageError(f"{inputs[0]}: holds no text")
 
 
-def save(found: Iterator[Answer], path: Path, settings: PredictSettings) -> None:
+def save(found: Iterator[Answer], inputs: list[Input], settings: PredictSettings) -> None:
     """The path is checked before the first answer is asked for."""
-    check_output(path, list_files(settings.input), settings.model)
+    path = Path(settings.output or "")
+    check_output(path, files_among(inputs), settings.model)
     if path.suffix.lower() not in _SEPARATORS:
         raise UsageError(f"--output {path} must end in .jsonl, .csv or .tsv")
     with whole_file(path, "w", encoding="utf-8", newline="") as file:
@@ -63,7 +66,7 @@ def save(found: Iterator[Answer], path: Path, settings: PredictSettings) -> None
 def write(file: IO[str], found: Iterable[Answer], separator: str | None) -> None:
     """JSON Lines, or a table with a row for each text; under tagging, for each entity."""
     if separator is None:
-        file.writelines(f"{json.dumps(answer, ensure_ascii=False)}\n" for answer in found)
+        file.writelines(f"{printable_json(json.dumps(answer, ensure_ascii=False))}\n" for answer in found)
         return
     writer = csv.writer(file, delimiter=separator)
     for number, answer in enumerate(found, 1):
@@ -84,11 +87,11 @@ def _flattened(answer: Answer) -> Answer:
         if field in _COLUMN_OF_EACH:
             row |= {_COLUMN_OF_EACH[field].format(label): number for label, number in value.items()}
         else:
-            row[field] = value
+            row[field] = "|".join(value) if field == "labels" else value
     return row
 
 
 def _inert(column: str, cell: Any) -> Any:
     if not isinstance(cell, str):
         return cell
-    return inert_name(cell) if column in ("label", "id") else inert(cell)
+    return inert_name(cell) if column in ("label", "labels", "id") else inert(cell)

@@ -26,7 +26,7 @@ from mlmfast.models.loading.checkpoints import (
     writer_of,
 )
 from mlmfast.models.loading.source import Checkpoint
-from mlmfast.settings import Masking, Objective, PathLike, Paths, TrainSettings
+from mlmfast.settings import Data, Masking, Objective, PathLike, TrainSettings
 from mlmfast.training.evaluation import make_sampler, masked_scores
 from mlmfast.training.loop import Job, Loop
 from mlmfast.training.objectives import MaskedLoss
@@ -38,7 +38,7 @@ _BATCH_TOKENS = 8192
 _log = logging.getLogger("mlmfast")
 
 
-def train(model: PathLike, data: Paths, output: PathLike, **options: Any) -> dict[str, Any]:
+def train(model: PathLike, data: Data, output: PathLike, **options: Any) -> dict[str, Any]:
     """As `mlmfast train`, whose options it takes with underscores. Returns `step` and the held-out scores."""
     settings = TrainSettings(model=str(model), data=data, output=output, **options)
     if settings.vocab_size is not None and not settings.from_scratch:
@@ -69,10 +69,10 @@ def _job(settings: TrainSettings, run: Run) -> Job:
     if settings.objective is Objective.SBO and not framer.encloses:
         raise UsageError("--objective mlm+sbo needs a special token at each end of a text, which this tokenizer lacks")
 
-    store = open_store(run.data.files, settings, framer, run.data.fingerprint)
+    store = open_store(run.data.inputs, settings, framer, run.data.fingerprint)
     examples, held_out = examples_of(store, framer, pairs, split=run.eval_data is None)
     if run.eval_data is not None:
-        eval_store = open_store(run.eval_data.files, settings, framer, run.eval_data.fingerprint)
+        eval_store = open_store(run.eval_data.inputs, settings, framer, run.eval_data.fingerprint)
         held_out, _ = examples_of(eval_store, framer, pairs, split=False)
     masking = settings.masking or (Masking.SPAN if settings.objective is Objective.SBO else Masking.TOKEN)
     sampler = make_sampler(tokenizer, store, masking, settings.mask_rate, settings.seed)
@@ -90,7 +90,8 @@ def _job(settings: TrainSettings, run: Run) -> Job:
             save_file(loss.span_boundary.state_dict(), folder / SPAN_HEAD, {"format_version": SPAN_HEAD_VERSION})
 
     evaluate = partial(masked_scores, loss, held_out, fixed, run.ranks, run.dtype) if len(held_out) else None
-    return Job(loss, examples, evaluate, export, "accuracy", lambda scores: -scores["loss"], 1, _BATCH_TOKENS)
+    names = ("accuracy", "loss", *(f"{term}_loss" for term in loss.terms if len(loss.terms) > 1))
+    return Job(loss, examples, evaluate, export, names, best_metric="loss", epochs=1, batch_tokens=_BATCH_TOKENS)
 
 
 def _check_next_sentence_head(name: str, config: Any) -> None:
@@ -113,7 +114,7 @@ def _tokenizer(checkpoint: Checkpoint, settings: TrainSettings, run: Run, config
     with suppress(UsageError):  # A folder may hold a config alone.
         like = load_tokenizer(checkpoint)
     _log.info("Training a tokenizer%s", f" with the rules of {settings.model}" if has_backend(like) else "")
-    return new_tokenizer(like, run.data.files, settings, settings.vocab_size, config)
+    return new_tokenizer(like, run.data.inputs, settings, settings.vocab_size, config)
 
 
 def _load_span_head(checkpoint: Checkpoint, loss: MaskedLoss) -> None:

@@ -5,6 +5,7 @@ from typing import IO, NamedTuple, Self
 
 import numpy as np
 
+from mlmfast.data.inert import printable
 from mlmfast.errors import UsageError, first_line
 
 FORMAT_VERSION = 1
@@ -66,7 +67,8 @@ def draw(file: IO[bytes], format: str, vectors: np.ndarray, names: list[str]) ->
         on_right = bool(x > points[:, 0].mean())
         lowest[on_right] = max(y, lowest[on_right] + gap)
         align = "right" if on_right else "left"
-        axes.text(x, lowest[on_right], f"  {names[index][:60]}  ", size=8, ha=align, va="center", parse_math=False)
+        name = printable(names[index][:60])
+        axes.text(x, lowest[on_right], f"  {name}  ", size=8, ha=align, va="center", parse_math=False)
     axes.set(xlabel="first principal component", ylabel="second principal component")
     axes.spines[["top", "right"]].set_visible(False)
     try:

@@ -1,72 +1,85 @@
-"""A task model's scores, by scikit-learn and SciPy, and the entities that a sequence of tags spells."""
+"""A task model's scores, in time and memory that grow with the rows plus the classes, not with their product."""
 
 import math
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Hashable, Sequence, Set
+from typing import Any
 
-from mlmfast.data.conll import ENTITY_TAG
+from mlmfast.data.tags import entities
 
-
-class Entity(NamedTuple):
-    first: int  # word
-    end: int
-    label: str
+Scores = dict[str, Any]
 
 
-def marks_entities(labels: Sequence[str]) -> bool:
-    return all(map(ENTITY_TAG.fullmatch, labels))
+class Tally:
+    """For each label, how often it was true, was guessed, and was both. A ratio with nothing to divide by is 0."""
+
+    def __init__(self) -> None:
+        self._real, self._guessed, self._hits = Counter[str](), Counter[str](), Counter[str]()
+
+    def add(self, real: Set[tuple[Hashable, str]], guessed: Set[tuple[Hashable, str]]) -> None:
+        """Each is a set of things with their labels."""
+        for counts, found in ((self._real, real), (self._guessed, guessed), (self._hits, real & guessed)):
+            counts.update(label for _, label in found)
+
+    def overall(self) -> dict[str, float]:
+        return _ratios(self._hits.total(), self._real.total(), self._guessed.total())
+
+    def by_class(self, labels: Sequence[str] | None = None) -> dict[str, Scores]:
+        """By default, for the labels that occur."""
+        return {
+            label: _ratios(self._hits[label], self._real[label], self._guessed[label]) | {"support": self._real[label]}
+            for label in labels or sorted(self._real | self._guessed)
+        }
 
 
-def entities(tags: Sequence[str]) -> list[Entity]:
-    """From BIO, BIOES or BILOU. As in the CoNLL evaluation, an I- tag that continues nothing starts an entity."""
-    found: list[Entity] = []
-    is_open = False
-    for index, tag in enumerate(tags):
-        if tag != "O":
-            if is_open and tag[0] in "IEL" and found[-1].label == tag[2:]:
-                found[-1] = found[-1]._replace(end=index + 1)
-            else:
-                found.append(Entity(index, index + 1, tag[2:]))
-        is_open = tag[0] in "BI"
-    return found
+def _ratios(hits: int, real: int, guessed: int) -> dict[str, float]:
+    return {"precision": hits / max(guessed, 1), "recall": hits / max(real, 1), "f1": 2 * hits / max(real + guessed, 1)}
 
 
-def class_scores(truth: Sequence[str], guesses: Sequence[str]) -> dict[str, Any]:
+def _mean_f1(classes: dict[str, Scores]) -> float:
+    return sum(scores["f1"] for scores in classes.values()) / len(classes)
+
+
+def _share_equal(truth: Sequence[Any], guesses: Sequence[Any]) -> float:
+    return sum(real == guess for real, guess in zip(truth, guesses, strict=True)) / len(truth)
+
+
+def class_scores(truth: Sequence[str], guesses: Sequence[str]) -> Scores:
     """`f1` is the mean over the classes that occur."""
-    from sklearn.metrics import accuracy_score
+    tally = Tally()
+    tally.add(set(enumerate(truth)), set(enumerate(guesses)))
+    classes = tally.by_class()
+    return {"accuracy": _share_equal(truth, guesses), "f1": _mean_f1(classes), "classes": classes}
 
-    classes = _by_class(truth, guesses, sorted({*truth, *guesses}))
-    mean = sum(own["f1"] for own in classes.values()) / len(classes)
-    return {"accuracy": float(accuracy_score(truth, guesses)), "f1": mean, "classes": classes}
 
-
-def entity_scores(truth: Sequence[Sequence[str]], guesses: Sequence[Sequence[str]]) -> dict[str, Any]:
+def entity_scores(truth: Sequence[Sequence[str]], guesses: Sequence[Sequence[str]]) -> Scores:
     """An entity is right if its words and its label are. `f1` is over all entities, and `accuracy` over words."""
-    from sklearn.metrics import accuracy_score, precision_recall_fscore_support
 
-    real, guessed = (
-        {(index, own.first, own.end): own.label for index, tags in enumerate(side) for own in entities(tags)}
-        for side in (truth, guesses)
-    )
-    spans, labels = list(real | guessed), sorted({*real.values(), *guessed.values()})
-    sides = [real.get(span, "") for span in spans], [guessed.get(span, "") for span in spans]
-    overall = [0.0] * 3
-    if spans:
-        overall = precision_recall_fscore_support(*sides, labels=labels, average="micro", zero_division=0)[:3]
-    accuracy = accuracy_score(*([tag for tags in side for tag in tags] for side in (truth, guesses)))
-    scores = dict(zip(("precision", "recall", "f1", "accuracy"), map(float, (*overall, accuracy)), strict=True))
-    return scores | {"classes": _by_class(*sides, labels) if spans else {}}
+    def spans(tags: Sequence[str]) -> set[tuple[Hashable, str]]:
+        return {((entity.first, entity.end), entity.label) for entity in entities(tags)}
+
+    tally = Tally()
+    for real, guessed in zip(truth, guesses, strict=True):
+        tally.add(spans(real), spans(guessed))
+    accuracy = _share_equal([tag for tags in truth for tag in tags], [tag for tags in guesses for tag in tags])
+    return tally.overall() | {"accuracy": accuracy, "classes": tally.by_class()}
 
 
-def _by_class(truth: Sequence[str], guesses: Sequence[str], labels: list[str]) -> dict[str, dict[str, Any]]:
-    from sklearn.metrics import precision_recall_fscore_support
+class LabelSetScores:
+    """`macro_f1` is the mean over all the model's labels, and `accuracy` the share of rows that are wholly right."""
 
-    columns = precision_recall_fscore_support(truth, guesses, labels=labels, average=None, zero_division=0)
-    return {
-        label: {"precision": float(precision), "recall": float(recall), "f1": float(f1), "support": int(support)}
-        for label, precision, recall, f1, support in zip(labels, *columns, strict=True)
-    }
+    def __init__(self, labels: Sequence[str]) -> None:
+        self._labels, self._tally, self._rows, self._right = labels, Tally(), 0, 0
+
+    def add(self, real: Set[str], guessed: Set[str]) -> None:
+        self._tally.add({(None, label) for label in real}, {(None, label) for label in guessed})
+        self._rows, self._right = self._rows + 1, self._right + (real == guessed)
+
+    def result(self) -> Scores:
+        classes, micro_f1 = self._tally.by_class(self._labels), self._tally.overall()["f1"]
+        accuracy = self._right / self._rows
+        return {"micro_f1": micro_f1, "macro_f1": _mean_f1(classes), "accuracy": accuracy, "classes": classes}
 
 
 def correlations(truth: Sequence[float], guesses: Sequence[float]) -> dict[str, float | None]:

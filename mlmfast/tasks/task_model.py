@@ -1,19 +1,23 @@
-"""A model with a head for classes, a number or tags: from records to examples, logits and scores."""
+"""A model with a head for classes, a number or tags: from records to examples and logits."""
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
 import transformers
-from scipy.special import expit, log_softmax, softmax
+from scipy.special import expit, softmax
 
 from mlmfast.data.batches import Packed
-from mlmfast.data.labelled import Record
-from mlmfast.data.tokens import Example, Framer
-from mlmfast.data.words import Words, found_words, given_words, tagged_examples
+from mlmfast.data.classes import folded, labels_in
+from mlmfast.data.inert import some_of
+from mlmfast.data.records import Record
+from mlmfast.data.tags import marks_entities
+from mlmfast.data.tokens import Example, Framer, LabelSet
+from mlmfast.data.word_rules import WORD_RULES, WordRules
+from mlmfast.data.words import Words, found_words, given_words, spans_in, tagged_examples
 from mlmfast.devices import autocast, dtype_of, resolve_device
 from mlmfast.errors import UsageError
 from mlmfast.models.engine.packed import as_call
@@ -22,13 +26,24 @@ from mlmfast.models.loading.checkpoints import load_config, load_model, load_tok
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.sentence_modules import SentenceDefaults, cross_encoder_defaults
 from mlmfast.settings import ModelSettings, Task
-from mlmfast.tasks import scores
 from mlmfast.tasks.inference import Cutter, each_result, stretches
+
+PROBLEM_TYPES = {
+    Task.CLASSIFY: "single_label_classification",
+    Task.MULTILABEL: "multi_label_classification",
+    Task.REGRESS: "regression",
+    Task.TAG: None,
+}
+_LOGITS_AT_ONCE = 2**22
 
 
 def task_of(config: Any) -> Task | None:
     architecture = (config.architectures or [""])[0]
     if architecture.endswith("ForSequenceClassification"):
+        if config.problem_type == PROBLEM_TYPES[Task.MULTILABEL] and (
+            config.num_labels > 1 or hasattr(config, "takes_pairs")  # Elsewhere, one logit is a cross-encoder's score.
+        ):
+            return Task.MULTILABEL
         return Task.REGRESS if config.num_labels == 1 or config.problem_type == "regression" else Task.CLASSIFY
     return Task.TAG if architecture.endswith("ForTokenClassification") else None
 
@@ -54,9 +69,10 @@ class TaskModel:
         task: Task,
         dtype: torch.dtype,
         saved: SentenceDefaults | None = None,
+        word_rules: WordRules | None = None,
     ) -> None:
         self.name, self.model, self.framer, self.task, self.dtype = name, model, framer, task, dtype
-        self.saved, self.cutter = saved or SentenceDefaults(), Cutter(framer)
+        self.saved, self.word_rules, self.cutter = saved or SentenceDefaults(), word_rules, Cutter(framer)
 
     @functools.cached_property
     def labels(self) -> list[str]:
@@ -67,11 +83,12 @@ class TaskModel:
 
     @functools.cached_property
     def by_entity(self) -> bool:
-        return self.task is Task.TAG and scores.marks_entities(self.labels)
+        return self.task is Task.TAG and marks_entities(self.labels)
 
     @property
-    def headline(self) -> str:
-        return "spearman" if self.task is Task.REGRESS else "f1" if self.by_entity else "accuracy"
+    def rows_at_once(self) -> int:
+        """How many records' logits may be held together."""
+        return max(1, _LOGITS_AT_ONCE // (len(self.labels) * (64 if self.task is Task.TAG else 1)))
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
@@ -100,13 +117,15 @@ class TaskModel:
                 )
             saved = SentenceDefaults(activation=torch.nn.Identity())
         limit = saved_length_limit(model, tokenizer, max_length, saved.max_length)
-        return cls(checkpoint.name, model, Framer(tokenizer, limit, saved.lower_case), task, dtype, saved)
+        has_rules = task is Task.TAG and checkpoint.file(WORD_RULES) is not None
+        rules = WordRules.from_json(checkpoint.json(WORD_RULES), checkpoint.name) if has_rules else None
+        return cls(checkpoint.name, model, Framer(tokenizer, limit, saved.lower_case), task, dtype, saved, rules)
 
     def for_a_call(self) -> Self:
         """The same model, with a count of cut texts that no other call shares."""
         if self.saved.unsupported:
             raise UsageError(f"{self.name}: mlmfast cannot give its scores, because {self.saved.unsupported}")
-        return type(self)(self.name, self.model, self.framer, self.task, self.dtype, self.saved)
+        return type(self)(self.name, self.model, self.framer, self.task, self.dtype, self.saved, self.word_rules)
 
     def activated(self, logits: np.ndarray) -> np.ndarray:
         activation = self.saved.activation
@@ -116,30 +135,53 @@ class TaskModel:
         """A text's scores, or its classes' probabilities."""
         if self.task is Task.REGRESS or not isinstance(self.saved.activation, torch.nn.Identity | None):
             return self.activated(logits)
-        return expit(logits) if self.model.config.problem_type == "multi_label_classification" else softmax(logits, -1)
+        return expit(logits) if self.task is Task.MULTILABEL else softmax(logits, -1)
+
+    @functools.cached_property
+    def _ids_by_spelling(self) -> dict[str, int]:
+        """Where the labels have names, their numbers are understood too. So is another case, if it is no other's."""
+        numbered = list(enumerate(self.labels))[::-1]  # The first of two equal names counts.
+        ids = {} if any(map(str.isdecimal, self.labels)) else {str(index): index for index, _ in numbered}
+        by_folded = {folded(name): index for index, name in numbered}
+        return ids | (by_folded if len(by_folded) == len(numbered) else {}) | {name: index for index, name in numbered}
 
     def label_ids(self, record: Record) -> list[int]:
-        """Where the labels have names, their numbers are understood too."""
         ids = []
-        for name in record.label if self.task is Task.TAG else [record.label]:
-            if name in self.labels:
-                ids.append(self.labels.index(name))
-            elif name.isdecimal() and int(name) < len(self.labels) and not any(map(str.isdecimal, self.labels)):
-                ids.append(int(name))
-            else:
-                known = ", ".join(self.labels[:12]) + ", …" * (len(self.labels) > 12)
+        for position, name in enumerate(labels_in(record, self.task)):
+            spelling = name if name in self._ids_by_spelling else folded(name)
+            if spelling not in self._ids_by_spelling:
                 raise UsageError(
-                    f"{record.place}: the label {name!r} was not seen in training, which had {known}; "
-                    "mend it, or choose --label-column"
+                    f"{record.place_of(position)}: the label {name!r} was not seen in training, which had "
+                    f"{some_of(self.labels)}; mend it, choose --label-column, or give --skip-label"
                 )
+            ids.append(self._ids_by_spelling[spelling])
         return ids
 
+    def names(self, ids: Iterable[int]) -> list[str]:
+        return [self.labels[index] for index in ids]
+
     def words(self, records: Sequence[Record]) -> list[Words]:
-        encodings, unknown = self.framer.encode([own.text for own in records]), self.framer.unknown_id
-        return [
-            found_words(own.text, encoding) if own.words is None else given_words(own.words, encoding, unknown)
-            for own, encoding in zip(records, encodings, strict=True)
+        """Known words are tokenised with spaces between them, as in training. Otherwise the tokenizer splits."""
+        spans = list(map(self._known_spans, records))
+        texts = [
+            record.text if found is None else " ".join(record.text[start:end] for start, end in found)
+            for record, found in zip(records, spans, strict=True)
         ]
+        results = []
+        for record, found, tokens in zip(records, spans, self.framer.encode(texts), strict=True):
+            if found is None:
+                results.append(found_words(record.text, tokens))
+            else:
+                words = [record.text[start:end] for start, end in found]
+                results.append(given_words(words, tokens, self.framer.unknown_id)._replace(spans=found))
+        return results
+
+    def _known_spans(self, record: Record) -> list[tuple[int, int]] | None:
+        if record.words is not None:
+            return spans_in(record.text, record.words)
+        if self.word_rules is not None and self.word_rules.can_split(record.text):
+            return list(self.word_rules.spans(record.text))
+        return None
 
     def examples(self, records: Sequence[Record]) -> list[list[Example]]:
         """Each record's examples, with its labels if it has any. Only tagging has more than one."""
@@ -158,9 +200,15 @@ class TaskModel:
             kind, remedy = ("pairs", "give --pair-column") if takes_pairs else ("single texts", "leave one column out")
             raise UsageError(f"{records[0].place}: the model is trained on {kind}, and this is not one; {remedy}")
         examples = self.cutter([self.saved.prefix + own.text for own in records], [own.pair for own in records])
-        named = self.task is Task.CLASSIFY
-        labels = [self.label_ids(own)[0] if named and own.label is not None else own.label for own in records]
-        return [[example._replace(label=label)] for example, label in zip(examples, labels, strict=True)]
+        return [
+            [example._replace(label=self._target(record))] for example, record in zip(examples, records, strict=True)
+        ]
+
+    def _target(self, record: Record) -> int | float | LabelSet | None:
+        if record.label is None or self.task is Task.REGRESS:
+            return record.label
+        ids = self.label_ids(record)
+        return LabelSet(ids, len(self.labels)) if self.task is Task.MULTILABEL else ids[0]
 
     def logits(self, groups: list[list[Example]]) -> list[np.ndarray]:
         """For each record, a row; or under tagging a row for each word."""
@@ -176,21 +224,3 @@ class TaskModel:
 
         results = iter(each_result([own for group in groups for own in group], None, device, run))
         return [np.concatenate([next(results) for _ in group]) for group in groups]
-
-    def scores(self, records: Sequence[Record], groups: list[list[Example]]) -> dict[str, Any]:
-        logits = self.logits(groups)
-        rows = np.concatenate(logits).astype(np.float64)
-        if self.task is Task.REGRESS:
-            truth, rows = np.array([own.label for own in records]), self.activated(rows)
-            return {"loss": float(np.mean((rows[:, 0] - truth) ** 2))} | scores.correlations(truth, rows[:, 0])  # type: ignore[arg-type]
-        ids = [self.label_ids(own) for own in records]
-        flat = [index for own in ids for index in own]
-        loss = {"loss": float(-log_softmax(rows, 1)[np.arange(len(rows)), flat].mean())}
-        if self.by_entity:
-            return loss | scores.entity_scores(
-                list(map(self._names, ids)), [self._names(own.argmax(1)) for own in logits]
-            )
-        return loss | scores.class_scores(self._names(flat), self._names(rows.argmax(1)))
-
-    def _names(self, ids: Any) -> list[str]:
-        return [self.labels[index] for index in ids]

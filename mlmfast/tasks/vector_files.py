@@ -10,8 +10,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from mlmfast.data.files import whole_file
-from mlmfast.data.tables import inert_name
+from mlmfast.data.inert import inert_name
+from mlmfast.data.writing import whole_file
 from mlmfast.errors import UsageError
 
 _log = logging.getLogger("mlmfast")

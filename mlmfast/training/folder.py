@@ -1,6 +1,7 @@
 """A run's output folder: whose it is, and the checkpoint and training state in it. See docs/formats.md."""
 
 import json
+import logging
 import os
 import shutil
 from collections.abc import Callable
@@ -9,20 +10,17 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
 
-from mlmfast.data.files import move_into_place, partial_name, whole_file
+from mlmfast.data.writing import move_into_place, partial_name, whole_file
 from mlmfast.errors import UsageError, first_line
 from mlmfast.settings import Precision
+from mlmfast.training.state import State, check_version, read_state, write_state
 
-RUN_VERSION, STATE_VERSION = 2, 1
+RUN_VERSION = 2
 RUN, STATE, METRICS, _LOCK = "run.json", "training_state.safetensors", "metrics.jsonl", ".lock"
-
-
-class State(NamedTuple):
-    tensors: dict[str, Tensor]
-    facts: dict[str, Any]
+COMMAND = "the command"  # in a run's identity
+_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+_log = logging.getLogger("mlmfast")
 
 
 class EarlierRun(NamedTuple):
@@ -48,21 +46,28 @@ class RunFolder:
             return None
         try:
             run = json.loads((self.path / RUN).read_text())
-            _check_version(self.path / RUN, run["format_version"], RUN_VERSION)
-            before = run["identity"]
+            check_version(self.path / RUN, run["format_version"], RUN_VERSION)
+            before = dict(run["identity"])
             precision = None if run["format_version"] == 1 else Precision(run["precision"])
         except UsageError:
             raise
         except (ValueError, KeyError, TypeError) as error:
-            raise UsageError(f"--output {self.path} holds something else ({RUN}); choose an empty folder") from error
+            cause = f"holds something else ({RUN}), or that file is damaged"
+            raise UsageError(f"--output {self.path} {cause}; choose an empty folder") from error
+        # A setting that is newer than the run was not given to it. Of another command's, only that fact matters.
+        names = [name for name in self.identity if name in before or before.get(COMMAND) == self.identity.get(COMMAND)]
         changes = [
-            _difference(name, before[name], now) for name, now in self.identity.items() if before.get(name, now) != now
+            _difference(name, before.get(name), self.identity[name])
+            for name in names
+            if before.get(name) != self.identity[name]
         ]
         if changes:
             remedy = "resume with the same settings, or choose" if self._resume else "choose"
             raise UsageError(f"--output {self.path} holds another run: {'; '.join(changes)}; {remedy} another folder")
         if not self._resume:
             raise UsageError(f"--output {self.path} already holds this run; add --resume, or choose another folder")
+        if run.get("results") is not None:
+            self._check_checkpoint()
         return EarlierRun(precision, run.get("results"))
 
     def begin(self) -> State | None:
@@ -80,15 +85,22 @@ class RunFolder:
         for leftover in self.path.glob(".*.partial"):
             _remove(leftover)
         self._write_run()
-        if not (self.path / STATE).exists():
-            return None
+        if (self.path / STATE).exists():
+            return read_state(self.path / STATE)
+        if (self.path / _CONFIG).exists():
+            _log.warning("%s is missing, so the run begins again at step 0", self.path / STATE)
+        return None
+
+    def _check_checkpoint(self) -> None:
+        """Of a run that has ended, which nothing can write again."""
+        for path in (self.path / _CONFIG, self.path / _WEIGHTS):
+            if not path.exists():
+                raise UsageError(f"{path} is missing, and the run has ended; train again in another --output")
         try:
-            with safe_open(self.path / STATE, "pt") as file:
-                facts = json.loads(file.metadata()["mlmfast"])
-                _check_version(self.path / STATE, facts["format_version"], STATE_VERSION)
-                return State({name: file.get_tensor(name) for name in file.keys()}, facts)  # noqa: SIM118
+            with safe_open(self.path / _WEIGHTS, "pt"):
+                pass
         except SafetensorError as error:
-            raise UsageError(f"{self.path / STATE}: the training state is damaged ({first_line(error)})") from error
+            raise UsageError(f"{self.path / _WEIGHTS} is damaged ({first_line(error)})") from error
 
     def save(self, export: Callable[[Path], None], state: State | None) -> None:
         """Every file is written aside first, so a full disk changes nothing. Each then takes its place whole.
@@ -100,9 +112,8 @@ class RunFolder:
             aside.mkdir()
             export(aside)
             if state is not None:
-                metadata = {"mlmfast": json.dumps({"format_version": STATE_VERSION} | state.facts)}
-                save_file(state.tensors, aside / STATE, metadata)
-            last = {aside / "config.json": 1, aside / STATE: 2}
+                write_state(state, aside / STATE)
+            last = {aside / _CONFIG: 1, aside / STATE: 2}
             for path in sorted(filter(Path.is_file, aside.rglob("*")), key=lambda own: last.get(own, 0)):
                 target = self.path / path.relative_to(aside)
                 target.parent.mkdir(exist_ok=True)
@@ -147,11 +158,6 @@ def _flush_names(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _check_version(path: Path, version: int, newest: int) -> None:
-    if version not in range(1, newest + 1):
-        raise UsageError(f"{path}: its format is version {version}, which needs a newer mlmfast")
 
 
 def _difference(name: str, before: Any, now: Any) -> str:

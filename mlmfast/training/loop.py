@@ -21,11 +21,12 @@ from mlmfast.errors import UsageError
 from mlmfast.kernels import native
 from mlmfast.ops.backend import backend_name, describe_backend
 from mlmfast.settings import FitSettings
-from mlmfast.training.folder import METRICS, State
+from mlmfast.training.folder import METRICS
 from mlmfast.training.metrics import MetricsFile
 from mlmfast.training.objectives import Loss
 from mlmfast.training.optimizer import learning_rate, load_named_state, make_optimizer, named_state, set_learning_rate
 from mlmfast.training.run import Run
+from mlmfast.training.state import State
 from mlmfast.training.step import GraphedStep, TrainingStep
 
 Scores = dict[str, Any]
@@ -38,9 +39,9 @@ class Job:
     examples: Examples
     evaluate: Callable[[], Scores] | None
     export: Callable[[Path], None]  # writes the plain checkpoint
-    headline: str  # the score that is shown
-    merit: Callable[[Scores], float]  # higher is better
-    epochs: float  # These three apply where the settings are silent.
+    score_names: tuple[str, ...]  # The first is the one that is shown.
+    best_metric: str  # These four apply where the settings are silent.
+    epochs: float
     batch_tokens: int | None = None
     batch_size: int | None = None
 
@@ -57,6 +58,8 @@ class Progress:
     scores: Scores | None = None
     best: Scores | None = None
     scaler: dict[str, Any] = field(default_factory=dict)
+    eval_every: int | None = None  # Version 1 of the state lacks these two.
+    stale: int = 0  # evaluations since the best one
 
 
 class Loop:
@@ -64,7 +67,12 @@ class Loop:
         self.job, self.settings, self.run, self.ranks = job, settings, run, run.ranks
         device, loss = run.ranks.device, job.loss.to(run.ranks.device).train()
         if settings.keep_best and job.evaluate is None:
-            raise UsageError("--keep-best needs something to evaluate on; give --eval-data")
+            option = "--patience" if settings.patience else "--best-metric" if settings.best_metric else "--keep-best"
+            raise UsageError(f"{option} needs something to evaluate on; give --eval-data")
+        self._best_metric = (settings.best_metric or job.best_metric).removeprefix("eval_")
+        if self._best_metric not in job.score_names:
+            names = ", ".join(job.score_names)
+            raise UsageError(f"--best-metric is {settings.best_metric!r}, but must here be one of {names}")
         if job.evaluate is None:
             _log.warning("There is too little data to hold any out, so evaluation is skipped; --eval-data gives some.")
         tokens = settings.batch_tokens or job.batch_tokens
@@ -132,7 +140,7 @@ class Loop:
         seed_dropout = (
             torch.default_generator if device.type == "cpu" else torch.get_device_module(device)
         ).manual_seed
-        eval_every = settings.eval_every or max(100, -(-self.steps // 10))
+        progress.eval_every = progress.eval_every or self._steps_between_evaluations()
         if progress.step == 0:
             self._evaluate()
         if self.ranks.count > 1:
@@ -149,14 +157,35 @@ class Loop:
             last = progress.step == self.steps
             if last or progress.step % settings.log_every == 0:
                 self._log_losses()
-            if last or progress.step % eval_every == 0:
+            if last or progress.step % progress.eval_every == 0:
                 self._off_the_clock(self._evaluate)
+                if not last and self._is_out_of_patience():
+                    return 0
             stopped_by = self.ranks.greatest(max(received, default=0))
             if not last and (stopped_by or progress.step % settings.save_every == 0):
                 self._off_the_clock(self._save)
                 if stopped_by:
                     return stopped_by
         return 0
+
+    def _steps_between_evaluations(self) -> int:
+        tenth = -(-self.steps // 10)
+        if self.settings.eval_every is not None:
+            return self.settings.eval_every
+        # A run that has begun without this number is of version 1, which chose it so.
+        if not self.settings.keep_best or self.progress.step > 0:
+            return max(100, tenth)
+        return min(tenth, self.batches.steps_in(1))
+
+    def _is_out_of_patience(self) -> bool:
+        progress, patience = self.progress, self.settings.patience
+        if patience is None or not self.ranks.greatest(progress.stale >= patience):
+            return False
+        if progress.unlogged:
+            self._log_losses()
+        message = "Stopping at step %s: %d evaluation(s) have not bettered %s."
+        _log.info(message, f"{progress.step:,}", patience, self._best_metric)
+        return True
 
     def _own_parts(self, examples: list[Example]) -> list[Packed]:
         own = range(self.ranks.rank * self.accumulation, (self.ranks.rank + 1) * self.accumulation)
@@ -195,8 +224,9 @@ class Loop:
         _log.info("loss %.3f%s  %s tokens/s", sum(means), score, f"{rate:,.0f}", extra=extra)
 
     def _headline(self, scores: Scores) -> str:
-        value = scores[self.job.headline]
-        return f"{self.job.headline} {'undefined' if value is None else format(value, '.3f')}"
+        name = self.job.score_names[0]
+        value = scores[name]
+        return f"{name} {'undefined' if value is None else format(value, '.3f')}"
 
     def _record(self, record: dict[str, Any]) -> None:
         if self._metrics is not None:
@@ -205,7 +235,7 @@ class Loop:
     def _evaluate(self) -> None:
         if self.job.evaluate is None:
             return
-        progress = self.progress
+        progress, previous = self.progress, self.progress.scores
         self.job.loss.eval()
         scores = progress.scores = {"step": progress.step} | self.job.evaluate()
         self.job.loss.train()
@@ -213,11 +243,22 @@ class Loop:
             raise self._diverged(f"the held-out loss is {scores['loss']} at step {progress.step}")
         self._record({name if name == "step" else f"eval_{name}": value for name, value in scores.items()})
         _log.info("step %s: held-out loss %.4f, %s", f"{progress.step:,}", scores["loss"], self._headline(scores))
-        if self.settings.keep_best and (
-            progress.best is None or self.job.merit(scores) > self.job.merit(progress.best)
-        ):
-            progress.best = scores
-            self._best_weights = {name: own.to("cpu", copy=True) for name, own in self._weights().items()}
+        if self.settings.keep_best:
+            self._note_merit(scores, previous)
+
+    def _note_merit(self, scores: Scores, previous: Scores | None) -> None:
+        progress = self.progress
+        if progress.best is None or self._merit(scores) > self._merit(progress.best):
+            progress.best, progress.stale = scores, 0
+            self._best_weights = {name: weight.to("cpu", copy=True) for name, weight in self._weights().items()}
+            return
+        # A new head's guesses often score better than the first things it learns, such as that most words are O.
+        is_setting_out = progress.best["step"] == 0 and previous is not None and scores["loss"] < previous["loss"]
+        progress.stale += not is_setting_out
+
+    def _merit(self, scores: Scores) -> float:
+        value = scores[self._best_metric]
+        return -math.inf if value is None else -value if self._best_metric.endswith("loss") else value
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: parameter.detach() for name, parameter in self.job.loss.named_parameters()}
@@ -260,6 +301,8 @@ class Loop:
             self.run.folder.finish(results)
 
         weights, results = self._weights(), self.progress.best or self.progress.scores or {"step": self.steps}
+        if results["step"] == 0:
+            _log.warning("No evaluation bettered %s, so the weights that are kept are untrained.", self._best_metric)
         for name, best in self._best_weights.items():
             weights[name].copy_(best)
         self._check_weights()

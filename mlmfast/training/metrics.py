@@ -8,16 +8,34 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from mlmfast.data.files import whole_file
+from mlmfast.data.writing import whole_file, writing_to
+from mlmfast.errors import UsageError
 
 _log = logging.getLogger("mlmfast")
+
+
+def _records_in(path: Path, size: int | None = None) -> list[dict[str, Any]]:
+    """Those in its first bytes."""
+    records = []
+    for number, line in enumerate(path.read_bytes()[:size].splitlines(keepends=True), 1):
+        try:
+            record = json.loads(line)
+        except ValueError:
+            record = None
+        if not (isinstance(record, dict) and "step" in record and line.endswith(b"\n")):
+            raise UsageError(f"{path}:{number}: the line is damaged; delete the file, and --resume goes on without it")
+        records.append(record)
+    return records
 
 
 class MetricsFile:
     def __init__(self, path: Path, size: int, step: int, tensorboard: bool) -> None:
         """What follows the first `size` bytes was logged after the last checkpoint, and will be logged again."""
-        self._path, self._file, self._board = path, path.open("ab"), None
-        self._file.truncate(min(size, path.stat().st_size))
+        if path.exists():
+            _records_in(path, size)
+        self._path, self._board = path, None
+        with path.open("ab") as file:
+            file.truncate(min(size, path.stat().st_size))
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -26,20 +44,20 @@ class MetricsFile:
     def write(self, record: dict[str, Any]) -> None:
         record = {name: value for name, value in record.items() if isinstance(value, int | float)}
         valid = {name: value if math.isfinite(value) else None for name, value in record.items()}
-        self._file.write(f"{json.dumps(valid)}\n".encode())
-        self._file.flush()
+        with writing_to(self._path), self._path.open("ab") as file:
+            file.write(f"{json.dumps(valid)}\n".encode())
         for name, value in record.items():
             if self._board is not None and name != "step":
                 self._board.add_scalar(name, value, record["step"])
 
     def size_on_disk(self) -> int:
-        os.fsync(self._file.fileno())
+        with writing_to(self._path), self._path.open("ab") as file:
+            os.fsync(file.fileno())
         return self._path.stat().st_size
 
     def close(self) -> None:
         if self._board is not None:
             self._board.close()
-        self._file.close()
 
     def plot(self) -> None:
         if find_spec("matplotlib") is None:
@@ -47,7 +65,7 @@ class MetricsFile:
             return
         from matplotlib.figure import Figure
 
-        records = [json.loads(line) for line in self._path.read_text().splitlines()]
+        records = _records_in(self._path)
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
         for name, label, style in (("loss", "training", "-"), ("eval_loss", "held out", "o-")):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlmfast.data.batches import Packed, pack, to_device
@@ -105,17 +106,38 @@ def _loss_and_right_guesses(model: Any, batch: Batch, rows: Tensor, labels: Tens
 
 
 class TaskLoss(Loss):
-    def __init__(self, model: Any, max_length: int, task: Task) -> None:
+    """`class_weights` are cross-entropy's `weight`, or under `multilabel` binary cross-entropy's `pos_weight`."""
+
+    class_weights: Tensor | None
+
+    def __init__(self, model: Any, max_length: int, task: Task, class_weights: Tensor | None = None) -> None:
         super().__init__(model, max_length)
         self.task, self.terms = task, (str(task),)
+        self.register_buffer("class_weights", class_weights, persistent=False)
 
     def prepare(self, part: Packed, step: Tensor | int) -> tuple[Inputs, Tensor]:
-        labels = part["tags"][0] if self.task is Task.TAG else _labels_of_sequences(part)
-        used = labels != -100 if self.task is Task.TAG else part["cu_seqlens"].diff() > 0
-        return {"call": as_call(part, self.max_length), "labels": labels, "used": used}, used.sum()[None]
+        if self.task is Task.TAG:
+            labels = part["tags"][0]
+            used = labels != -100
+        else:
+            labels = part["label"] if self.task is Task.MULTILABEL else _labels_of_sequences(part)
+            used = part["cu_seqlens"].diff() > 0
+        if self.task is Task.MULTILABEL:
+            count = used.sum() * labels.shape[1]
+        elif self.class_weights is not None:  # As in torch, a weighted mean divides by the weights' sum.
+            count = (self.class_weights[labels.clamp(min=0)] * used).sum()
+        else:
+            count = used.sum()
+        return {"call": as_call(part, self.max_length), "labels": labels, "used": used}, count[None]
 
     def forward(self, inputs: Inputs) -> Tensor:
         logits = self.model(**inputs["call"], return_dict=True).logits
+        labels, used = inputs["labels"], inputs["used"]
         if self.task is Task.REGRESS:
-            return torch.where(inputs["used"], logits[:, 0].float() - inputs["labels"], 0).square().sum()[None]
-        return summed_cross_entropy(logits, inputs["labels"])[None]
+            return torch.where(used, logits[:, 0].float() - labels, 0).square().sum()[None]
+        if self.task is Task.MULTILABEL:
+            losses = F.binary_cross_entropy_with_logits(
+                logits.float(), labels.float(), pos_weight=self.class_weights, reduction="none"
+            )
+            return torch.where(used[:, None], losses, 0).sum()[None]
+        return F.cross_entropy(logits.flatten(0, -2).float(), labels, self.class_weights, reduction="sum")[None]

@@ -10,12 +10,20 @@ from typing import Any
 
 import torch
 
-from mlmfast.data.files import as_paths, list_files
-from mlmfast.data.store import text_fingerprint
+from mlmfast.data.inputs import (
+    Input,
+    Stamps,
+    as_inputs,
+    check_unchanged,
+    expanded,
+    files_among,
+    stamps_of,
+    text_fingerprint,
+)
 from mlmfast.devices import dtype_of, has_our_kernels, multiplies_in_bf16
 from mlmfast.errors import UsageError
-from mlmfast.settings import FitSettings, Paths, Precision, option_name
-from mlmfast.training.folder import STATE, EarlierRun, RunFolder
+from mlmfast.settings import FitSettings, Precision, TableOptions, option_name
+from mlmfast.training.folder import COMMAND, STATE, EarlierRun, RunFolder
 from mlmfast.training.ranks import Ranks, joined
 
 # A run may be resumed with other values of these.
@@ -25,17 +33,18 @@ _log = logging.getLogger("mlmfast")
 
 @dataclass(frozen=True)
 class Source:
-    files: list[Path]
+    inputs: list[Input]
+    stamps: Stamps  # from before the fingerprint was taken
     fingerprint: str
 
     @classmethod
-    def of(cls, paths: Paths, settings: Any, held_out: Sequence[Path] = ()) -> "Source":
+    def of(cls, given: list[Input], options: TableOptions, held_out: Sequence[Input] = ()) -> "Source":
         """A folder that also holds the evaluation files does not give them. A file that is named is always read."""
-        unwanted = {own.resolve() for own in held_out} - {own.resolve() for own in as_paths(paths)}
-        files = [own for own in list_files(paths) if own.resolve() not in unwanted]
-        if not files:
+        unwanted = {path.resolve() for path in files_among(held_out)} - {path.resolve() for path in files_among(given)}
+        inputs = [found for found in expanded(given) if not (isinstance(found, Path) and found.resolve() in unwanted)]
+        if not inputs:
             raise UsageError("--data holds only the files of --eval-data")
-        return cls(files, text_fingerprint(files, settings))
+        return cls(inputs, stamps_of(inputs), text_fingerprint(inputs, options))
 
 
 @dataclass(frozen=True)
@@ -48,18 +57,23 @@ class Run:
     has_state: bool
     results: dict[str, Any] | None  # of a run that has already ended
 
+    def check_data_unchanged(self) -> None:
+        """Once it has been read, since run.json will record its fingerprint."""
+        check_unchanged(self.data.stamps | (self.eval_data.stamps if self.eval_data else {}))
+
 
 @contextmanager
 def opened(settings: FitSettings, command: str) -> Iterator[Run]:
     if settings.tensorboard and find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs the tensorboard package; install it")
-    eval_data = None if settings.eval_data is None else Source.of(settings.eval_data, settings)
-    output, data = Path(settings.output), Source.of(settings.data, settings, eval_data.files if eval_data else [])
-    for paths in filter(None, (settings.data, settings.eval_data)):
-        if any(output.resolve().is_relative_to(own.resolve()) for own in as_paths(paths)):
-            raise UsageError(f"--output {output} is inside the data, where its logs would be read as text")
+    given, output = as_inputs(settings.data, "data"), Path(settings.output)
+    given_for_eval = [] if settings.eval_data is None else as_inputs(settings.eval_data, "eval_data")
+    eval_data = Source.of(given_for_eval, settings) if given_for_eval else None
+    data = Source.of(given, settings, eval_data.inputs if eval_data else [])
+    if any(output.resolve().is_relative_to(path.resolve()) for path in files_among([*given, *given_for_eval])):
+        raise UsageError(f"--output {output} is inside the data, where its logs would be read as text")
     names = [own.name for own in fields(settings) if own.name not in _FREE]
-    identity = {"the command": command} | {option_name(name): getattr(settings, name) for name in names}
+    identity = {COMMAND: command} | {option_name(name): getattr(settings, name) for name in names}
     identity |= {"--data": data.fingerprint, "--eval-data": eval_data and eval_data.fingerprint}
     with joined(settings.device) as ranks:
         folder = RunFolder(output, identity, settings.resume)

@@ -33,7 +33,8 @@ class TrainingStep:
         """Each term's mean over the whole step. All masks are drawn first, since their count divides every part."""
         self.optimizer.zero_grad(set_to_none=True)
         prepared = [self.loss.prepare(part, self.number) for part in parts]
-        counts = self.ranks.sum_(torch.stack([own for _, own in prepared]).sum(0)).clamp(min=1)
+        counts = self.ranks.sum_(torch.stack([own for _, own in prepared]).sum(0))
+        counts = torch.where(counts > 0, counts, 1)  # A sum of class weights may be less than 1.
         shares = []
         for index, (inputs, _) in enumerate(prepared, 1):
             with self._module.no_sync() if self.ranks.count > 1 and index < len(parts) else nullcontext():

@@ -15,6 +15,7 @@ from mlmfast.models.engine.family import EmbeddingParts, Family, family_of
 from mlmfast.models.engine.request import Request
 from mlmfast.models.engine.stock_path import encoder_obstacle
 from mlmfast.models.families import MODEL_TYPES, family_named
+from mlmfast.models.loading.adapters import merge_adapter
 from mlmfast.models.loading.auto import optimize
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.sentence_modules import sentence_files
@@ -64,11 +65,23 @@ def _loading(checkpoint: Checkpoint | str, what: str) -> Iterator[None]:
         ) from error
 
 
+def _plain(checkpoint: Checkpoint) -> Checkpoint:
+    """What transformers is given. An adapter is merged when it is first needed."""
+    with _loading(checkpoint, "config"):
+        if not checkpoint.has_adapter:
+            return checkpoint
+    if not any(checkpoint.scratch.iterdir()):
+        with _loading(checkpoint, "adapter"):
+            merge_adapter(checkpoint, checkpoint.scratch)
+    return Checkpoint(str(checkpoint.scratch))
+
+
 def load_config(checkpoint: Checkpoint) -> Any:
-    if Path(checkpoint.name).is_dir() and not Path(checkpoint.name, checkpoint.subfolder, "config.json").exists():
+    plain = _plain(checkpoint)
+    if Path(plain.name).is_dir() and not Path(plain.name, plain.subfolder, "config.json").exists():
         raise UsageError(f"{checkpoint}: the folder holds no config.json, so it is not a checkpoint")
     with _loading(checkpoint, "config"):
-        config = transformers.AutoConfig.from_pretrained(checkpoint.name, **checkpoint.options)
+        config = transformers.AutoConfig.from_pretrained(plain.name, **plain.options)
     if config.model_type not in MODEL_TYPES:
         raise UsageError(
             f"{checkpoint}: its family is {config.model_type}, but must be one of {', '.join(MODEL_TYPES)}"
@@ -99,8 +112,9 @@ def embedding_layout(config: Any) -> EmbeddingLayout:
 
 
 def load_tokenizer(checkpoint: Checkpoint, config: Any = None) -> Any:
+    plain = _plain(checkpoint)
     with _loading(checkpoint, "tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.name, **checkpoint.options)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(plain.name, **plain.options)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes up where the files are missing
         raise UsageError(
             f"{checkpoint}: holds no tokenizer; save one there, or train one with --from-scratch --vocab-size"
@@ -120,8 +134,9 @@ def load_model(checkpoint: Checkpoint, kind: Any, config: Any, from_scratch: boo
             model = kind.from_config(config, dtype=torch.float32)
     else:
         options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        plain = _plain(checkpoint)
         with _loading(checkpoint, "weights"):
-            model, report = kind.from_pretrained(checkpoint.name, config=config, **options, **checkpoint.options)
+            model, report = kind.from_pretrained(plain.name, config=config, **options, **plain.options)
         buffers = dict(model.named_buffers())  # The config gives those that a checkpoint lacks.
         missing = [key for key in report["missing_keys"] if key not in buffers]
         missing += [key for key, *_ in report["mismatched_keys"]]

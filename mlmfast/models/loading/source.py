@@ -2,6 +2,9 @@
 
 import functools
 import json
+import shutil
+import tempfile
+import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +14,8 @@ from transformers.utils import cached_file
 from mlmfast.errors import UsageError
 from mlmfast.settings import ModelSettings
 
-MODULES = "modules.json"
+MODULES, ADAPTER_CONFIG = "modules.json", "adapter_config.json"
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json")
 
 
 @dataclass(frozen=True)
@@ -32,17 +36,49 @@ class Checkpoint:
         return self.name
 
     def file(self, path: str) -> str | None:
-        """Its place on this machine, if the checkpoint has it."""
+        """Its place on this machine, if the checkpoint has it, or else the base model of its adapter."""
+        return self.own_file(path) or (self.base.file(path) if self.base else None)
+
+    def own_file(self, path: str) -> str | None:
         quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
         return cached_file(self.name, path, revision=self.revision, token=self.token, **quiet)
 
     def json(self, path: str) -> Any:
         """Empty if the checkpoint lacks the file."""
-        found = self.file(path)
+        return _parsed(self.file(path))
+
+    @functools.cached_property
+    def has_adapter(self) -> bool:
+        return self.own_file(ADAPTER_CONFIG) is not None
+
+    @property
+    def own_weights(self) -> str | None:
+        return next(filter(None, map(self.own_file, _WEIGHTS)), None)
+
+    @functools.cached_property
+    def base(self) -> "Checkpoint | None":
+        """The model that its adapter belongs to, unless that model's weights lie beside the adapter."""
+        if not self.has_adapter or self.own_weights is not None:
+            return None
+        settings = _parsed(self.own_file(ADAPTER_CONFIG))
+        name = settings.get("base_model_name_or_path") if isinstance(settings, dict) else None
+        if not name or not isinstance(name, str) or Path(name).resolve() == Path(self.name).resolve():
+            raise UsageError(f"{self.name}: its {ADAPTER_CONFIG} names no other model as base_model_name_or_path")
+        base = Checkpoint(name, None if Path(name).is_dir() else settings.get("revision"), self.token)
         try:
-            return {} if found is None else json.loads(Path(found).read_bytes())
-        except ValueError as error:
-            raise UsageError(f"{found}: {error}") from error
+            is_adapter_alone = base.has_adapter and base.own_weights is None
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{self.name}: its adapter's base model, {name}, is not to be found") from error
+        if is_adapter_alone:
+            raise UsageError(f"{self.name}: its adapter's base model, {name}, is only an adapter itself")
+        return base
+
+    @functools.cached_property
+    def scratch(self) -> Path:
+        """A folder that lasts as long as this object."""
+        folder = tempfile.mkdtemp(prefix="mlmfast-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder)
 
     @functools.cached_property
     def modules(self) -> list[dict[str, Any]]:
@@ -65,3 +101,10 @@ class Checkpoint:
     def options(self) -> dict[str, Any]:
         """For transformers' `from_pretrained`."""
         return {"revision": self.revision, "token": self.token, "subfolder": self.subfolder}
+
+
+def _parsed(path: str | None) -> Any:
+    try:
+        return {} if path is None else json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}") from error

@@ -1,0 +1,152 @@
+"""How a tagger's training data splits text into words, so that plain text can be split alike.
+
+The rules are learnt from the words themselves, and saved beside the model. docs/formats.md describes the file.
+"""
+
+import functools
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import regex
+
+from mlmfast.errors import UsageError
+
+WORD_RULES, FORMAT_VERSION = "word_rules.json", 1
+LETTER, DIGIT, EDGE = "letter", "digit", "edge"
+_CHARACTERS = {LETTER: r"[\p{L}\p{M}\p{Cf}]", DIGIT: r"\p{N}"}
+_WORDLIKE = r"[\p{L}\p{M}\p{Cf}\p{N}]"
+_MARKS = regex.compile(r"[^\s\p{L}\p{M}\p{Cf}\p{N}]+")
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
+_CLITIC = regex.compile(r"'\p{L}{1,2}|n't", regex.IGNORECASE)
+_LONGEST_LITERAL, _LONGEST_RARE_LITERAL, _MOST_LITERALS, _MOST_JOINTS = 24, 6, 5000, 200
+
+
+class Joint(NamedTuple):
+    """Punctuation that stays inside a word where it stands between these two kinds of character."""
+
+    before: str
+    marks: str
+    after: str
+
+
+@dataclass(frozen=True)
+class WordRules:
+    joints: tuple[Joint, ...]
+    literals: frozenset[str]  # words that the joints would split, such as `Mr.` and `n't`
+    by_character: bool  # whether each character of a script without spaces is a word
+
+    @classmethod
+    def learn(cls, sentences: Sequence[Sequence[str]]) -> Self:
+        sentences = [[_straight(word) for word in words] for words in sentences]
+        counts = Counter(word for words in sentences for word in words)
+        unspaced = Counter(len(word) == 1 for word in counts.elements() if _UNSPACED.match(word))
+        plain = cls(_joints(sentences, counts), frozenset(), by_character=unspaced[True] > 9 * unspaced[False])
+        split = {word for word in counts if _may_be_literal(word, counts[word]) and len(list(plain.spans(word))) > 1}
+        split |= {word for word in counts if _CLITIC.fullmatch(word)}
+        apart = Counter(first + second for words in sentences for first, second in pairwise(words))
+        literals = sorted(
+            (word for word in split if counts[word] > apart[word]), key=lambda word: (-counts[word], word)
+        )
+        return cls(plain.joints, frozenset(literals[:_MOST_LITERALS]), plain.by_character)
+
+    @classmethod
+    def from_json(cls, saved: Any, model: str) -> Self:
+        try:
+            if (version := saved["format_version"]) == FORMAT_VERSION:
+                joints = tuple(Joint(*joint) for joint in saved["joints"])
+                rules = cls(joints, frozenset(saved["literals"]), bool(saved["by_character"]))
+                list(rules.spans("a trial"))
+                return rules
+        except (KeyError, TypeError) as error:
+            raise UsageError(f"{model}: its {WORD_RULES} is damaged; without the file, the tokenizer splits") from error
+        raise UsageError(f"{model}: its {WORD_RULES} is of version {version}; upgrade mlmfast")
+
+    def save(self, folder: Path) -> None:
+        saved = {"joints": self.joints, "literals": sorted(self.literals), "by_character": self.by_character}
+        (folder / WORD_RULES).write_text(json.dumps({"format_version": FORMAT_VERSION} | saved))
+
+    def can_split(self, text: str) -> bool:
+        """Words in a script without spaces take a segmenter, which no rule replaces."""
+        return self.by_character or not _UNSPACED.search(text)
+
+    def spans(self, text: str) -> Iterator[tuple[int, int]]:
+        """At each word's start, the longer of what the joints allow and of the literals that stand there."""
+        text, end = _straight(text), 0
+        while found := self._word.search(text, end):
+            start = found.start()
+            end = max(found.end(), self._literal_end(text, start))
+            yield start, end
+
+    def _literal_end(self, text: str, start: int) -> int:
+        for end in (start + length for length in self._literal_lengths):
+            if end <= len(text) and text[start:end] in self.literals:
+                cuts_a_word = end < len(text) and text[end - 1 : end + 1].isalnum()
+                if not cuts_a_word:
+                    return end
+        return start
+
+    @functools.cached_property
+    def _literal_lengths(self) -> list[int]:
+        return sorted(set(map(len, self.literals)), reverse=True)
+
+    @functools.cached_property
+    def _word(self) -> Any:
+        def any_of(joints: list[Joint]) -> str:
+            return "|".join(map(_pattern, sorted(joints, key=lambda joint: -len(joint.marks)))) or "(?!)"
+
+        leading = any_of([joint for joint in self.joints if joint.before == EDGE])
+        trailing = any_of([joint for joint in self.joints if joint.after == EDGE])
+        inner = any_of([joint for joint in self.joints if EDGE not in (joint.before, joint.after)])
+        clitics = "|".join(regex.escape(word) for word in sorted(self.literals) if _CLITIC.fullmatch(word)) or "(?!)"
+        goes_on = f"(?!(?:{clitics})(?!{_WORDLIKE}))" + f"(?!{_UNSPACED.pattern})" * self.by_character
+        run = f"(?:{goes_on}{_WORDLIKE})++"
+        return regex.compile(rf"(?:{leading})?{run}(?:{goes_on}(?:{inner}){run})*+(?:{trailing})?|(?=\S)\X")
+
+
+def _straight(text: str) -> str:
+    return text.replace("’", "'")
+
+
+def _pattern(joint: Joint) -> str:
+    before = f"(?<!{_WORDLIKE})" if joint.before == EDGE else f"(?<={_CHARACTERS[joint.before]})"
+    after = f"(?!{_WORDLIKE})" if joint.after == EDGE else f"(?={_CHARACTERS[joint.after]})"
+    return before + regex.escape(joint.marks) + after
+
+
+@functools.lru_cache(maxsize=2**14)
+def _kind(character: str) -> str:
+    return next((kind for kind, pattern in _CHARACTERS.items() if regex.match(pattern, character)), EDGE)
+
+
+def _joints(sentences: Sequence[Sequence[str]], counts: Counter[str]) -> tuple[Joint, ...]:
+    """Those whose marks stand inside a word more often than they are a word between the same neighbours."""
+    inside: Counter[Joint] = Counter()
+    for word, count in counts.items():
+        for found in _MARKS.finditer(word):
+            start, end = found.span()
+            inside[Joint(_kind(word[start - 1 : start]), found.group(), _kind(word[end : end + 1]))] += count
+    marks = {joint.marks for joint in inside}
+    apart: Counter[Joint] = Counter()
+    for words in sentences:
+        for last, word, following in zip(["", *words], words, [*words[1:], ""], strict=False):
+            if word in marks:
+                before, after = _kind(last[-1:]), _kind(following[:1])
+                apart.update({Joint(before, word, after), Joint(before, word, EDGE), Joint(EDGE, word, after)})
+
+    def holds(joint: Joint) -> bool:
+        # In plain text, a comma or a stop that parts two numbers has a space after it.
+        is_in_a_number = joint.before == joint.after == DIGIT and joint.marks in (".", ",", ":")
+        return (joint.before, joint.after) != (EDGE, EDGE) and (is_in_a_number or inside[joint] > apart[joint])
+
+    return tuple(filter(holds, (joint for joint, _ in inside.most_common())))[:_MOST_JOINTS]
+
+
+def _may_be_literal(word: str, count: int) -> bool:
+    """A long word that occurs once, such as an address, is data and no rule."""
+    is_short = len(word) <= (_LONGEST_LITERAL if count > 1 else _LONGEST_RARE_LITERAL)
+    return is_short and bool(_MARKS.search(word)) and len(word.split()) == 1

@@ -1,0 +1,101 @@
+"""Merging a PEFT adapter, such as LoRA, into its base model, which gives a plain checkpoint."""
+
+import logging
+import os
+import tempfile
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from mlmfast.errors import UsageError
+from mlmfast.models.loading.source import ADAPTER_CONFIG, Checkpoint
+
+_HEADS = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+}
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt")
+_PEFT_PREFIX = "base_model.model."
+_CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight")
+_log = logging.getLogger("mlmfast")
+
+
+def merge_adapter(checkpoint: Checkpoint, folder: Path) -> None:
+    """Writes the merged model, its config and its tokenizer there."""
+    if find_spec("peft") is None:
+        raise UsageError(f"{checkpoint}: it holds an adapter, which needs the peft package; install it")
+    import peft
+
+    adapter = str(Path(checkpoint.own_file(ADAPTER_CONFIG) or "").parent)
+    settings = peft.PeftConfig.from_pretrained(adapter)
+    if settings.is_prompt_learning:
+        raise UsageError(
+            f"{checkpoint}: its adapter is {settings.peft_type.value}, which cannot be merged into weights"
+        )
+    if not any(map(checkpoint.own_file, ("adapter_model.safetensors", "adapter_model.bin"))):
+        raise UsageError(f"{checkpoint}: it holds {ADAPTER_CONFIG}, but no adapter_model.safetensors")
+    weights = peft.load_peft_weights(adapter, device="cpu")
+
+    # What is drawn at random here is replaced or left out, and must not move a run's own draws.
+    with ExitStack() as stack, torch.random.fork_rng(devices=[]):
+        base = checkpoint.base or _without_adapter(checkpoint, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        model, lacking = _base_model(checkpoint, base, settings, weights)
+        tokenizer = _tokenizer(checkpoint if any(map(checkpoint.own_file, _TOKENIZER_FILES)) else base)
+        adapted = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+        places = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
+        if unplaced := sorted({key for key in weights.keys() ^ places if ".lora_" in key}):
+            raise UsageError(f"{checkpoint}: its adapter does not fit {base}, at {unplaced[0]}")
+        merged = adapted.merge_and_unload(safe_merge=True)
+
+    drawn = lacking - {key.removeprefix(_PEFT_PREFIX) for key in weights}
+    merged.save_pretrained(
+        folder, state_dict={key: value for key, value in merged.state_dict().items() if key not in drawn}
+    )
+    tokenizer.save_pretrained(folder)
+    _log.info("%s holds an adapter, which is merged into %s", checkpoint, checkpoint.base or "the weights beside it")
+
+
+def _without_adapter(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+    """Links to its other files. transformers would apply an adapter that it found beside the weights."""
+    weights = Path(checkpoint.own_weights or "")
+    checkpoint.own_file("config.json")  # From the hub, this fetches it to the same folder.
+    for path in weights.parent.iterdir():
+        if not path.name.startswith("adapter_"):
+            os.symlink(path.absolute(), folder / path.name)
+    return Checkpoint(str(folder))
+
+
+def _tokenizer(checkpoint: Checkpoint) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(checkpoint.name, **checkpoint.options)
+
+
+def _base_model(
+    checkpoint: Checkpoint, base: Checkpoint, settings: Any, weights: dict[str, Any]
+) -> tuple[Any, set[str]]:
+    """With the head that the adapter was trained under, and the names of the weights that the base lacks for it."""
+    described = checkpoint if checkpoint.own_file("config.json") else base
+    config = transformers.AutoConfig.from_pretrained(described.name, **described.options)
+    for name in _CLASSIFIERS:
+        if (classifier := weights.get(_PEFT_PREFIX + name)) is not None and len(classifier) != config.num_labels:
+            config.num_labels = len(classifier)
+    options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    kind = _model_class(settings, config, weights)
+    model, report = kind.from_pretrained(base.name, config=config, **options, **base.options)
+    return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+
+
+def _model_class(settings: Any, config: Any, weights: dict[str, Any]) -> Any:
+    named = _HEADS.get(settings.task_type) or (settings.auto_mapping or {}).get("base_model_class")
+    if named is not None and hasattr(transformers, named):
+        return getattr(transformers, named)
+    # Under a head, the encoder's weights have its name before them.
+    prefix = f"{_PEFT_PREFIX}{transformers.MODEL_MAPPING[type(config)].base_model_prefix}."
+    if not any(key.startswith(prefix) for key in weights):
+        return transformers.AutoModel
+    saved = (config.architectures or [""])[0]
+    return getattr(transformers, saved) if "For" in saved else transformers.AutoModelForMaskedLM

@@ -1,0 +1,229 @@
+"""Token stores and runs that are damaged, changed under us, or were written by the first release."""
+
+import errno
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import mlmfast
+from mlmfast.data import pieces, writing
+from mlmfast.data import store as stores
+from mlmfast.data.chunks import examples_of
+from mlmfast.data.tokens import Framer
+from mlmfast.errors import UsageError
+from mlmfast.kernels import native
+from mlmfast.tasks import finetuning
+from tests import corpora
+from tests.corpora import command, metrics, weights
+from tests.support import ROOT, SMALL_MODEL, downloading
+from tests.test_examples import OPTIONS, TOKENIZER, store_of
+from tests.test_finetune_options import ROWS, lines_file
+from tests.test_train import at_step
+
+pytestmark = pytest.mark.host
+TEXT = "\n\n".join(map("\n".join, corpora.documents()))
+FIRST_RELEASE = "898084e"
+
+
+@pytest.fixture(autouse=True)
+def cache(token_stores, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLMFAST_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def damage(path, kind):
+    """In a new file, since the old one may be mapped."""
+    content, middle = path.read_bytes(), path.stat().st_size // 2
+    path.unlink()
+    if kind != "deleted":
+        zeroed = content[:middle] + bytes(len(content[middle : middle + 64])) + content[middle + 64 :]
+        path.write_bytes(content[:middle] if kind == "cut" else zeroed)
+
+
+@pytest.mark.parametrize("kind", ["cut", "zeroed", "deleted"])
+def test_each_damaged_file_of_a_store_is_named_and_made_again(tmp_path, caplog, kind):
+    def contents():
+        store, framer = store_of(tmp_path, TEXT)
+        examples_of(store, framer, pairs=False, split=False)
+        return {path: path.read_bytes() for path in store.folder.glob("*.*")}
+
+    whole = contents()
+    assert len(whole) == 6
+    for path in whole:
+        damage(path, kind)
+        assert contents() == whole
+        assert f"{path} is damaged" in caplog.text or kind == "deleted"
+
+
+@pytest.mark.parametrize("moment", ["after hashing", "and undone"])
+def test_a_corpus_that_is_edited_meanwhile_is_not_stored(tmp_path, cache, monkeypatch, moment):
+    (path := tmp_path / "a.txt").write_text("ba be")
+    fingerprint, write = stores.text_fingerprint([path], OPTIONS), stores._write_arrays
+
+    def on_other_text(*arguments):
+        path.write_text("bi bo bu")
+        counts = write(*arguments)
+        path.write_text("ba be")
+        os.utime(path, ns=(0, 0))
+        return counts
+
+    with monkeypatch.context() as patch, pytest.raises(UsageError, match=r"a\.txt changed while it was being read"):
+        if moment == "after hashing":
+            path.write_text("bi bo")
+        else:
+            patch.setattr(stores, "_write_arrays", on_other_text)
+        stores.open_store([path], OPTIONS, Framer(TOKENIZER, 24), fingerprint)
+    assert not list(cache.iterdir())
+    assert store_of(tmp_path, "ba be")[0].tokens.tolist() == [9, 10]
+
+
+def test_labelled_data_that_is_edited_meanwhile_starts_no_run(tmp_path, monkeypatch):
+    data, read = lines_file(tmp_path / "a.jsonl", ROWS), finetuning.read_labelled
+    monkeypatch.setattr(finetuning, "read_labelled", lambda *a, **k: (lines_file(data, ROWS[1:]), read(*a, **k))[1])
+    with pytest.raises(UsageError, match=r"a\.jsonl changed while it was being read"):
+        mlmfast.finetune(corpora.checkpoint(tmp_path / "model"), data, tmp_path / "out", task="classify")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, cache, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(writing.os, "fsync", full)
+    with pytest.raises(OSError, match=r"No space left on device: '.*tokens\.bin'"):
+        store_of(tmp_path, TEXT)
+    assert not list(cache.iterdir())
+
+
+def test_stores_are_listed_and_cleared_and_nothing_else_is(tmp_path, cache, capsys):
+    first, second = (store_of(tmp_path, text)[0].folder for text in ("ba be", "bi bo bu"))
+    (second / "store.json").write_text("{")
+    (cache / "v2-notes").mkdir()
+    (cache / "v2-notes/tokens.bin").touch()
+    listed = {Path(store["folder"]): store for store in json.loads(command(capsys, "stores", json=True))}
+    assert {folder: store["tokens"] for folder, store in listed.items()} == {first: 2, second: None}
+    assert listed[first]["size"] == sum(path.stat().st_size for path in first.iterdir())
+    assert f"2 tokens  {first.name}  {tmp_path / 'a.txt'}" in command(capsys, "stores")
+    with stores.FileLock(second / "lock"):  # as while it is made
+        command(capsys, "stores", clear=True)
+    assert {path.name for path in cache.iterdir()} == {second.name, "v2-notes"}
+    command(capsys, "stores", clear=True)
+    assert list(cache.rglob("*")) == [cache / "v2-notes", cache / "v2-notes/tokens.bin"]
+
+
+@pytest.mark.parametrize("name", [SMALL_MODEL, "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
+def test_a_long_line_reaches_the_tokenizer_in_pieces_and_gives_the_same_store(tmp_path, cache, monkeypatch, name):
+    with downloading(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    text = "It rained,  and “Zoë” left.\tThen 12.5% of it didn't. 猫が好き。 Why?  " * 40 + "End."
+    whole, framer = store_of(tmp_path, text, tokenizer=tokenizer)
+    shutil.rmtree(cache)
+    for module in ("pieces", "tokens"):
+        monkeypatch.setattr(f"mlmfast.data.{module}.PIECE_CHARACTERS", 37)
+    assert len(list(pieces.pieces_of(text))) > 60
+    in_pieces, _ = store_of(tmp_path, text, tokenizer=tokenizer)
+    assert (in_pieces.tokens.tolist(), in_pieces.starts.tolist()) == (whole.tokens.tolist(), whole.starts.tolist())
+    assert framer.ids(["a", text, ""])[1].tolist() == whole.tokens.tolist()
+    assert [len(piece) for _, piece in pieces.pieces_of("x" * 80)] == [37, 37, 6]
+
+
+@pytest.fixture
+def stopped(tmp_path, monkeypatch):
+    """The options of a run that stopped after its save at step 3."""
+    given = {"model": corpora.checkpoint(tmp_path / "model"), "data": corpora.corpus(tmp_path / "a.txt")}
+    options = given | {"output": tmp_path / "out", "steps": 6, "batch_size": 4, "log_every": 1, "save_every": 3}
+    at_step(monkeypatch, 5, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        mlmfast.train(**options)
+    return options | {"resume": True}
+
+
+def test_each_damaged_file_of_a_run_gets_one_line_that_names_it(stopped, capsys):
+    out = stopped["output"]
+    for name in ("training_state.safetensors", "metrics.jsonl", "run.json"):
+        whole = (out / name).read_bytes()
+        for kind in ("zeroed", "cut"):
+            damage(out / name, kind)
+            before = {path: path.read_bytes() for path in out.iterdir()}
+            assert name in command(capsys, "train", **stopped, code=2)
+            assert before == {path: path.read_bytes() for path in out.iterdir()}
+            (out / name).write_bytes(whole)
+    assert "--patience was not given and is now 2" in command(capsys, "train", **stopped, patience=2, code=2)
+    for name in ("metrics.jsonl", "model.safetensors"):  # The state has all that is needed.
+        (out / name).unlink()
+    assert mlmfast.train(**stopped)["step"] == 6 and [step for step, _ in metrics(out)] == [4, 5, 6]
+    for kind, cause in (("cut", "damaged"), ("deleted", "missing")):
+        damage(out / "model.safetensors", kind)
+        assert f"model.safetensors is {cause}" in command(capsys, "train", **stopped, code=2)
+
+
+FIRST_RELEASES_RUNS = """
+import json, sys
+import mlmfast
+from mlmfast.training import loop
+assert mlmfast.__file__.startswith(sys.argv[1])
+rate = loop.learning_rate
+def stopping(settings, step, steps):
+    return rate(settings, step, steps) / (step < 5 or "whole" in settings.output)
+loop.learning_rate = stopping
+for command, options in json.loads(sys.argv[2]).items():
+    getattr(mlmfast, command)(**options | {"output": options["output"] + "-whole"})
+    try:
+        getattr(mlmfast, command)(**options)
+    except ZeroDivisionError:
+        pass
+"""
+
+
+def first_release(folder):
+    """Its Python, from the history, with today's native module, whose sampler and packer it calls as it did."""
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE, "mlmfast"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"commit {FIRST_RELEASE} is not in this copy's history")
+    folder.mkdir()
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    shutil.copy(native.module().__file__, folder / "mlmfast/kernels")
+    return folder
+
+
+@pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
+def test_a_store_and_two_stopped_runs_of_the_first_release_open_and_resume(tmp_path, cache):
+    datasets = pytest.importorskip("datasets")
+    # That release read a ClassLabel as its numbers, and the run must keep them.
+    dataset = datasets.Dataset.from_list(ROWS).cast_column("label", datasets.ClassLabel(names=["yes", "maybe", "no"]))
+    dataset.to_parquet(tmp_path / "a.parquet")
+    common = {"model": corpora.checkpoint(tmp_path / "model"), "steps": 8, "batch_size": 4, "device": "cpu"}
+    common |= {"lr": 1e-3, "log_every": 1, "save_every": 3, "keep_best": True}
+    runs = {
+        "train": common | {"data": corpora.corpus(tmp_path / "a.txt"), "output": str(tmp_path / "train")},
+        "finetune": common
+        | {"data": str(tmp_path / "a.parquet"), "output": str(tmp_path / "tune"), "task": "classify"},
+    }
+    source = first_release(tmp_path / "release")
+    subprocess.run([sys.executable, "-c", FIRST_RELEASES_RUNS, source, json.dumps(runs)], cwd=source, check=True)
+    (store,) = cache.iterdir()
+
+    for name, options in runs.items():
+        out, whole = Path(options["output"]), Path(f"{options['output']}-whole")
+        assert (out / "training_state.safetensors").exists()
+        getattr(mlmfast, name)(**options, resume=True)
+        for score in ("loss", "eval_loss"):
+            assert dict(metrics(out, score)) == pytest.approx(dict(metrics(whole, score)), abs=1e-4)
+        trained = "bert.encoder.layer.0.output.dense.weight"
+        torch.testing.assert_close(weights(out)[trained], weights(whole)[trained], atol=1e-4, rtol=0)
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "tune").id2label == {0: "0", 1: "2"}
+    assert list(cache.iterdir()) == [store] and store.name.startswith("v1-")
+
+    for name in ("tokens", "starts", "documents", "counts"):
+        content = (store / f"{name}.bin").read_bytes()
+        (store / f"{name}.bin").write_bytes(bytes(len(content) // 2) + content[len(content) // 2 :])
+        with pytest.raises(stores.Damaged):
+            stores.TokenStore(store)
+        (store / f"{name}.bin").write_bytes(content)
