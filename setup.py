@@ -9,6 +9,9 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+if sys.platform == "win32":
+    raise SystemExit("mlmfast does not build on Windows itself. Install it under WSL, the Windows Subsystem for Linux.")
+
 
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:

@@ -35,6 +35,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--fail-under", type=float, help="fail if a step is less than this many times as fast as stock's")
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    """Or stock's code could be timed under mlmfast's name."""
+    config.addinivalue_line("filterwarnings", "error:mlmfast. running transformers")
+
+
 @pytest.fixture
 def setup(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[Setup]:
     option, device = request.config.option, torch.device(request.config.option.device)

@@ -119,6 +119,11 @@ def _product_as_on_a_card(left: Tensor, right: Tensor, bias: Tensor | None, dtyp
     return (torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)).to(dtype)
 
 
+class _DropoutAsOnACard(torch.nn.Dropout):
+    def forward(self, values: Tensor) -> Tensor:
+        return values * 1.0 if self.training else values
+
+
 def test_host_time_without_a_card(benchmark: Any, setup: Setup, monkeypatch: pytest.MonkeyPatch) -> None:
     """Twelve layers too narrow for arithmetic to count. Triton does all its work for each launch but the launch.
 
@@ -133,12 +138,14 @@ def test_host_time_without_a_card(benchmark: Any, setup: Setup, monkeypatch: pyt
     monkeypatch.setattr(loss, "load_backend", backend.load_backend)
     monkeypatch.setattr(cpu_products, "product", _product_as_on_a_card)
     monkeypatch.setattr(cpu_products, "add_product_", lambda total, left, right: total.add_(torch.mm(left, right)))
-    monkeypatch.setattr(torch.nn.functional, "dropout", lambda values, rate, on, *_: values * 1.0 if on else values)
 
     def stock(dropout: bool) -> Contender:
         model = copy.deepcopy(steps.weights).train(dropout)
         for layer in model.bert.encoder.layer:
             layer.attention.self.dropout.p = 0.0
+        for module in model.modules():
+            if type(module) is torch.nn.Dropout:
+                module.__class__ = _DropoutAsOnACard
         return Contender(steps.padded(model).run)
 
     contenders = {

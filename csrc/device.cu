@@ -7,6 +7,13 @@
 #include <stdexcept>
 #include <string>
 
+// Before CUDA 11.7, each thread copies a kernel's argument.
+#if CUDART_VERSION >= 11070
+#define GRID_CONSTANT __grid_constant__
+#else
+#define GRID_CONSTANT
+#endif
+
 namespace mlmfast {
 namespace {
 
@@ -41,14 +48,14 @@ struct ThreadBlock {
 };
 
 template <class Stage>
-__global__ void __launch_bounds__(kThreads) run_stage(const __grid_constant__ Stage stage) {
+__global__ void __launch_bounds__(kThreads) run_stage(const GRID_CONSTANT Stage stage) {
   __shared__ ThreadBlock::Scan::TempStorage storage;
   ThreadBlock team{storage};
   stage(team, blockIdx.x);
 }
 
 void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(std::string("mlmfast: CUDA: ") + cudaGetErrorString(status));
+  if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
 struct DeviceRunner {
@@ -81,6 +88,18 @@ template <class Job>
 void run_on_device(const Job& job, int device, uintptr_t stream) {
   const DeviceGuard guard(device);
   run(DeviceRunner{reinterpret_cast<cudaStream_t>(stream)}, job);
+}
+
+std::string try_device(int device) {
+  try {
+    const DeviceGuard guard(device);
+    cudaFuncAttributes attributes;  // Asking for them loads the code, as a launch would.
+    check(cudaFuncGetAttributes(&attributes, run_stage<CheckLayout>));
+    return "";
+  } catch (const std::runtime_error& error) {
+    cudaGetLastError();
+    return error.what();
+  }
 }
 
 template void run_on_device(const Sample&, int, uintptr_t);

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #include <stdexcept>
+#include <string>
 #include <type_traits>
 #include <utility>
 
@@ -64,6 +65,15 @@ void submit(const Job& job, const py::dict& fields) {
   }
 }
 
+// Why the device half cannot run on this card, or nothing.
+std::string device_obstacle([[maybe_unused]] int device) {
+  if constexpr (kWithCuda) {
+    return try_device(device);
+  } else {
+    return "it was built without nvcc";
+  }
+}
+
 void check_layout(const py::dict& fields) { submit(read_job<CheckLayout>(fields), fields); }
 
 void sample(const py::dict& fields) {
@@ -78,7 +88,7 @@ void sample(const py::dict& fields) {
 void pack(const py::dict& fields) {
   auto job = read_job<Pack>(fields);
   READ(input_ids), READ(attention_mask), READ(type_ids), READ(position_ids), READ(labels), READ(also_selected);
-  READ(pad_token_id), READ(ignore_index), READ(first_position), READ(capacity);
+  READ(pad_token_id), READ(ignore_index), READ(first_position), READ(capacity), READ(keeps_padding);
   READ(vocab_size), READ(type_count), READ(position_count), READ(class_count);
   READ(summary), READ(cu_seqlens), READ(cu_selected), READ(key_counts), READ(labels_on_padding), READ(displaced);
   READ(packed_ids), READ(packed_types), READ(packed_positions);
@@ -91,6 +101,7 @@ void pack(const py::dict& fields) {
 
 PYBIND11_MODULE(_native, module) {
   module.attr("with_cuda") = mlmfast::kWithCuda;
+  module.def("device_obstacle", &mlmfast::device_obstacle);
   module.def("check_layout", &mlmfast::check_layout);
   module.def("sample", &mlmfast::sample);
   module.def("pack", &mlmfast::pack);

@@ -21,6 +21,7 @@ struct Pack {
   int64_t vocab_size, type_count, position_count, class_count;
   int32_t first_position;  // Above 0, positions are numbered as RoBERTa does: see `position`.
   int32_t capacity;        // of the lists of selected rows
+  bool keeps_padding;      // Then padding becomes fillers, which are queries but not keys.
 
   int64_t* summary;
   int32_t *cu_seqlens, *cu_selected;                                 // [sequences + 1]
@@ -32,7 +33,7 @@ struct Pack {
 
   HOST_DEVICE bool is_key(int64_t at) const { return !attention_mask || attention_mask[at] != 0; }
   HOST_DEVICE bool is_padding(int64_t at) const {
-    return !is_key(at) && (!input_ids || input_ids[at] == pad_token_id);
+    return !keeps_padding && !is_key(at) && (!input_ids || input_ids[at] == pad_token_id);
   }
   HOST_DEVICE bool has_label(int64_t at) const { return labels && labels[at] != ignore_index; }
   HOST_DEVICE bool is_selected(int64_t at) const { return has_label(at) || (also_selected && also_selected[at] != 0); }

@@ -1,11 +1,16 @@
-"""A drop-in engine for BERT-family encoders: the same results and checkpoints as transformers, sooner."""
+"""A drop-in engine for BERT-family encoders: the same results and checkpoints as transformers, sooner.
+
+Every public name of transformers can be imported from here. Its model classes and `pipeline` give optimised models.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from mlmfast import aliases
+
 if TYPE_CHECKING:
-    from mlmfast import ops
-    from mlmfast.models.loading.auto import (
+    from transformers import *  # noqa: F403
+    from transformers import (
         AutoModel,
         AutoModelForMaskedLM,
         AutoModelForMultipleChoice,
@@ -14,8 +19,10 @@ if TYPE_CHECKING:
         AutoModelForQuestionAnswering,
         AutoModelForSequenceClassification,
         AutoModelForTokenClassification,
-        optimize,
     )
+
+    from mlmfast import ops
+    from mlmfast.models.loading.auto import optimize
     from mlmfast.sampling.collator import MaskingCollator
     from mlmfast.sampling.sampler import MaskSampler
     from mlmfast.tasks.encoder import Encoder
@@ -45,7 +52,6 @@ __all__ = [
 
 # Names load on first use, so that the ops and the sampler work without importing transformers.
 _HOMES = {
-    **{name: "models.loading.auto" for name in __all__ if name.startswith("Auto")},
     "optimize": "models.loading.auto",
     "MaskSampler": "sampling.sampler",
     "MaskingCollator": "sampling.collator",
@@ -54,16 +60,21 @@ _HOMES = {
     "finetune": "tasks.finetuning",
     "predict": "tasks.prediction",
 }
+aliases.install()
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name == "ops":
         return import_module("mlmfast.ops")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'mlmfast' has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"mlmfast.{_HOMES[name]}"), name)
-    return globals()[name]
+    if name in _HOMES:
+        globals()[name] = getattr(import_module(f"mlmfast.{_HOMES[name]}"), name)
+        return globals()[name]
+    return aliases.top_level(name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted({*__all__, *aliases.top_level_names()})
+
+
+if not TYPE_CHECKING:  # A checker that saw it would take any misspelt name for a real one.
+    __getattr__ = _load

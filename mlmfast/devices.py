@@ -53,6 +53,13 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype if enabled else None, enabled, cache_enabled=False)
 
 
+def seed_generators(device: torch.device, seed: int) -> None:
+    """The host's too, from which the torch backend draws its dropout's seed on any device."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
 def inference_tokens(device: torch.device) -> int:
     """A batch that fills a card, or whose activations stay near a CPU's caches."""
     return 2048 if device.type == "cpu" else 32_768

@@ -1,13 +1,15 @@
 """The command line: argument parsing and display. Commands import torch only when they run, so `--help` is quick."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from mlmfast import __version__
 from mlmfast.cli.answers import embed, fill, predict, rerank
 from mlmfast.cli.check import check
 from mlmfast.cli.demo import demo
-from mlmfast.cli.display import messages
+from mlmfast.cli.display import messages, results
 from mlmfast.cli.learning import evaluate, finetune, train
 from mlmfast.cli.stores import stores
 from mlmfast.data.inert import printable
@@ -22,6 +24,19 @@ app = typer.Typer(
 )
 for command in (demo, check, train, evaluate, fill, embed, rerank, finetune, predict, stores):
     app.command()(command)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        results.print(f"mlmfast {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -25,7 +25,10 @@ class Examples(Protocol):
 
 
 def pack(examples: Sequence[Example], numbers: Sequence[int], tokens: int = 1, slots: int = 1) -> Packed:
-    """At least `tokens` tokens and `slots` sequences: the spare tokens follow the last, and spare slots are empty."""
+    """At least `tokens` tokens and `slots` sequences: the spare tokens follow the last, and spare slots are empty.
+
+    Unless the caller asks for such a fixed shape, `longest` has the greatest length. It stays on the host.
+    """
     lengths = [len(own.input_ids) for own in examples]
     total, slots = sum(lengths), max(slots, len(examples))
 
@@ -38,6 +41,8 @@ def pack(examples: Sequence[Example], numbers: Sequence[int], tokens: int = 1, s
         "cu_seqlens": filled(np.cumsum([0, *lengths]), slots + 1, total, np.int32),
         "example_ids": filled(numbers, slots, 0, np.int64),
     }
+    if tokens == 1:
+        packed["longest"] = torch.tensor(max(*lengths, 1), device="cpu")
     for name, filler in (("input_ids", 0), ("token_type_ids", 0), ("word_ids", -1), ("tags", -100)):
         if getattr(examples[0], name) is not None:
             joined = np.concatenate([getattr(own, name) for own in examples])
@@ -59,9 +64,11 @@ def _emptied(example: Example) -> Example:
 
 def to_device(packed: Packed, device: torch.device) -> Packed:
     """A copy from pinned memory does not wait for the work that is queued on the card."""
-    if device.type != "cuda":
-        return {name: tensor.to(device) for name, tensor in packed.items()}
-    return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in packed.items()}
+
+    def moved(tensor: Tensor) -> Tensor:
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+    return {name: tensor if name == "longest" else moved(tensor) for name, tensor in packed.items()}
 
 
 def by_tokens(items: Iterable[Item], length: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:

@@ -70,22 +70,35 @@ def run(job: str, inputs: Mapping[str, Tensor | None], outputs: Mapping[str, Ten
 
 
 def _runs_on_card(device: torch.device) -> bool:
-    return device.type == "cuda" and module().with_cuda and is_ampere_or_newer(device)
+    return device.type == "cuda" and is_ampere_or_newer(device) and device_obstacle(device.index) is None
+
+
+@functools.cache
+def device_obstacle(index: int) -> str | None:
+    """Why the module's jobs cannot run on a card that is new enough for them, if they cannot."""
+    return module().device_obstacle(index) or None
 
 
 def _run_on_host_copies(
     job: str, inputs: Mapping[str, Tensor | None], outputs: Mapping[str, Tensor], numbers: dict[str, int]
 ) -> None:
-    if outputs["summary"].is_cuda and not module().with_cuda:
-        warnings.warn(
-            "mlmfast was built without nvcc, so sampling and packing run on the host and wait for the GPU. "
-            "The results are the same. Reinstall with nvcc on PATH to avoid the wait.",
-            stacklevel=1,
-        )
+    device = outputs["summary"].device
+    if device.type == "cuda" and is_ampere_or_newer(device):
+        _warn_of_host_jobs(device.index)
     results = {name: torch.empty_like(tensor, device="cpu") for name, tensor in outputs.items()}
     run(job, {name: None if tensor is None else tensor.cpu() for name, tensor in inputs.items()}, results, **numbers)
     for name, result in results.items():
         outputs[name].copy_(result)
+
+
+@functools.cache
+def _warn_of_host_jobs(index: int) -> None:
+    warnings.warn(
+        f"mlmfast's native module cannot use this GPU ({device_obstacle(index)}), so sampling and packing run on the "
+        "host and wait for it. The results are the same. To avoid the wait, reinstall with an nvcc on PATH that is "
+        "no newer than the driver.",
+        stacklevel=1,
+    )
 
 
 def _address(name: str, array: Tensor | None, device: torch.device) -> tuple[int, int]:

@@ -106,6 +106,7 @@ class _Settings(NamedTuple):
     first_position: int
     pad_token_id: int
     ignore_index: int
+    keeps_padding: bool
 
 
 class _Results(NamedTuple):
@@ -130,11 +131,13 @@ def pack(
     first_position: int = 0,
     ignore_index: int = -100,
     max_labels: int | None = None,
+    keeps_padding: bool = False,
     read: bool,
 ) -> tuple[Packed, Summary | None]:
     """Packs tensors of one `shape`, split at `cu_seqlens` or else every `max_length` entries.
 
     The selected rows are those with a label or a mark in `also_selected`; `max_labels` bounds them together.
+    With `keeps_padding` every entry gets a row, and the masked ones are fillers.
 
     With `read`, the summary comes to the host, a fault raises, and the buffers are cut to what is used (at
     least one row and one slot). Without it, nothing waits: sizes follow from shapes, and a card asserts.
@@ -147,7 +150,9 @@ def pack(
     if any(array is not None and array.shape != shape for array in by_entry):
         raise ValueError(f"every tensor of a batch must have the shape {list(shape)}")
     arrays = _Arrays(cu_seqlens, input_ids, attention_mask, type_ids, position_ids, labels, also_selected)
-    settings = _Settings(entries, sequences, max_length, capacity, first_position, pad_token_id, ignore_index)
+    settings = _Settings(
+        entries, sequences, max_length, capacity, first_position, pad_token_id, ignore_index, keeps_padding
+    )
     packed, summary = _pack(arrays, settings, limits, read, device)
     if not read:
         return packed, None

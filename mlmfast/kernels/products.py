@@ -5,7 +5,15 @@ from torch import Tensor
 
 from mlmfast.kernels import cpu_products
 from mlmfast.kernels.memory import cast
+from mlmfast.kernels.native import is_ampere_or_newer
 from mlmfast.kernels.opaque import opaque
+
+
+def _writes_fp32(factor: Tensor) -> bool:
+    """Whether a product takes `out_dtype`. Only NVIDIA's cards have it, and for bf16 only those from sm_80 on."""
+    if not factor.is_cuda:
+        return factor.is_meta
+    return is_ampere_or_newer(factor.device) or (factor.dtype == torch.float16 and not torch.version.hip)
 
 
 @opaque
@@ -19,9 +27,9 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, dtype: torc
             return torch.addmm(bias, left, right)
         if dtype == left.dtype:
             return torch.mm(left, right)
-        if left.is_cuda or left.is_meta:
+        if _writes_fp32(left):
             return cast(torch.mm(left, right, out_dtype=torch.float32), dtype)
-        return cast(torch.mm(left.float(), right.float()), dtype)  # Only CUDA has `out_dtype`.
+        return cast(torch.mm(left.float(), right.float()), dtype)
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -34,6 +42,6 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return total.addmm(left, right) if compiling else total.addmm_(left, right)
     if compiling or left.is_meta:  # torch 2.11 cannot run `addmm(out_dtype=)` on tensors without data.
         return total + product(left, right, None, total.dtype)
-    if left.is_cuda:
+    if _writes_fp32(left):
         return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     return total.addmm_(left.to(total.dtype), right.to(total.dtype))

@@ -9,11 +9,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from mlmfast.models.engine import embeddings, encoder, heads, layer, masked_lm
-from mlmfast.models.engine.family import Family, Task
+from mlmfast.models.engine.family import Family, Head, Task
+from mlmfast.models.engine.handover import is_handed_over
+from mlmfast.models.engine.recognition import unrecognised
 from mlmfast.models.engine.request import Arguments
+from mlmfast.models.engine.stock_path import classes_in, warn_of_stock_path
 from mlmfast.models.families import family_of_class
 
 _FORWARDS = {
@@ -27,17 +31,25 @@ _FORWARDS = {
 }
 
 
-@functools.cache
-def fast_class(stock: type[nn.Module]) -> type[nn.Module] | None:
+def fast_class(stock: Any) -> type[nn.Module] | None:
     """The class to swap in for `stock`, or None if it is not one whose forward pass we know."""
+    return _fast_class(stock, stock.forward)
+
+
+@functools.cache
+def _fast_class(stock: type[nn.Module], forward: object) -> type[nn.Module] | None:
+    """It shows its `forward`'s signature, so one that was made under a patch does not outlast the patch."""
     family = family_of_class(stock)
     members = None if family is None else _members(stock, family)
     if members is None:
         return None
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     ours = {"__reduce_ex__": _reduce, "_stock_class": stock, "_family": family}
-    unprepared = {"_prepared_layers": None, "_kept_blocks": None}  # engine/preparation.py sets them on instances.
-    return type(stock.__name__, (stock,), names | ours | unprepared | members)
+    # These are set on the instances that `Encoder` and the commands own.
+    unprepared = {"_prepared_layers": None, "_kept_blocks": None, "_is_owned": False}
+    fast: Any = type(stock.__name__, (stock,), names | ours | unprepared | members)
+    fast._our_forward = fast.forward  # By now transformers may have wrapped it.
+    return fast
 
 
 def _members(stock: type[nn.Module], family: Family) -> dict[str, Any] | None:
@@ -47,22 +59,39 @@ def _members(stock: type[nn.Module], family: Family) -> dict[str, Any] | None:
     for known, head in ((family.base_class, None), *family.heads.items()):
         if issubclass(stock, known) and inspect.unwrap(stock.forward) is inspect.unwrap(known.forward):
             ours = encoder.forward if head is None else _FORWARDS[head.task]
-            return {"forward": _with_signature(ours, inspect.signature(stock.forward)), "_head": head}
+            return {"forward": _in_place_of(stock, head, ours), "_head": head}
     return None
 
 
-def _with_signature(ours: Callable[[Any, Arguments], Any], signature: inspect.Signature) -> Callable[..., Any]:
+def _in_place_of(
+    stock: type[nn.Module], head: Head | None, ours: Callable[[Any, Arguments], Any]
+) -> Callable[..., Any]:
     """Families order their arguments differently, and Trainer, PEFT and pipelines read which ones there are."""
-    names = [name for name, given in signature.parameters.items() if given.kind is given.POSITIONAL_OR_KEYWORD][1:]
+    relied_on = (stock, *classes_in({} if head is None else head.expected))
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments = dict(zip(names, args, strict=False)) | kwargs
+        # A head that is not recognised may read any position, and so gets the whole result of the packed encoder.
+        if not self._is_owned and not is_handed_over(kwargs) and (reason := unrecognised(*relied_on)):
+            warn_of_stock_path(self.base_model, reason, "cu_seq_lens_q" in kwargs)
+            return stock.forward(self, *args, **kwargs)
+        arguments = dict(zip(_positional_names(stock), args, strict=False)) | kwargs if args else kwargs
         if len(arguments) != len(args) + len(kwargs):
-            signature.bind(self, *args, **kwargs)  # It raises what Python would.
+            inspect.signature(stock.forward).bind(self, *args, **kwargs)  # It raises what Python would.
         return ours(self, arguments)
 
-    forward.__signature__, forward.__doc__ = signature, ours.__doc__  # type: ignore[attr-defined]
+    forward.__signature__, forward.__doc__ = inspect.signature(stock.forward), ours.__doc__  # type: ignore[attr-defined]
     return forward
+
+
+@torch.compiler.assume_constant_result
+def _positional_names(stock: type[nn.Module]) -> tuple[str, ...]:
+    return _names_in(stock.forward)
+
+
+@functools.cache
+def _names_in(forward: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = inspect.signature(forward).parameters.items()
+    return tuple(name for name, given in parameters if given.kind is given.POSITIONAL_OR_KEYWORD)[1:]
 
 
 def _reduce(module: Any, protocol: int) -> Any:

@@ -13,7 +13,7 @@ def alias_table(is_special: Tensor, token_counts: ArrayLike | Tensor | None) -> 
 
     Special tokens, and tokens with a count of 0, are in no column.
     """
-    weights = (~is_special).double().numpy()
+    weights = (~is_special).numpy().astype(np.float64)
     if token_counts is not None:
         weights *= _checked_counts(token_counts, len(weights))
     tokens = np.flatnonzero(weights)
@@ -34,7 +34,7 @@ def alias_table(is_special: Tensor, token_counts: ArrayLike | Tensor | None) -> 
 
 
 def _checked_counts(token_counts: ArrayLike | Tensor, vocab_size: int) -> np.ndarray:
-    counts = torch.as_tensor(token_counts, dtype=torch.float64, device="cpu").numpy()
+    counts = np.asarray(token_counts.tolist() if isinstance(token_counts, Tensor) else token_counts, np.float64)
     if counts.shape != (vocab_size,):
         raise ValueError(f"token_counts has shape {list(counts.shape)}, but must be [{vocab_size}], the vocab_size")
     bad = np.flatnonzero(~np.isfinite(counts) | (counts < 0))

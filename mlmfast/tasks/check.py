@@ -49,8 +49,15 @@ def environment(device: torch.device) -> dict[str, str]:
         "backend": backend_name(device, torch.float32),
         "instruction set": calls.instruction_set(),
         "CPU threads": f"{torch.get_num_threads()}, " + ("torch's own" if calls.torchs_openmp() else _OWN_THREADS),
-        "native module": "host and CUDA" if native.module().with_cuda else "host only (built without nvcc)",
+        "native module": _native_places(device),
     }
+
+
+def _native_places(device: torch.device) -> str:
+    if not native.module().with_cuda:
+        return "host only (built without nvcc)"
+    obstacle = native.device_obstacle(device.index) if device.type == "cuda" else None
+    return "host and CUDA" if obstacle is None else f"host only ({obstacle})"
 
 
 def verdicts(device: torch.device, precisions: dict[str, torch.dtype]) -> Iterator[Verdict]:

@@ -167,7 +167,7 @@ class Encoder:
 
         def run(packed: Packed) -> Any:
             best = [own.softmax(1).topk(min(top_k, own.shape[1])) for own in self._logits(packed)]
-            return [np.stack([torch.cat(own).double().cpu().numpy() for own in zip(*best, strict=True)], -1)]
+            return [np.stack([torch.cat(parts).cpu().numpy() for parts in zip(*best, strict=True)], -1)]
 
         (masks,) = self._each([example._replace(tags=np.where(example.input_ids == mask_id, 0, -100))], run)
         return [[Candidate(tokenizer.decode([int(token)]), score) for score, token in own] for own in masks.tolist()]

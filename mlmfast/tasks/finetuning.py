@@ -119,4 +119,4 @@ def _balanced_weights(learner: TaskModel, records: list[Record]) -> torch.Tensor
         weights = np.maximum(len(records) - counts, 1) / np.maximum(counts, 1)
     else:
         weights = len(ids) / (np.count_nonzero(counts) * np.maximum(counts, 1))
-    return torch.from_numpy(weights).float()
+    return torch.from_numpy(weights.astype(np.float32))

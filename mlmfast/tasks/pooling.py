@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from mlmfast.kernels.segments import segment_maxima, segment_sums
 from mlmfast.models.engine.batch import Batch
 
 
@@ -20,8 +21,8 @@ def pooled(batch: Batch, rows: Tensor, mode: str, skipped: int) -> Tensor:
     positions = torch.arange(len(rows), device=rows.device) - starts[batch.sequence_of_row()]
     counts = (positions >= skipped)[:, None]
     if mode == "max":
-        return torch.segment_reduce(rows.masked_fill(~counts, -torch.inf), "max", offsets=boundaries, unsafe=True)
+        return segment_maxima(rows.masked_fill(~counts, -torch.inf), boundaries)
     weights = (counts * (positions[:, None] + 1) if mode == "weightedmean" else counts).to(rows.dtype)
-    sums = torch.segment_reduce(rows * weights, "sum", offsets=boundaries, unsafe=True)
-    totals = torch.segment_reduce(weights, "sum", offsets=boundaries, unsafe=True).clamp(min=1)
+    sums = segment_sums(rows * weights, boundaries)
+    totals = segment_sums(weights, boundaries).clamp(min=1)
     return sums / (totals.sqrt() if mode == "mean_sqrt_len_tokens" else totals)

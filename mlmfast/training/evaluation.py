@@ -3,6 +3,7 @@
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from mlmfast.data.batches import in_order, to_device
@@ -31,11 +32,11 @@ def masked_scores(
 ) -> dict[str, Any]:
     """The ranks share the batches. `tokens` counts those that were predicted."""
     terms = len(loss.terms)
-    totals = torch.zeros(2 * terms + 1, dtype=torch.float64, device="cpu")
+    totals = np.zeros(2 * terms + 1)
     for part in islice(in_order(examples, inference_tokens(ranks.device), "evaluation"), ranks.rank, None, ranks.count):
         inputs, counts = loss.prepare(to_device(part, ranks.device), 0, sampler)
         with autocast(ranks.device, dtype):
-            totals += torch.cat([counts, loss(inputs, with_accuracy=True)]).cpu()
+            totals += torch.cat([counts, loss(inputs, with_accuracy=True)]).cpu().numpy()
     *counts_and_sums, right = ranks.sum_on_host_(totals).tolist()
     items, sums = counts_and_sums[:terms], counts_and_sums[terms:]
     if not items[0]:

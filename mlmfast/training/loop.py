@@ -17,6 +17,7 @@ from torch import Tensor
 
 from mlmfast.data.batches import Batches, Examples, Packed, to_device
 from mlmfast.data.tokens import Example
+from mlmfast.devices import seed_generators
 from mlmfast.errors import UsageError
 from mlmfast.kernels import native
 from mlmfast.ops.backend import backend_name, describe_backend
@@ -135,11 +136,8 @@ class Loop:
 
     def _take_steps(self, received: list[int]) -> int:
         """Returns the signal that stopped them, or 0."""
-        settings, progress, device = self.settings, self.progress, self.ranks.device
+        settings, progress = self.settings, self.progress
         take = GraphedStep(self.step) if self.graphed else self.step
-        seed_dropout = (
-            torch.default_generator if device.type == "cpu" else torch.get_device_module(device)
-        ).manual_seed
         progress.eval_every = progress.eval_every or self._steps_between_evaluations()
         if progress.step == 0:
             self._evaluate()
@@ -152,7 +150,8 @@ class Loop:
             progress.tokens += sum(len(example.input_ids) for example in examples)
             set_learning_rate(self.step.optimizer, learning_rate(settings, progress.step, self.steps))
             # Seeded afresh, so that no generator's state has to be saved.
-            seed_dropout(int(random.Random(f"{settings.seed} {progress.step} {self.ranks.rank}").random() * 2**53))
+            seed = int(random.Random(f"{settings.seed} {progress.step} {self.ranks.rank}").random() * 2**53)
+            seed_generators(self.ranks.device, seed)
             self._unread.append(take(self._own_parts(examples)))
             last = progress.step == self.steps
             if last or progress.step % settings.log_every == 0:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -27,9 +28,9 @@ class Ranks:
             dist.all_reduce(values)
         return values
 
-    def sum_on_host_(self, values: Tensor) -> Tensor:
+    def sum_on_host_(self, values: np.ndarray) -> np.ndarray:
         if self.count > 1:
-            dist.all_reduce(values, group=self.host_group)
+            dist.all_reduce(torch.from_numpy(values), group=self.host_group)
         return values
 
     def greatest(self, value: int) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from mlmfast.checks import check_rate
 from mlmfast.kernels.interface import NO_DROPOUT, Dropout, Kernels, Sequences
 from mlmfast.kernels.packing import Packed, Summary
+from mlmfast.kernels.segments import segment_sums
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import compute_dtype
 from mlmfast.ops.loss import selected_cross_entropy
@@ -121,8 +122,7 @@ class Batch:
     def mean_rows(self, hidden: Tensor) -> Tensor:
         """Each sequence's mean, summed in fp32."""
         boundaries, wide = self.packed.cu_seqlens, hidden.to(torch.promote_types(hidden.dtype, torch.float32))
-        sums = torch.segment_reduce(wide, "sum", offsets=boundaries, unsafe=True)
-        return sums / boundaries.diff().clamp(min=1)[:, None]
+        return segment_sums(wide, boundaries) / boundaries.diff().clamp(min=1)[:, None]
 
 
 def first_entries_of(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mlmfast.models.engine.batch import Batch, SharedTable
 from mlmfast.models.engine.family import EmbeddingParts, Stock, family_of
-from mlmfast.models.engine.submodules import lookup_of, norm_of, project
+from mlmfast.models.engine.submodules import lookup_of, norm_of, project, working_dtype
 from mlmfast.ops.backend import autocast_dtype, compute_dtype
 from mlmfast.ops.embeddings import Embedded, Lookup, embeddings, look_up
 
@@ -33,7 +33,7 @@ def _embedded(parts: EmbeddingParts, batch: Batch) -> Tensor:
     else:  # The model's kernels may not take float64.
         words = Lookup(batch.pack(given.to(batch.parameter_dtype) if given.dtype == torch.float64 else given))
     norm = None if parts.norm is None else norm_of(parts.norm)
-    dtype = _stream_dtype(batch, words.table if norm is None else norm.gain)
+    dtype = _stream_dtype(batch, words.table.dtype if norm is None else working_dtype(norm.gain, parts.words))
     if given is not None and parts.only_for_ids:
         return words.table.to(dtype)
 
@@ -60,8 +60,9 @@ def _embedded(parts: EmbeddingParts, batch: Batch) -> Tensor:
     return rows_of(embeddings(kernels, lookups, norm, batch.dropout(0, parts.dropout_rate), dtype))
 
 
-def _stream_dtype(batch: Batch, parameter: Tensor) -> torch.dtype:
+def _stream_dtype(batch: Batch, dtype: torch.dtype) -> torch.dtype:
     """A stream that no norm ever resets adds up its roundings, so under autocast it starts in fp32."""
-    if batch.norm_first and autocast_dtype(parameter.device) is not None:
-        return torch.promote_types(parameter.dtype, torch.float32)
-    return parameter.dtype if batch.backend.WIDE_STREAM else compute_dtype(parameter.device, parameter.dtype)
+    device = batch.packed.packed_ids.device
+    if batch.norm_first and autocast_dtype(device) is not None:
+        return torch.promote_types(dtype, torch.float32)
+    return dtype if batch.backend.WIDE_STREAM else compute_dtype(device, dtype)

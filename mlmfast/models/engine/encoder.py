@@ -78,10 +78,8 @@ def _output(
     output = family.output_class(**fields)
     if option(base, arguments, "return_dict") is not False:
         return output
-    if (
-        family.names_its_options and pooled is None and hasattr(output, "pooler_output")
-    ):  # Its heads count on the place.
-        return last, None, *output.to_tuple()[1:]
+    if family.names_its_options and pooled is None and hasattr(output, "pooler_output"):
+        return last, None, *output.to_tuple()[1:]  # Its heads count on the place.
     return output.to_tuple()
 
 
@@ -131,10 +129,13 @@ def _stock_dtype(base: Stock, batch: Batch, embedded: Tensor) -> torch.dtype:
     """Read from a result where it can be: outside its module's call, a parameter under FSDP shows another dtype."""
     if autocast_dtype(embedded.device) is None or embedded.dtype == torch.float64:
         return embedded.dtype
-    # CUDA's autocast runs LayerNorm in fp32 whatever its parameters are. The CPU's keeps the dtype of its input.
-    if (embedded.is_cuda or embedded.is_meta) and family_of(base).norm_class is nn.LayerNorm:
-        return torch.float32
     family = family_of(base)
+    if family.norm_class is not nn.LayerNorm:  # An RMSNorm ends in a plain product with its gain.
+        words: Stock = family.embeddings_of(base).words
+        return torch.promote_types(family.some_gain(base).dtype, words.weight.dtype)
+    # CUDA's autocast runs LayerNorm in fp32 whatever its parameters are. The CPU's keeps the dtype of its input.
+    if embedded.is_cuda or embedded.is_meta:
+        return torch.float32
     comes_from_product = family.widening(base) is not None or family.embeddings_of(base).before_norm is not None
     return embedded.dtype if comes_from_product else batch.parameter_dtype
 

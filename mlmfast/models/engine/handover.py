@@ -26,6 +26,10 @@ def with_handover(model: Stock, arguments: Arguments, handover: Handover) -> Arg
     return arguments | {"output_attentions": handover}
 
 
+def is_handed_over(arguments: Arguments) -> bool:
+    return "handover" in arguments or isinstance(arguments.get("output_attentions"), Handover)
+
+
 def take_handover(arguments: Arguments) -> Handover | None:
     """Leaves the arguments as the caller gave them."""
     in_place_of_option = arguments.get("output_attentions")

@@ -83,8 +83,17 @@ def token_forward(self: Stock, arguments: Arguments) -> Any:
 
 
 def answer_forward(self: Stock, arguments: Arguments) -> Any:
-    """Takes and returns what transformers' forward does. Padding gets the lowest logit, and so no probability."""
-    batch = plan_head(self, request_of(self, arguments))
+    """Takes and returns what transformers' forward does, with one more option.
+
+    Args:
+        skip_padding: whether padding is left uncomputed and gets the lowest logit, and so no probability. By default
+            it is `config.skip_padding`, or else true only in evaluation mode without positions, where no loss is made.
+    """
+    has_positions = arguments.get("start_positions") is not None and arguments.get("end_positions") is not None
+    skips = arguments.pop("skip_padding", None)
+    skips = getattr(self.config, "skip_padding", None) if skips is None else skips
+    reads_padding = (self.training or has_positions) if skips is None else not skips
+    batch = plan_head(self, request_of(self, arguments), Reads(padding=reads_padding))
     if isinstance(batch, str):
         return run_stock(self, arguments, batch)
     changes = {"start_positions": None, "end_positions": None, "return_dict": True}
@@ -95,7 +104,7 @@ def answer_forward(self: Stock, arguments: Arguments) -> Any:
         for logits in (output.start_logits, output.end_logits)
     )
     loss = None
-    if arguments.get("start_positions") is not None and arguments.get("end_positions") is not None:
+    if has_positions:
         count = arguments.get("num_items_in_batch") if family_of(self).library_losses else None
         pairs = ((start, arguments["start_positions"]), (end, arguments["end_positions"]))
         loss = sum(_position_loss(self, batch, logits, positions, count) for logits, positions in pairs) / 2

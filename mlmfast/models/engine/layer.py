@@ -20,7 +20,7 @@ from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import AttentionBlock, Disentangled, Layer, Positions, RelativeBias, Rotary
 from mlmfast.models.engine.family import Stock, family_of
 from mlmfast.models.engine.stock_path import is_plain
-from mlmfast.models.engine.submodules import activation_name, norm_of, project
+from mlmfast.models.engine.submodules import activation_name, norm_of, project, working_dtype
 from mlmfast.ops.backend import autocast_dtype, compute_dtype
 from mlmfast.ops.embeddings import Lookup, look_up
 from mlmfast.ops.steps.activations import Activate, Gate
@@ -66,7 +66,8 @@ def forward(
     if packed_batch is None:
         return self._stock_class.forward(self, hidden_states, *args, **kwargs)
     layer = family_of(self).blocks(self) if self._kept_blocks is None else self._kept_blocks
-    dtype = compute_dtype(hidden_states.device, norm_of(layer.feed_forward.norm).gain.dtype)
+    gain, down = norm_of(layer.feed_forward.norm).gain, layer.feed_forward.down
+    dtype = compute_dtype(hidden_states.device, working_dtype(gain, down))
     positions = Positions(positions.rotations, args[0], positions.buckets) if args else positions
     call = _Call(packed_batch, hidden_states, dtype, depth, selected_only, positions)
     steps = _attention_steps(call, layer) + _feed_forward_steps(call, layer)

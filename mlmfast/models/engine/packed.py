@@ -11,8 +11,10 @@ from mlmfast.models.engine.request import Arguments, request_of
 
 
 def as_call(packed: dict[str, Tensor], max_length: int) -> Arguments:
+    """Attention sizes its tiles or its padding by the longest sequence. Only a batch of fixed shape takes the limit."""
+    longest = int(packed["longest"]) if "longest" in packed else max_length
     arguments = {name: packed[name] for name in ("input_ids", "token_type_ids") if name in packed}
-    return arguments | {"cu_seq_lens_q": packed["cu_seqlens"], "max_length_q": max_length}
+    return arguments | {"cu_seq_lens_q": packed["cu_seqlens"], "max_length_q": longest}
 
 
 def encode(model: Stock, arguments: Arguments, reads: Reads, all_layers: bool = False) -> tuple[Batch, Encoded]:

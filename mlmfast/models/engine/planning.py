@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mlmfast.checks import INT32_MAX, check_integer
+from mlmfast.kernels import native
 from mlmfast.kernels.cpu_products import usual_row_count
 from mlmfast.kernels.interface import Sequences
 from mlmfast.kernels.packing import Limits, Packed, Summary, pack
@@ -21,9 +22,11 @@ from mlmfast.models.engine.request_checks import (
     checked_shape,
 )
 from mlmfast.models.engine.stock_path import encoder_obstacle, head_obstacle, log_path, unwrapped, warn_once
+from mlmfast.models.engine.submodules import working_dtype
 from mlmfast.ops.backend import compute_dtype, select_backend
 
 PADDING_IS_POOLED = "it pools the first position, which is padding here"
+_WAY_TO_SKIP_PADDING = " (its answers' logits include the padding, unless config.skip_padding is True)"
 
 
 class Reads(NamedTuple):
@@ -34,6 +37,7 @@ class Reads(NamedTuple):
     max_labels: int | None = None
     pooling: Pooling | None = None
     marks: Tensor | None = None  # more entries, beside labels and without pooling; `max_labels` counts them too
+    padding: bool = False  # whether it needs stock's values at padding too
 
 
 _EVERY_ROW = Reads()
@@ -64,6 +68,7 @@ def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch |
     config, family = base.config, family_of(base)
     parts, gain = family.embeddings_of(base), family.some_gain(base)
     device, limits = gain.device, _limits(config, parts, reads)
+    hidden_dtype = working_dtype(gain, parts.words)
     shape = checked_shape(request.input_ids, request.inputs_embeds, parts.width or config.hidden_size, device)
     mask = checked_mask(request.attention_mask, shape, device)
     labels = checked_labels(reads.labels, shape, device)
@@ -91,6 +96,9 @@ def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch |
         capacity = None if capacity is None else capacity + len(pooled)
     # Nothing is read where shapes give every size, and the caller has shown that it does not want to wait.
     sizes_known = mask is None and capacity is not None
+    waits = not (sizes_known and (cu_seqlens is not None or reads.max_labels is not None))
+    # Where packing runs on the host it has waited already, and torch's attention would pad to a bound that is far off.
+    waits = waits or (request.max_length is None and _packs_on_a_copy(str(device)))
     packed, summary = pack(
         shape,
         device,
@@ -106,17 +114,18 @@ def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch |
         pad_token_id=_padding_id(config, parts),
         first_position=parts.first_position,
         max_labels=capacity,
-        read=not (sizes_known and (cu_seqlens is not None or reads.max_labels is not None)),
+        keeps_padding=reads.padding,
+        read=waits,
     )
     longest = max_length
     if summary is not None:
         longest, most_selected = summary.longest, summary.most_selected
-        if reason := _batch_obstacle(base, summary, reads):
-            return reason
-    backend = select_backend(device, gain.dtype)
+        if reason := _batch_obstacle(base, packed, summary, reads, pooled):
+            return reason + _WAY_TO_SKIP_PADDING * reads.padding
+    backend = select_backend(device, hidden_dtype)
     is_prepared = base._prepared_layers is not None  # Those take any number of rows, and have no dropout.
     if device.type == "cpu" and not (is_prepared or torch.compiler.is_compiling() or _counts_ids(parts)):
-        packed = _in_usual_sizes(packed, compute_dtype(device, gain.dtype))
+        packed = _in_usual_sizes(packed, compute_dtype(device, hidden_dtype))
     drops = not is_prepared and (parts.dropout_rate or any(layer.drops for layer in _layers(base)))
     log_path("packed path on the %s backend: %d rows from %d×%d", backend.NAME, len(packed.packed_ids), *shape)
     return Batch(
@@ -131,9 +140,14 @@ def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch |
         selected_rows=Sequences(packed.cu_selected, packed.cu_seqlens, packed.key_counts, most_selected, longest),
         # One seed for the call, drawn outside the layers, so that a checkpointed layer meets the same one again.
         seed=backend.draw_seed(device) if drops else None,
-        parameter_dtype=gain.dtype,
+        parameter_dtype=hidden_dtype,
         norm_first=family.final_norm(base) is not None,
     )
+
+
+@torch.compiler.assume_constant_result
+def _packs_on_a_copy(device: str) -> bool:
+    return device != "cpu" and not native.asserts_on(torch.device(device))
 
 
 def _limits(config: Stock, parts: EmbeddingParts, reads: Reads) -> Limits:
@@ -153,16 +167,27 @@ def _padding_id(config: Stock, parts: EmbeddingParts) -> int:
     return -1 if config.pad_token_id is None else config.pad_token_id
 
 
-def _batch_obstacle(base: Stock, summary: Summary, reads: Reads) -> str | None:
+def _batch_obstacle(base: Stock, packed: Packed, summary: Summary, reads: Reads, pooled: Tensor | None) -> str | None:
     if summary.padded_starts and reads.pooling is Pooling.FIRST:
         return PADDING_IS_POOLED
+    if summary.padded_starts and pooled is not None and (packed.row_of_entry[pooled[pooled >= 0]] < 0).any():
+        return PADDING_IS_POOLED  # A row of the batch is all padding, and so has no unmasked position to pool.
     if summary.fillers and not family_of(base).takes_fillers:
         return "attention_mask hides tokens that are not padding, which this family treats in a way of its own"
     if summary.displaced and any(
         layer.attention.window is not None or layer.attention.has_distance_terms for layer in _layers(base)
     ):
         return "attention_mask has holes, and packing would change the distances that its attention reads"
+    if summary.fillers and base.config._attn_implementation == "eager" and _has_blind_fillers(base, packed):
+        return "a masked token has no key within its reach, where eager attention looks evenly at every position"
     return None
+
+
+def _has_blind_fillers(base: Stock, packed: Packed) -> bool:
+    """Under a window, a sequence's fillers follow its keys."""
+    windows = [layer.attention.window for layer in _layers(base) if layer.attention.window is not None]
+    fillers = packed.cu_seqlens.diff() - packed.key_counts
+    return bool((fillers > torch.where(packed.key_counts > 0, min(windows, default=INT32_MAX), 0)).any())
 
 
 def _counts_ids(parts: EmbeddingParts) -> bool:

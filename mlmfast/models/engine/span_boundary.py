@@ -27,7 +27,11 @@ class Spans(NamedTuple):
 def find_spans(labels: Tensor, capacity: int) -> Spans:
     """Nothing is read back. Special tokens frame every sequence, so each span has a row on either side."""
     labels = labels.flatten()
-    entries = torch.nonzero_static(labels != -100, size=max(capacity, 1), fill_value=-1)[:, 0]
+    # The nth labelled entry is where their running count reaches n. Apple's MPS has no `nonzero_static`.
+    entries = torch.searchsorted(
+        (labels != -100).cumsum(0), torch.arange(1, max(capacity, 1) + 1, device=labels.device)
+    )
+    entries = torch.where(entries < len(labels), entries, -1)
     used, follows = entries >= 0, entries.diff() == 1
     first = torch.where(F.pad(follows, (1, 0)), -1, entries).cummax(0).values
     last = torch.where(F.pad(follows, (0, 1)), len(labels), entries).flip(0).cummin(0).values.flip(0)

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 from mlmfast.models.engine.family import Expected, Stock, family_of
+from mlmfast.models.engine.recognition import HELPER_METHODS, only_wraps_ours, unrecognised, unrecognised_attention
 from mlmfast.models.engine.request import Request
 from mlmfast.ops.packed_attention import MAX_HEAD_DIM
 from mlmfast.ops.tracing import is_traced
@@ -22,6 +23,7 @@ _warned: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 _log = logging.getLogger("mlmfast")
 # FSDP's first version and torch's activation checkpointing wrap a module, and pass their call on to it.
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_GIVEN_STOCKS_SHAPES = ("pooler", "contact_head")
 
 
 @torch.compiler.assume_constant_result  # So it runs while a graph is traced, and does not split the graph.
@@ -90,6 +92,10 @@ def unwrapped(module: Stock) -> Stock:
     return module
 
 
+def classes_in(expected: Expected) -> list[type]:
+    return [kind for kinds in expected.values() for kind in (kinds if isinstance(kinds, tuple) else (kinds,))]
+
+
 def replaced(root: Stock, expected: Expected) -> str | None:
     """Which of the expected submodules would do something that stock's does not, if any."""
     for path, stock in expected.items():
@@ -110,18 +116,47 @@ def replaced(root: Stock, expected: Expected) -> str | None:
     return None
 
 
-def _hooked(roots: list[Any]) -> str | None:
+def _modules_under(roots: list[Any]) -> list[nn.Module]:
     for module in roots:  # The list grows by each module's children.
-        if module is not None:
-            if _hooks(module) and has_user_hook(module):
-                return f"a hook on its {type(module).__name__} expects padded tensors"
+        if module is not None and module._modules:
             roots.extend(module._modules.values())
+    return [module for module in roots if module is not None]
+
+
+def modules_in_encoder(base: Stock) -> list[nn.Module]:
+    return _modules_under([child for name, child in base._modules.items() if name not in _GIVEN_STOCKS_SHAPES])
+
+
+def _hooked(modules: Sequence[nn.Module]) -> str | None:
+    for module in modules:
+        if _hooks(module) and has_user_hook(module):
+            return f"a hook on its {type(module).__name__} expects padded tensors"
     return None
+
+
+def _patched(modules: Sequence[nn.Module]) -> str | None:
+    kinds = []
+    for module in modules:
+        kind = type(module)
+        if kind not in kinds:
+            kinds.append(kind)
+        for name in HELPER_METHODS.get(kind.__name__, ()):
+            if name in module.__dict__:
+                return f"{name} is patched on its {kind.__name__}"
+    return unrecognised(*kinds)
+
+
+def code_obstacle(base: Stock, inside: Sequence[nn.Module]) -> str | None:
+    """Why the code that the packed path skips in this encoder is not what it was tested against, if it is not."""
+    return _patched([base, *inside]) or unrecognised_attention(base.config._attn_implementation)
 
 
 def _own_forward(module: Stock) -> bool:
     """Whether a call of the module reaches our forward."""
-    return is_fast(module) and "forward" not in module.__dict__
+    kind: Stock = type(module)
+    if not is_fast(module) or "forward" in module.__dict__:
+        return False
+    return kind.forward is kind._our_forward or only_wraps_ours(kind)
 
 
 def _call_obstacle(config: Stock, request: Request) -> str | None:
@@ -160,7 +195,8 @@ def encoder_obstacle(base: Stock, request: Request) -> str | None:
             return reason
     if layers and family.blocks(layers[0]).attention.head_dim > MAX_HEAD_DIM:
         return f"its heads are wider than {MAX_HEAD_DIM}"
-    return _hooked([child for name, child in base._modules.items() if name != "pooler"])  # That gets stock's shapes.
+    inside = modules_in_encoder(base)
+    return _hooked(inside) or (None if base._is_owned else code_obstacle(base, inside))
 
 
 def head_obstacle(model: Stock, request: Request) -> str | None:
@@ -172,5 +208,5 @@ def head_obstacle(model: Stock, request: Request) -> str | None:
 
 def rows_obstacle(model: Stock) -> str | None:
     """Why a head cannot take packed rows back from its encoder, if it cannot."""
-    own_modules = [module for module in model._modules.values() if module is not model.base_model]
-    return replaced(model, model._head.expected) or _hooked(own_modules)
+    inside = _modules_under([module for module in model._modules.values() if module is not model.base_model])
+    return replaced(model, model._head.expected) or _hooked(inside) or (None if model._is_owned else _patched(inside))

@@ -1,5 +1,8 @@
 """Using a layer's or a head's stock submodules on packed rows: through our kernels where they are plain."""
 
+from functools import partial
+
+import torch
 from torch import Tensor, nn
 from transformers import activations
 
@@ -11,7 +14,7 @@ from mlmfast.ops import differentiable
 from mlmfast.ops.backend import compute_dtype
 from mlmfast.ops.embeddings import Lookup
 
-_ACTIVATIONS: dict[type, str] = {
+ACTIVATIONS: dict[type, str] = {
     activations.GELUActivation: "gelu",
     activations.NewGELUActivation: "gelu_tanh",
     activations.GELUTanh: "gelu_tanh",
@@ -27,12 +30,32 @@ def norm_of(module: Stock) -> Norm:
     return Norm(module.weight, None, module.variance_epsilon, centered=False)
 
 
+def working_dtype(gain: Tensor, module: Stock) -> torch.dtype:
+    """Of the values around a norm: its own, unless it was kept in fp32 beside a module with 16-bit weights."""
+    if gain.dtype != torch.float32:
+        return gain.dtype
+    weight = module._modules.get("base_layer", module)._parameters.get("weight")  # PEFT wraps a module so.
+    is_narrow = type(weight) in (nn.Parameter, Tensor) and weight.dtype in (torch.bfloat16, torch.float16)
+    return weight.dtype if is_narrow else gain.dtype
+
+
 def activation_name(activation: Stock) -> str | None:
     """As the kernels know it; None if they do not."""
     if isinstance(activation, str):
         return activation
-    name = _ACTIVATIONS.get(type(activation))
-    return name if name is not None and is_plain(activation, type(activation)) else None
+    name = ACTIVATIONS.get(type(activation))
+    return name if name is not None and is_plain(activation, type(activation)) and _acts_as_made(activation) else None
+
+
+def _acts_as_made(activation: Stock) -> bool:
+    """Some keep the function that they call in an attribute, where another may have been put."""
+    function = activation.__dict__.get("act")
+    if type(activation) is activations.GELUActivation:
+        return function is nn.functional.gelu or getattr(function, "__name__", "") == "_gelu_python"
+    if type(activation) is activations.GELUTanh:
+        is_torchs = isinstance(function, partial) and function.func is nn.functional.gelu
+        return is_torchs or getattr(function, "__name__", "") == "_gelu_tanh_python"
+    return True
 
 
 def activate(backend: Kernels, activation: Activation, values: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from mlmfast.models.engine.family import HeadParts, Stock, family_of
 from mlmfast.models.engine.stock_path import is_plain
 from mlmfast.models.engine.submodules import activate, norm_of
 from mlmfast.ops import differentiable
-from mlmfast.ops.backend import compute_dtype
+from mlmfast.ops.backend import autocast_dtype, compute_dtype
 
 _LOGITS_AT_ONCE = 2**25
 
@@ -32,7 +32,9 @@ def transform(batch: Batch, head: HeadParts, hidden: Tensor) -> Tensor:
     else:
         projected = dense(hidden)
     activated = activate(batch.backend, head.transform.activation, projected)
-    return differentiable.residual_norm(batch.backend, activated, norm_of(head.transform.norm))
+    features = differentiable.residual_norm(batch.backend, activated, norm_of(head.transform.norm))
+    # An fp32 norm gives fp32, which a 16-bit decoder takes only under autocast.
+    return features.to(activated.dtype) if autocast_dtype(hidden.device) is None else features
 
 
 def decoder_weights(head: HeadParts) -> DecoderWeights | None:
@@ -62,9 +64,7 @@ def plain_decoder(model: Stock) -> DecoderWeights:
 def vocabulary_logits(model: Stock, batch: Batch, rows: Tensor) -> Iterator[Tensor]:
     """In fp32, for a few of the rows at a time."""
     weight, bias = plain_decoder(model)
-    dtype, all_features = (
-        compute_dtype(weight.device, weight.dtype),
-        transform(batch, family_of(model).head_parts(model), rows),
-    )
+    dtype = compute_dtype(weight.device, weight.dtype)
+    all_features = transform(batch, family_of(model).head_parts(model), rows)
     for features in all_features.split(max(1, _LOGITS_AT_ONCE // len(weight))):
         yield differentiable.linear(batch.backend, features, weight, bias, dtype).float()

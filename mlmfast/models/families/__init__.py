@@ -23,8 +23,15 @@ MODEL_TYPES = {
 _BY_STOCK_MODULE = {f"transformers.models.{name}.modeling_{name}": name for name in MODEL_TYPES.values()}
 
 
+class UnknownLayout(Exception):
+    """This release of transformers lacks a class that the family's file names."""
+
+
 def family_named(module: str) -> Family:
-    return import_module(f"{__name__}.{module}").FAMILY
+    try:
+        return import_module(f"{__name__}.{module}").FAMILY
+    except (AttributeError, ImportError) as error:
+        raise UnknownLayout(f"this release of transformers has other classes than mlmfast knows ({error})") from error
 
 
 def family_of_class(stock: type) -> Family | None:

@@ -6,6 +6,7 @@ from mlmfast.kernels.interface import Rotation
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import FeedForwardBlock, Positions
 from mlmfast.models.engine.family import Stock
+from mlmfast.models.engine.recognition import unrecognised_loss
 from mlmfast.models.engine.request import Request
 
 ADAPTIVE_FREQUENCIES = "its rotary frequencies depend on the padded length"
@@ -50,4 +51,4 @@ def rotary_obstacle(base: Stock, request: Request) -> str | None:
 def library_loss_obstacle(model: Stock, request: Request) -> str | None:
     if "_loss_function" in model.__dict__ or request.has_ignore_index:
         return "it has a loss_function or an ignore_index of its own"
-    return None
+    return None if model._is_owned else unrecognised_loss(getattr(model, "loss_type", None))

@@ -17,13 +17,12 @@ def _embedding_parts(embeddings: Stock) -> EmbeddingParts:
 
 def _blocks(layer: Stock) -> Layer:
     attention, feed_forward, first_norm = layer.attn, layer.mlp, layer.attn_norm
+    follows_embeddings_norm = type(first_norm) is nn.Identity
     return Layer(
         AttentionBlock(
             qkv=(attention.Wqkv,),
             out=attention.Wo,
-            norm=None
-            if type(first_norm) is nn.Identity
-            else first_norm,  # The first layer follows the embeddings' norm.
+            norm=None if follows_embeddings_norm else first_norm,
             head_dim=attention.head_dim,
             scale=attention.head_dim**-0.5,
             weights_dropout=attention.attention_dropout if attention.training else 0.0,

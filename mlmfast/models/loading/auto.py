@@ -1,12 +1,16 @@
-"""`optimize`, and the Auto classes that call it."""
+"""`optimize`, and the stand-ins for transformers' model classes and `pipeline` that call it."""
 
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import transformers
 from torch import nn
 
+from mlmfast import aliases
 from mlmfast.models.engine.stock_path import is_fast
+from mlmfast.models.families import UnknownLayout
 from mlmfast.models.swap import fast_class
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
@@ -19,9 +23,12 @@ def optimize(module: AnyModule) -> AnyModule:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
-    found = False
+    found, cause = False, ""
     for name, submodule in module.named_modules():
-        replacement = fast_class(submodule.__class__)
+        try:
+            replacement = fast_class(submodule.__class__)
+        except UnknownLayout as error:
+            replacement, cause = None, f", because {error}"
         if replacement is not None:
             submodule.__class__ = replacement
             if "forward" in vars(submodule):
@@ -33,57 +40,79 @@ def optimize(module: AnyModule) -> AnyModule:
         found |= is_fast(submodule) and isinstance(submodule, transformers.PreTrainedModel)
     if not found:
         warnings.warn(
-            f"mlmfast: found no supported encoder in {type(module).__name__}; it runs as before", stacklevel=2
+            f"mlmfast: found no supported encoder in {type(module).__name__}{cause}; it runs as before", stacklevel=2
         )
     return module
 
 
-class _Auto:
-    @classmethod
-    def _stock(cls) -> Any:
-        """The class of the same name in transformers, which a user's subclass of ours leads to as well."""
-        return getattr(transformers, next(own for own in cls.__mro__ if own.__module__ == __name__).__name__)
+@functools.cache
+def optimizing_class(stock: Any) -> type:
+    """What `mlmfast.X` is, for an Auto class or a model class of transformers. A base class for users' own stays."""
+    if stock.__name__.endswith("PreTrainedModel") or not stock.__module__.startswith("transformers."):
+        return stock
+    members: dict[str, Any] = {"__module__": "mlmfast", "__doc__": stock.__doc__, "_stands_for": stock}
+    members["from_pretrained"] = _optimizing_loader(stock, "from_pretrained")
+    if not issubclass(stock, nn.Module):
+        members["from_config"] = _optimizing_loader(stock, "from_config")
+    return _StandIn(stock.__name__, (stock,), members)
 
-    @classmethod
-    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        """transformers' `from_pretrained`, then `optimize`."""
-        loaded = cls._stock().from_pretrained(*args, **kwargs)
+
+class _StandIn(type):
+    """A stand-in makes instances of its stock class and optimises them. `isinstance` and patches go to that class.
+
+    A user's subclass of one is a subclass of stock's, whose instances are optimised.
+    """
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return optimize(type.__call__(vars(cls).get("_stands_for", cls), *args, **kwargs))
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return type.__instancecheck__(vars(cls).get("_stands_for", cls), instance)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return type.__subclasscheck__(vars(cls).get("_stands_for", cls), subclass)
+
+    def __init__(cls, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        type.__setattr__(cls, "_was_made", True)
+
+    def _passes_on(cls, name: str) -> bool:
+        """While the class is being made, transformers sets some attributes that are the stand-in's own."""
+        return "_stands_for" in vars(cls) and "_was_made" in vars(cls) and name not in vars(cls)
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if cls._passes_on(name):
+            aliases.override(vars(cls)["_stands_for"], name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(cls, name: str) -> None:
+        if cls._passes_on(name):
+            aliases.remove_override(vars(cls)["_stands_for"], name)
+        else:
+            super().__delattr__(name)
+
+
+def _optimizing_loader(stock: Any, name: str) -> Any:
+    @functools.wraps(getattr(stock, name).__func__)
+    def load(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        is_users_subclass = issubclass(stock, nn.Module) and "_stands_for" not in vars(cls)
+        if is_users_subclass:  # Making its instance optimises it.
+            return getattr(stock, name).__func__(cls, *args, **kwargs)
+        loaded = getattr(stock, name)(*args, **kwargs)
         optimize(loaded[0] if isinstance(loaded, tuple) else loaded)  # `output_loading_info` makes it a tuple.
         return loaded
 
-    @classmethod
-    def from_config(cls, *args: Any, **kwargs: Any) -> Any:
-        """transformers' `from_config`, then `optimize`."""
-        return optimize(cls._stock().from_config(*args, **kwargs))
+    return classmethod(load)
 
 
-class AutoModel(_Auto):
-    """Loads the bare encoder."""
+@functools.cache
+def optimizing_pipeline(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock, assigned=("__name__", "__qualname__", "__doc__"))
+    def pipeline(*args: Any, **kwargs: Any) -> Any:
+        made = stock(*args, **kwargs)
+        optimize(made.model)
+        return made
 
-
-class AutoModelForMaskedLM(_Auto):
-    """Loads the encoder with its masked-language-model head."""
-
-
-class AutoModelForPreTraining(_Auto):
-    """Loads the encoder with its pre-training heads: BERT's or ALBERT's two, or ELECTRA's discriminator."""
-
-
-class AutoModelForNextSentencePrediction(_Auto):
-    """Loads BERT with its next-sentence head."""
-
-
-class AutoModelForSequenceClassification(_Auto):
-    """Loads the encoder with a head that classifies or scores a text or a pair."""
-
-
-class AutoModelForTokenClassification(_Auto):
-    """Loads the encoder with a head that tags each token."""
-
-
-class AutoModelForQuestionAnswering(_Auto):
-    """Loads the encoder with a head that finds an answer's start and end."""
-
-
-class AutoModelForMultipleChoice(_Auto):
-    """Loads the encoder with a head that picks one of several texts."""
+    pipeline.__module__ = "mlmfast"
+    return pipeline

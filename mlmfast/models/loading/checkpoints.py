@@ -13,7 +13,7 @@ from mlmfast.checks import INT32_MAX
 from mlmfast.errors import UsageError, first_line
 from mlmfast.models.engine.family import EmbeddingParts, Family, family_of
 from mlmfast.models.engine.request import Request
-from mlmfast.models.engine.stock_path import encoder_obstacle
+from mlmfast.models.engine.stock_path import code_obstacle, encoder_obstacle, warn_once
 from mlmfast.models.families import MODEL_TYPES, family_named
 from mlmfast.models.loading.adapters import merge_adapter
 from mlmfast.models.loading.auto import optimize
@@ -147,10 +147,20 @@ def load_model(checkpoint: Checkpoint, kind: Any, config: Any, from_scratch: boo
         raise UsageError(
             f"{checkpoint}: its weights lack {min(inside)}, or hold it in another shape than its config gives"
         )
-    reason = encoder_obstacle(optimize(model).base_model, Request())
-    if reason is not None:
-        raise UsageError(f"{checkpoint}: the packed engine cannot run it, because {reason}")
+    _take_over(checkpoint, model)
     return Loaded(model, not missing)
+
+
+def _take_over(checkpoint: Checkpoint, model: Any) -> None:
+    """Packed batches have no other path to take, so code that is not recognised gets a warning and no more."""
+    with _loading(checkpoint, "family"):
+        family_for(model.config)
+    base = optimize(model).base_model
+    model._is_owned = base._is_owned = True
+    if reason := encoder_obstacle(base, Request()):
+        raise UsageError(f"{checkpoint}: the packed engine cannot run it, because {reason}")
+    if reason := code_obstacle(base, list(model.modules())):
+        warn_once(model, f"{reason}. `Encoder` and the commands compute what the tested code does")
 
 
 def _configured_length(model: Any) -> int:
