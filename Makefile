@@ -5,10 +5,10 @@ FLOOR_VENV = .venv-floor
 SANITIZED = build/sanitized
 # Triton 3.6's interpreter does not run on a newer NumPy.
 FLOOR = torch==2.11.0 transformers==5.17.0 'numpy<2.4'
-SOURCES = pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*.* csrc/cpu/*)
+SOURCES = pyproject.toml setup.py CMakeLists.txt $(wildcard cmake/* csrc/*.* csrc/cpu/*)
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-floor test-sanitized lint bench bench-short gpu-report
+.PHONY: demo test test-floor test-floor-short test-sanitized lint bench bench-short gpu-report
 
 demo: $(VENV)/installed
 	$(VENV)/bin/mlmfast demo
@@ -18,6 +18,11 @@ test: $(VENV)/installed
 
 test-floor: $(FLOOR_VENV)/installed
 	$(FLOOR_VENV)/bin/python $(PYTEST) $(ARGS)
+
+# What most depends on torch's, Triton's and transformers' versions.
+test-floor-short: $(FLOOR_VENV)/installed
+	$(FLOOR_VENV)/bin/python $(PYTEST) tests/test_heads.py tests/test_recognition.py tests/test_imports.py \
+		tests/test_trainer.py tests/test_step.py -k "not test_heads or test_outputs_loss and not torch" $(ARGS)
 
 # The CPU kernels' tests, on a copy of the package whose native module has AddressSanitizer and UBSan. Python has
 # neither, so their runtime is preloaded, and C++'s after it so that it can follow exceptions.

@@ -1,13 +1,16 @@
 """MaskingCollator, alone and in a DataLoader."""
 
 import copy
+import inspect
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from torch.utils.data import DataLoader
 
 from mlmfast import MaskingCollator
+from tests import corpora
 
 pytestmark = pytest.mark.host
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{number}" for number in range(95))]
@@ -79,3 +82,34 @@ def test_bad_examples():
         MaskingCollator(TOKENIZER)([{"text": "w1 w2"}])
     with pytest.raises(ValueError, match="no examples"):
         MaskingCollator(TOKENIZER)([])
+
+
+def test_the_arguments_of_transformers_collator():
+    options = {"tokenizer": TOKENIZER, "mlm_probability": 0.3, "pad_to_multiple_of": 8}
+    batch = MaskingCollator(**options, mask_replace_prob=1.0, random_replace_prob=0.0)(examples(40, 20))
+    assert batch["input_ids"].shape == (2, 48)
+    assert (batch["input_ids"] == TOKENIZER.mask_token_id).sum(1).tolist() == [12, 6]
+    assert isinstance(MaskingCollator(TOKENIZER, return_tensors="np")(examples(4))["labels"], np.ndarray)
+    stocks = list(inspect.signature(transformers.DataCollatorForLanguageModeling).parameters)
+    assert list(inspect.signature(MaskingCollator).parameters)[:-1] == stocks
+    with pytest.raises(ValueError, match="mlm_probability and rate say the same thing, and differ"):
+        MaskingCollator(**options, rate=0.2)
+
+
+def test_without_mlm_it_gives_stocks_batch():
+    kinds = (MaskingCollator, transformers.DataCollatorForLanguageModeling)
+    ours, stocks = (kind(TOKENIZER, mlm=False)(examples(9, 3)) for kind in kinds)
+    assert {name: own.tolist() for name, own in ours.items()} == {name: own.tolist() for name, own in stocks.items()}
+
+
+def test_a_schedule_may_set_the_rate():
+    collator = MaskingCollator(TOKENIZER)
+    collator.mlm_probability = 0.5
+    assert (collator(examples(40))["labels"] != -100).sum() == 20
+
+
+def test_whole_words_are_masked_together():
+    tokenizer = corpora.tokenizer()
+    row = tokenizer(" ".join(["batsry"] * 20), return_offsets_mapping=True)
+    is_masked = MaskingCollator(tokenizer, whole_word_mask=True)([row])["input_ids"] == tokenizer.mask_token_id
+    assert sorted(is_masked[0, 1:-1].view(20, 3).sum(1).tolist()) == [0] * 17 + [3] * 3

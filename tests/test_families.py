@@ -196,3 +196,45 @@ def test_each_family_pickles(family, launched):
     assert set(re.findall(rb"mlmfast[\w.]*\n\w+", stored)) == {b"mlmfast.models.swap\nempty_instance"}  # as released
     assert_same_step(stock, pickle.loads(stored), ragged_batch())
     assert launched["pack"] == 1
+
+
+@pytest.mark.parametrize("length", [4, 5, 6, 7])
+def test_a_batch_whose_longest_text_just_fits_the_window_or_just_does_not(length):
+    """Here a token sees 4 to either side, so 6 tokens are the first that the window cuts."""
+    assert_same_step(*with_ours(tiny_stock(ModernBertForMaskedLM)), ragged_batch((length, 3)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "scaling"),
+    [
+        (ModernBertForMaskedLM, {"rope_type": "dynamic"}),
+        (ModernBertForMaskedLM, {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}),
+        (transformers.NomicBertForMaskedLM, {"rope_type": "dynamic"}),
+    ],
+)
+def test_rotary_frequencies_follow_the_padded_length_as_in_stock(kind, scaling):
+    rope = scaling | {"factor": 4.0, "rope_theta": 100.0}
+    if kind is ModernBertForMaskedLM:
+        rope = {name: dict(rope) for name in ("full_attention", "sliding_attention")}
+    stock, ours = with_ours(tiny_stock(kind, max_position_embeddings=16, rope_parameters=rope))
+    batch = {name: own[1:] for name, own in ragged_batch((40, 12, 9)).items()}  # Only padding passes the limit.
+    with pytest.warns(UserWarning, match="frequencies depend on the padded length"):
+        assert torch.equal(ours(**batch).logits, stock(**batch).logits)
+
+
+@pytest.mark.parametrize("pooling", ["cls", "mean"])
+def test_modernbert_with_a_choice_that_is_all_padding(pooling, recwarn):
+    kind = ModernBertForMultipleChoice
+    stock, ours = with_ours(tiny_stock(kind, classifier_pooling=pooling))
+    batch = without(labelled(kind, ragged_batch((9, 0, 4, 6))), "labels")
+    torch.testing.assert_close(ours(**batch).logits, stock(**batch).logits, equal_nan=True)
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize(("kind", "keys"), [(transformers.BertModel, 0), (ModernBertModel, 0), (ModernBertModel, 3)])
+def test_fillers_with_no_key_in_reach(kind, keys, attention, recwarn):
+    stock, ours = with_ours(tiny_stock(kind, attn_implementation=attention))
+    batch = without(ragged_batch((12, 12)), "labels")
+    batch["attention_mask"][1, keys:] = 0
+    assert_same_output(ours(**batch).last_hidden_state, stock(**batch).last_hidden_state)
+    assert any("no key within its reach" in str(own.message) for own in recwarn) == (attention == "eager")

@@ -68,12 +68,15 @@ def asking_for_logits(model):
     return {} if model.get_output_embeddings() is None else {"return_logits": True}
 
 
-def results(model, batch, mask=None):
+def results(model, batch, mask=None, skip_padding=False):
     """Runs forward and backward. Gives the loss and each output, at real tokens where it has a row for each."""
     mask = batch["attention_mask"].bool() if mask is None else mask
     model.zero_grad()
     is_ours = hasattr(model, "_stock_class")
     options = asking_for_logits(model) if is_ours else {}
+    skip_padding |= type(model).__name__ == "DebertaV2ForQuestionAnswering"  # Its padding has no packed path.
+    if is_ours and skip_padding and "Answering" in type(model).__name__:
+        options["skip_padding"] = True
     with fast_path_only():
         output = model(**batch, **options)
     by_token = ("last_hidden_state", "prediction_logits", "start_logits", "end_logits")
@@ -81,7 +84,7 @@ def results(model, batch, mask=None):
         ("logits",) if any(word in type(model).__name__ for word in ("Token", "MaskedLM", "ElectraForPre")) else ()
     )
     found = {name: value[mask] if name in by_token else value for name, value in output.items()}
-    if "start_logits" in output and not is_ours:  # Our softmax leaves padding out.
+    if "start_logits" in output and skip_padding and not is_ours:
         pairs = ((output[f"{side}_logits"], batch[f"{side}_positions"]) for side in ("start", "end"))
         found["loss"] = sum(F.cross_entropy(x.masked_fill(~mask, -torch.inf), y) for x, y in pairs) / 2
     (found["loss"] if "loss" in found else sum(value.sin().mean() for value in found.values())).backward()
@@ -124,7 +127,7 @@ def test_packed_input_gives_what_each_sequence_gives_alone(kind):
     (stock, ours), batch = with_ours(tiny_stock(kind)), labelled(kind, ragged_batch())
     packed = packed_form(batch, [name for name, value in batch.items() if value.ndim == 1])
     found = results(ours, packed, torch.ones_like(packed["input_ids"], dtype=torch.bool))
-    assert_same_results(found, results(stock, batch), ours, stock)
+    assert_same_results(found, results(stock, batch, skip_padding=True), ours, stock)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -149,20 +152,18 @@ def test_drawn_calls(monkeypatch, recwarn, family, head, lengths, masking, mask_
     if masking == "holes":
         mask[:, 2::5] = 0
         batch["labels"][:, 2::5] = -100
-    if masking == "fillers" and "embeds" not in options and "Answering" not in kind.__name__:
+    if masking == "fillers" and "embeds" not in options:
         batch["input_ids"][(mask == 0) & (mask.roll(1, 1) == 1)] = 2
     batch["labels"][0, 0] = 5
     if "positions" in options:
         batch["position_ids"] = torch.arange(7, 7 + lengths[0], device=DEVICE).repeat(4, 1)
-    if "embeds" in options or ("Answering" in kind.__name__ and masking == "holes"):
+    if "embeds" in options:
         width = stock.get_input_embeddings().embedding_dim
         batch["inputs_embeds"] = torch.randn(*batch.pop("input_ids").shape, width, device=DEVICE, dtype=dtype)
     if "DistilBertForMultiple" in kind.__name__:  # Stock cannot take positions for each choice.
         batch.pop("position_ids", None)
     call = labelled(kind, without(batch, "token_type_ids") if "no types" in options else batch)
     call["attention_mask"] = None if masking == "absent" else call["attention_mask"].to(mask_dtype)
-    if "Answering" in kind.__name__ and not mask.all():  # There the loss departs from stock's.
-        call = without(call, "start_positions", "end_positions")
     call |= {"output_hidden_states": "states" in options, "return_dict": "tuple" not in options}
     names = list(inspect.signature(stock.forward).parameters)[:4] if "positional" in options else []
 
@@ -189,7 +190,7 @@ def test_drawn_calls(monkeypatch, recwarn, family, head, lengths, masking, mask_
             "holes": "mask has holes|hides tokens",
             "fillers": "hides tokens",
         }
-        assert re.search(reasons[masking], message)
+        assert "skip_padding" in message or re.search(reasons[masking], message)
         assert "hides tokens" not in message or family in ("DebertaV2", "Esm")
 
 
@@ -274,20 +275,6 @@ def test_token_labels_at_padding_none_at_all_and_out_of_range():
     batch["labels"][1, 2] = 2
     with pytest.raises(ValueError, match=r"labels\[1, 2\] is 2, outside 0 to 1"):
         ours(**batch)
-
-
-def test_an_answer_is_never_at_padding():
-    kind = transformers.BertForQuestionAnswering
-    ours, batch = with_ours(tiny_stock(kind))[1], without(ragged_batch(), "labels")
-    output = ours(**batch)
-    assert not output.start_logits.softmax(1)[batch["attention_mask"] == 0].any()
-    with pytest.warns(UserWarning, match="answer positions at padding are ignored"):
-        loss = ours(
-            **batch,
-            **dict.fromkeys(["start_positions", "end_positions"], integers([[3], [9], [500], [-1]], torch.int64)),
-        ).loss
-    expected = [-own.log_softmax(1)[[0, 3], [3, 0]].mean() for own in (output.start_logits, output.end_logits)]
-    assert_same_output(loss, sum(expected) / 2)
 
 
 def test_arguments_that_python_would_refuse():

@@ -32,6 +32,9 @@ def prove_on_cpu(kernel, dtype, *args, **options):
 @pytest.fixture(params=["triton", *(pytest.param(name, marks=pytest.mark.host) for name in INSTRUCTION_SETS)])
 def prove(request, monkeypatch):
     if request.param == "triton":
+        is_drawn, dtype = "drawn" in request.node.name, request.node.callspec.params.get("dtype")
+        if DEVICE.type == "cpu" and is_drawn and dtype != torch.float32:
+            pytest.skip("the interpreter is slow: it gets drawn shapes in fp32, and fixed ones in every dtype")
         return prove_on_triton
     use_instruction_set(request.param, monkeypatch)
     return prove_on_cpu

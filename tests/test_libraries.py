@@ -120,5 +120,5 @@ def test_two_processes_equal_one(tmp_path):
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "tests.two_ranks", str(tmp_path)]
     output_of("-m", "torch.distributed.run", *options, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     shares = json.loads((tmp_path / "shares.json").read_text())
-    assert len(shares) == 13
+    assert len(shares) == 15
     assert_within_tolerance(shares)

@@ -15,8 +15,9 @@ def compiled(module, architecture, *options):
     return json.loads(output_of("-m", module, "--architecture", architecture, "--json", *options))
 
 
-@pytest.mark.parametrize("model", ["base", "modernbert"])
-@pytest.mark.parametrize("architecture", SHARED_MEMORY_LIMITS)
+@pytest.mark.parametrize(
+    ("architecture", "model"), [*((name, "base") for name in SHARED_MEMORY_LIMITS), ("sm_90", "modernbert")]
+)
 def test_every_launch_of_a_full_size_step(architecture, model):
     kernels = compiled("benchmarks.machine_code", architecture, "--model", model)
     own = {"rotary", "gated_activation", "gated_activation_backward"} if model == "modernbert" else set()

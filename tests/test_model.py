@@ -321,3 +321,11 @@ def test_an_unknown_backend(monkeypatch):
     monkeypatch.setenv("MLMFAST_BACKEND", "cuda")
     with pytest.raises(ValueError, match="MLMFAST_BACKEND is 'cuda', but must be 'triton', 'cpu' or 'torch'"):
         with_ours(tiny_stock())[1](**ragged_batch())
+
+
+@pytest.mark.parametrize("rate", ["hidden_dropout_prob", "attention_probs_dropout_prob"])
+def test_each_kind_of_dropout_alone_acts_anew_at_each_call_and_only_in_training(backend, rate):
+    ours, batch = with_ours(tiny_stock(num_hidden_layers=1, **{rate: 0.3}))[1], ragged_batch()
+    ours.bert.embeddings.dropout.p = 0.0
+    losses = [ours.train(training)(**batch).loss.item() for training in (True, True, False, False)]
+    assert len(set(losses)) == 3 and losses[2] == losses[3]

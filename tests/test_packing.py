@@ -61,3 +61,13 @@ def test_the_wrapper_lets_no_wrong_address_cross():
         pack((1, 2), DEVICE, LIMITS, max_length=2, input_ids=torch.ones(1, 2, device=DEVICE), read=True)
     with pytest.raises(ValueError, match=r"must have the shape \[1, 3\]"):
         pack((1, 3), DEVICE, LIMITS, max_length=3, input_ids=integers([[1, 2]]), read=True)
+
+
+def test_spare_rows_and_slots_have_no_counterpart():
+    arrays = {"input_ids": integers([[3, 0]]), "attention_mask": integers([[1, 0]]), "labels": integers([[2, -100]])}
+    packed = pack((1, 2), DEVICE, LIMITS, max_length=2, pad_token_id=0, read=True, **arrays)[0].with_spares(2, 2)
+    assert packed.cu_seqlens.tolist() == [0, 1]
+    for name in ("entry_of_row", "slot_of_row", "row_of_slot", "selected_labels"):
+        assert getattr(packed, name).tolist()[1:] == [-1]
+    for name in ("packed_ids", "packed_types", "packed_positions"):
+        assert getattr(packed, name).tolist()[1:] == [0]

@@ -127,7 +127,8 @@ def test_a_version_1_run_stays_in_fp32_and_a_newer_version_is_refused(options, t
     assert mlmfast.train(**options, resume=True) == results
     assert step_dtypes == [torch.float32] * 8
     assert_same_run(options["output"], tmp_path / "whole")
-    added = {"identity": version_1["identity"] | {"--revision": None}, "precision": "fp32", "results": results}
+    newer_options = ("--revision", "--encoding", "--best-metric", "--patience")
+    added = {"identity": version_1["identity"] | dict.fromkeys(newer_options), "precision": "fp32", "results": results}
     assert json.loads(path.read_text()) == version_1 | added | {"format_version": 2}
 
     path.write_text(json.dumps(version_1 | {"results": {"step": 4, "loss": 1.5}}))

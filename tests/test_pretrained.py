@@ -116,6 +116,8 @@ def test_in_low_precision_every_result_errs_like_stocks(small_checkpoint, backen
 
 
 def test_thirty_optimiser_steps_follow_stocks_loss_curve(small_checkpoint, backend):
+    if backend == "triton" and DEVICE.type == "cpu":
+        pytest.skip("the interpreter is slow, and the demo's test trains in it")
     batches = [masked_text(small_checkpoint[1], step % 10, rows=2, max_length=24) for step in range(30)]
     curves = []
     for model in with_ours(copy.deepcopy(small_checkpoint[0]).train()):

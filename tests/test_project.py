@@ -17,7 +17,19 @@ from tests.support import ROOT, output_of
 
 pytestmark = pytest.mark.host
 LAYERS = [
-    *("errors", "settings", "checks", "reference", "kernels", "devices", "ops", "sampling", "models", "data"),
+    *(
+        "aliases",
+        "errors",
+        "settings",
+        "checks",
+        "reference",
+        "kernels",
+        "devices",
+        "ops",
+        "sampling",
+        "models",
+        "data",
+    ),
     *("training", "tasks", "cli", "__main__"),
 ]
 WITH_OUR_TOOLS = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -31,6 +43,7 @@ def test_imports_point_only_to_earlier_layers():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = (f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".") for alias in node.names)
                 edges |= {(own, name[1]) for name in names if name[0] == "mlmfast" and len(name) > 1}
+    edges.discard(("cli", "__version__"))
     assert ("models", "ops") in edges
     assert not {edge for edge in edges if LAYERS.index(edge[1]) > LAYERS.index(edge[0])}
     assert not edges & {(layer, "reference") for layer in ("kernels", "ops", "models")}  # It is their oracle.
@@ -59,7 +72,7 @@ def test_the_native_module_loads_without_torch_so_an_upgrade_cannot_break_it():
     assert output_of("-c", script) == "False\n"
 
 
-def test_with_nvcc_the_module_holds_code_for_ampere_and_hopper_and_ptx():
+def test_with_nvcc_the_module_holds_code_for_each_kind_of_card_and_ptx():
     if shutil.which("nvcc") is None:
         pytest.skip("nvcc is not on PATH")
     import triton
@@ -67,7 +80,9 @@ def test_with_nvcc_the_module_holds_code_for_ampere_and_hopper_and_ptx():
     command = [triton.knobs.nvidia.cuobjdump.path, "--list-elf", "--list-ptx", native.module().__file__]
     listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert native.module().with_cuda
-    assert all(part in listing for part in ("sm_80.cubin", "sm_90.cubin", "sm_90.ptx"))
+    known = subprocess.check_output(["nvcc", "--list-gpu-code"], text=True).split()
+    cards = [card for card in ("sm_80", "sm_90", "sm_100", "sm_120") if card in known]
+    assert all(f"{card}.cubin" in listing for card in cards) and f"{cards[-1]}.ptx" in listing
 
 
 def test_a_wheel_built_without_nvcc_works_outside_the_checkout(tmp_path):
@@ -88,7 +103,8 @@ def test_a_wheel_built_without_nvcc_works_outside_the_checkout(tmp_path):
     subprocess.run(build, check=True, env=os.environ | {"MLMFAST_CUDA": "OFF", "PATH": WITH_OUR_TOOLS})
     zipfile.ZipFile(next(tmp_path.glob("mlmfast-*.whl"))).extractall(site)
     assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"mlmfast"}
-    assert (site / "mlmfast/kernels/triton_backend/tables/sm_90.json").exists()
+    for data in ("kernels/triton_backend/tables/sm_90.json", "models/engine/known_code.json", "py.typed"):
+        assert (site / "mlmfast" / data).exists()
     script = """
 import mlmfast, torch
 from mlmfast.kernels import native

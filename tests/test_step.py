@@ -4,10 +4,12 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 
 from mlmfast import MaskSampler
 from mlmfast.settings import Objective
+from mlmfast.training import ranks
 from mlmfast.training.objectives import MaskedLoss
 from mlmfast.training.ranks import Ranks
 from mlmfast.training.step import GraphedStep, TrainingStep
@@ -47,6 +49,47 @@ def test_each_call_draws_new_masks_and_gives_stocks_loss_for_them(backend):
     for number, loss in enumerate(losses):
         masked = SAMPLER(ids, step=number)
         assert_same_output(loss, stock(masked.input_ids, labels=masked.labels).loss)
+
+
+class Weighted(torch.nn.Module):
+    """A loss whose every item has the value of its one parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.value = torch.nn.Parameter(torch.tensor([3.0]))
+
+    def prepare(self, weight, number):
+        return weight, weight
+
+    def forward(self, weight):
+        return weight * self.value
+
+
+@pytest.mark.parametrize(
+    ("weights", "clip", "loss", "after"),
+    [([2.0, 6.0], 0.0, 3, 2), ([0.125, 0.25], 0.0, 3, 2), ([0.0, 0.0], 0.0, 0, 3), ([2.0], 0.25, 3, 2.75)],
+    ids=["counts", "light class weights", "no label", "clipped"],
+)
+def test_a_step_follows_the_mean_over_all_its_parts(weights, clip, loss, after):
+    module = Weighted()
+    step = TrainingStep(
+        module, torch.optim.SGD(module.parameters(), 1.0), Ranks(torch.device("cpu")), torch.float32, clip
+    )
+    assert step([torch.tensor([weight]) for weight in weights]).item() == pytest.approx(loss)
+    assert module.value.item() == pytest.approx(after, abs=1e-5)
+
+
+@pytest.mark.host
+def test_a_program_keeps_its_own_process_group_and_starts_on_the_first_card(tmp_path, monkeypatch):
+    cards = []
+    monkeypatch.setattr(ranks, "resolve_device", lambda name, index: cards.append(index) or torch.device("cpu"))
+    dist.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        with ranks.joined("auto") as alone:
+            assert (alone.rank, alone.count, cards) == (0, 1, [0])
+        assert dist.is_initialized()
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.gpu

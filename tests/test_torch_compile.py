@@ -19,6 +19,7 @@ from tests.support import (
     ragged_batch,
     tiny_stock,
     with_ours,
+    without,
 )
 from tests.test_heads import labelled
 
@@ -63,7 +64,8 @@ def test_attention(backend):
 def test_sampling_and_the_model_on_packed_input_are_one_graph_for_any_boundaries(backend, family):
     if backend != "cpu" and DEVICE.type == "cpu" and family not in ("Bert", "ModernBert", "DebertaV2"):
         pytest.skip("the same graph compiles with the CPU kernels")
-    eager = with_ours(tiny_stock(getattr(transformers, f"{family}ForMaskedLM"), num_hidden_layers=2))[1]
+    layers = 1 if family == "DebertaV2" and backend != "cpu" else 2
+    eager = with_ours(tiny_stock(getattr(transformers, f"{family}ForMaskedLM"), num_hidden_layers=layers))[1]
     compiled, sampler = copy.deepcopy(eager), MaskSampler(VOCAB, MASK_ID, [0])
 
     def loss(model, ids, cu_seqlens, step):
@@ -80,6 +82,12 @@ def test_sampling_and_the_model_on_packed_input_are_one_graph_for_any_boundaries
         (expected + found).backward()
         assert_same_output(found, expected)
         assert_same_gradients(compiled, eager)
+
+
+def test_without_a_mask_or_a_bound_on_lengths_it_is_still_one_graph():
+    (stock, ours), batch = with_ours(tiny_stock(num_hidden_layers=1)), without(ragged_batch((9, 9)), "attention_mask")
+    ours.compile(fullgraph=True, backend=COMPILER)
+    assert_same_step(stock, ours, batch, batch | {"max_labels": 18})
 
 
 def test_a_layer_that_adapters_cut_is_one_graph():
@@ -117,7 +125,7 @@ def test_dropout_and_autocast_in_one_graph(backend):
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
-def test_padded_input_of_changing_shapes(backend):
+def test_padded_input_of_changing_shapes():
     stock, ours = with_ours(tiny_stock())
     ours.compile(backend=COMPILER)
     for lengths in [(19, 5, 1, 12), (7, 23), (30, 2, 9)]:

@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 
 import mlmfast
 from mlmfast.errors import UsageError
+from mlmfast.models.engine.batch import Batch
 from mlmfast.training import folder as folders
 from mlmfast.training.step import TrainingStep
 from tests import corpora
@@ -97,6 +98,20 @@ def test_the_weights_are_those_of_a_plain_stock_loop(options, monkeypatch):
     assert [own for _, own in metrics(options["output"])] == pytest.approx([own.item() for own in losses], abs=1e-4)
     name = "bert.encoder.layer.0.output.dense.weight"
     torch.testing.assert_close(weights(options["output"])[name], stock.state_dict()[name].cpu(), atol=1e-5, rtol=0)
+
+
+def test_each_step_has_a_dropout_seed_of_its_own_which_follows_the_runs(options, tmp_path, monkeypatch):
+    seeds, dropout = [], Batch.dropout
+
+    def noting(batch, site, rate):
+        if site == 0 and rate:
+            seeds.append(int(batch.seed))
+        return dropout(batch, site, rate)
+
+    monkeypatch.setattr(Batch, "dropout", noting)
+    for name, seed in (("first", 0), ("again", 0), ("other", 1)):
+        mlmfast.train(**options | {"steps": 3, "output": tmp_path / name}, seed=seed, graph=False)
+    assert len(seeds) == 9 and len(set(seeds)) == 6 and seeds[:3] == seeds[3:6]
 
 
 def test_training_runs_the_kernels(options, triton_backend, launched):

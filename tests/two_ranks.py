@@ -8,6 +8,8 @@ import warnings
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -22,7 +24,12 @@ from torch.nn.parallel import DistributedDataParallel
 from mlmfast.kernels import native
 from mlmfast.kernels.triton_backend import launch
 from mlmfast.reference.tolerance import gradient_shares, output_share
+from mlmfast.settings import Objective
+from mlmfast.training.objectives import MaskedLoss
+from mlmfast.training.ranks import Ranks, joined
+from mlmfast.training.step import TrainingStep
 from tests.support import gradients, loss_after_backward, ragged_batch, tiny_stock, with_ours
+from tests.test_step import SAMPLER, packed_batches
 from tests.test_trainer import masked_rows, train
 
 
@@ -87,11 +94,17 @@ def allow_fsdp(state, *args, fsdp_plugin=None, start=AcceleratorState.__init__, 
         state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
 
 
-def share_in_trainer(folder, kind, version=None):
+def without_second_name_for_the_bias(model):
+    """As docs/switching.md advises."""
+    del model.cls.predictions.bias
+
+
+def share_in_trainer(folder, kind, version=None, prepare=lambda model: None):
     """Trainer gives each rank its own rows of a step, and sums the numbers of labels."""
     os.environ["MLMFAST_BACKEND"] = "cpu"
     torch.manual_seed(0)
     (stock, ours), rows = with_ours(tiny_stock(kind)), masked_rows(4)
+    prepare(ours)
     options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "max_grad_norm": 0}
     options |= {"lr_scheduler_type": "constant", "ddp_backend": "gloo"}
     wrapping = {"version": version, "transformer_layer_cls_to_wrap": [ours._family.layer_class.__name__]}
@@ -104,8 +117,30 @@ def share_in_trainer(folder, kind, version=None):
     for _ in range(2):
         losses.append(loss_after_backward(stock, batch))
         optimizer.step()
-    weights = zip(whole(ours, ours.parameters), stock.parameters(), strict=True)
+    found = dict(zip(dict(ours.named_parameters()), whole(ours, ours.parameters), strict=True))
+    weights = [(own, stock.get_parameter(name)) for name, own in found.items()]
+    assert len(weights) == len(list(stock.parameters()))
     return max(output_share(trainer.losses, torch.stack(losses)), *(output_share(*pair) for pair in weights))
+
+
+def share_in_our_step():
+    """AdamW and clipping would hide a gradient of the wrong size, so this step is plain SGD."""
+    os.environ["MLMFAST_BACKEND"] = "cpu"
+    torch.manual_seed(0)
+    model, parts, results = with_ours(tiny_stock())[1], [part for part, _ in packed_batches()], []
+    with joined("cpu") as both:
+        for ranks, own in ((Ranks(both.device), parts), (both, parts[both.rank :: 2])):
+            loss = MaskedLoss(copy.deepcopy(model), 40, SAMPLER, Objective.MLM)
+            step = TrainingStep(loss, torch.optim.SGD(loss.parameters(), 0.0), ranks, torch.float32)
+            step.rehearse(own[0])
+            results.append((step(own), gradients(loss)))
+        assert both.greatest(5 - both.rank) == 5
+        assert both.sum_on_host_(np.array([1.0 + both.rank])) == 3
+        assert both.on_first(lambda: 7 + both.rank) == 7
+        with pytest.raises(ZeroDivisionError):
+            both.on_first(lambda: 1 / both.rank)
+    (expected_loss, expected), (found_loss, found) = results
+    return max(output_share(found_loss, expected_loss), *gradient_shares(found, expected).values())
 
 
 def main(folder):
@@ -126,6 +161,8 @@ def main(folder):
         "FSDP 1, kernels": share_of_one_step(wrapped, bert, "triton"),
         "Trainer, DDP": share_in_trainer(folder, bert),
         "Trainer, FSDP 2": share_in_trainer(folder, modern, version=2),
+        "Trainer, FSDP 2, BERT": share_in_trainer(folder, bert, 2, without_second_name_for_the_bias),
+        "our own step": share_in_our_step(),
     }
     if dist.get_rank() == 0:
         (folder / "shares.json").write_text(json.dumps(shares))

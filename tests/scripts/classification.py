@@ -1,0 +1,19 @@
+"""Classification in plain transformers. test_imports.py runs it as it is, and with its imports changed."""
+
+from pydoc_data.topics import topics
+
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments
+from transformers.trainer_utils import set_seed
+
+NAME = "google/bert_uncased_L-2_H-128_A-2"
+
+set_seed(0)
+tokenizer = AutoTokenizer.from_pretrained(NAME)
+config = AutoConfig.from_pretrained(NAME, num_labels=2, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+model = AutoModelForSequenceClassification.from_pretrained(NAME, config=config)
+texts = [text[: 80 + 13 * number] for number, text in enumerate(list(topics.values())[:16])]
+examples = [{**tokenizer(text, truncation=True, max_length=64), "label": int("statement" in text)} for text in texts]
+arguments = TrainingArguments("trained", num_train_epochs=2, logging_steps=1, save_strategy="no")
+trainer = Trainer(model, arguments, train_dataset=examples, eval_dataset=examples, processing_class=tokenizer)
+trainer.train()
+trainer.evaluate()

@@ -1,0 +1,222 @@
+"""The packed path skips only code that it was tested against. For any other, stock's runs, with one warning."""
+
+import functools
+import importlib.util
+import inspect
+import json
+import sys
+import textwrap
+import warnings
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from transformers.loss import loss_utils
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.bert import modeling_bert as bert
+from transformers.models.modernbert import modeling_modernbert as modernbert
+
+import mlmfast
+from mlmfast.models.engine import fingerprints, recognition
+from mlmfast.models.engine.stock_path import modules_in_encoder
+from tests.known_code import installed_fingerprints
+from tests.support import (
+    FAMILIES,
+    SMALL_MODEL,
+    assert_same_gradients,
+    assert_same_output,
+    assert_same_step,
+    downloading,
+    loss_after_backward,
+    ragged_batch,
+    tiny_stock,
+    with_ours,
+)
+from tests.test_heads import labelled
+
+pytestmark = pytest.mark.host
+
+
+def halved(function):
+    """A patch as people write one: it has the name, the module and the signature of what it wraps."""
+
+    @functools.wraps(function)
+    def patch(*args, **kwargs):
+        result = function(*args, **kwargs)
+        if isinstance(result, tuple):
+            return (result[0] / 2, *result[1:])
+        return result / 2 if isinstance(result, torch.Tensor) else result
+
+    return patch
+
+
+def assert_stocks_step_with_one_warning(stock, ours, batch, reason):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loss_after_backward(ours, batch)
+        loss = loss_after_backward(ours, batch)
+    assert_same_output(loss, loss_after_backward(stock, batch))
+    assert_same_gradients(ours, stock)
+    (message,) = [str(own.message) for own in caught if "mlmfast" in str(own.message)]
+    assert reason in message
+
+
+def test_the_installed_release_is_known():
+    known = json.loads(recognition.KNOWN_CODE.read_text())["fingerprints"]
+    changed = [key for key, own in installed_fingerprints().items() if own not in known.get(key, ())]
+    assert not changed, "read these, then run `python -m tests.known_code`"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_patch_on_any_class_in_an_encoder_is_noticed_until_it_is_undone(family, monkeypatch):
+    kind = getattr(transformers, f"{family}ForMaskedLM")
+    stock, batch = tiny_stock(kind), labelled(kind, ragged_batch())
+    classes = {type(module) for module in modules_in_encoder(stock.base_model)} - {nn.ModuleList}
+    for patched in sorted(classes, key=str):
+        stock, ours = with_ours(stock)
+        ours(**batch)
+        with monkeypatch.context() as patches:
+            patches.setattr(patched, "forward", halved(patched.forward))
+            assert_stocks_step_with_one_warning(stock, ours, batch, "forward is patched")
+    assert len(classes) > 6
+    assert_same_step(stock, ours, batch)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(
+    ("kind", "owner", "name"),
+    [
+        (bert.BertForMaskedLM, bert.BertIntermediate, "forward"),
+        (bert.BertForMaskedLM, bert.BertLayer, "feed_forward_chunk"),
+        (bert.BertForMaskedLM, bert.BertLayer, "__call__"),
+        (bert.BertForMaskedLM, bert.BertModel, "forward"),
+        (bert.BertForMaskedLM, bert.BertForMaskedLM, "forward"),
+        (bert.BertForMaskedLM, bert.BertPredictionHeadTransform, "forward"),
+        (bert.BertForMaskedLM, bert, "eager_attention_forward"),
+        (bert.BertForMaskedLM, bert, "apply_chunking_to_forward"),
+        (bert.BertForMaskedLM, nn.CrossEntropyLoss, "forward"),
+        (bert.BertForMaskedLM, nn.functional, "layer_norm"),
+        (bert.BertForTokenClassification, bert.BertForTokenClassification, "forward"),
+        (bert.BertForSequenceClassification, bert.BertSelfOutput, "forward"),
+        (modernbert.ModernBertForMaskedLM, modernbert, "apply_rotary_pos_emb"),
+        (modernbert.ModernBertForMaskedLM, loss_utils, "fixed_cross_entropy"),
+    ],
+    ids=lambda value: getattr(value, "__name__", value).rpartition(".")[2],
+)
+def test_a_patch_on_whatever_a_forward_calls(kind, owner, name, when, monkeypatch):
+    stock, batch = tiny_stock(kind, attn_implementation="eager"), labelled(kind, ragged_batch())
+    if when == "before":
+        monkeypatch.setattr(owner, name, halved(getattr(owner, name)))
+    stock, ours = with_ours(stock)
+    if when == "after":
+        ours(**batch)
+        monkeypatch.setattr(owner, name, halved(getattr(owner, name)))
+    assert_stocks_step_with_one_warning(stock, ours, batch, f"{name} is patched")
+
+
+@pytest.mark.parametrize("where", ["instance", "its class"])
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [("encoder.layer.1", "feed_forward_chunk"), ("encoder.layer.0.intermediate", "forward"), ("encoder", "forward")],
+)
+def test_a_patch_through_an_instance(path, name, where, monkeypatch):
+    models = with_ours(tiny_stock())
+    modules = [model.bert.get_submodule(path) for model in models]
+    owners = modules if where == "instance" else {type(module) for module in modules}
+    for owner, function in [(owner, getattr(owner, name)) for owner in owners]:
+        monkeypatch.setattr(owner, name, halved(function))
+    assert_stocks_step_with_one_warning(*models, ragged_batch(), "transformers' own forward pass")
+
+
+def test_another_function_in_an_activation_is_called():
+    stock = tiny_stock()
+    stock.bert.encoder.layer[0].intermediate.intermediate_act_fn.act = torch.tanh
+    assert_same_step(*with_ours(stock), ragged_batch())
+
+
+def test_another_attention_under_a_known_name(monkeypatch):
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", halved(ALL_ATTENTION_FUNCTIONS["sdpa"]))
+    assert_stocks_step_with_one_warning(*with_ours(tiny_stock()), ragged_batch(), "the attention 'sdpa'")
+
+
+def released(method, folder, monkeypatch):
+    """Makes `method` the forward of BertIntermediate, as a release would: written in a file, with no wrapper."""
+    path = folder / "modeling_bert.py"
+    path.write_text("class BertIntermediate:\n" + textwrap.indent(textwrap.dedent(method), "    "))
+    names = {}
+    exec(compile(path.read_text(), path, "exec"), vars(bert), names)
+    monkeypatch.setattr(bert.BertIntermediate, "forward", names["BertIntermediate"].forward)
+
+
+def test_a_release_that_changes_only_formatting_keeps_the_packed_path(tmp_path, monkeypatch):
+    method = '''
+        def forward(
+            self,
+            hidden_states: "torch.FloatTensor",
+        ) -> "torch.FloatTensor":
+            """Widens the rows."""
+            hidden_states: torch.Tensor = self.dense(
+                hidden_states,  # a comment
+            )
+
+            hidden_states = (self.intermediate_act_fn(hidden_states))
+            return hidden_states
+    '''
+    released(method, tmp_path, monkeypatch)
+    assert_same_step(*with_ours(tiny_stock()), ragged_batch())
+
+
+def test_a_release_that_changes_the_arithmetic_runs_stocks_code(tmp_path, monkeypatch):
+    method = inspect.getsource(bert.BertIntermediate.forward).replace("return hidden", "return 2 * hidden")
+    released(method, tmp_path, monkeypatch)
+    reason = f"BertIntermediate.forward is patched, or in transformers {transformers.__version__} is not the code"
+    assert_stocks_step_with_one_warning(*with_ours(tiny_stock()), ragged_batch(), reason)
+
+
+def test_a_release_without_a_class_that_a_family_names_runs_as_before(monkeypatch):
+    stock, batch = tiny_stock(transformers.EuroBertForMaskedLM), ragged_batch()
+    monkeypatch.delitem(sys.modules, "mlmfast.models.families.eurobert", raising=False)
+    monkeypatch.delattr(sys.modules[type(stock).__module__], "EuroBertMLP")
+    mlmfast.models.swap._fast_class.cache_clear()
+    with pytest.warns(UserWarning, match="has other classes than mlmfast knows.*EuroBertMLP.*runs as before"):
+        stock, ours = with_ours(stock)
+    assert torch.equal(ours(**batch).logits, stock(**batch).logits)
+
+
+def test_code_is_read_once_and_not_at_each_call(monkeypatch):
+    ours, batch = with_ours(tiny_stock())[1], ragged_batch()
+    ours(**batch)
+    monkeypatch.setattr(recognition, "Inspection", None)
+    assert ours(**batch).loss > 0
+
+
+def test_an_encoder_which_has_no_other_path_warns_and_computes_the_tested_code(monkeypatch):
+    with downloading(SMALL_MODEL):
+        expected = mlmfast.Encoder.from_pretrained(SMALL_MODEL).embed(["A text."])
+    monkeypatch.setattr(bert.BertIntermediate, "forward", halved(bert.BertIntermediate.forward))
+    with pytest.warns(UserWarning, match="BertIntermediate.forward is patched.*compute what the tested code does"):
+        assert (mlmfast.Encoder.from_pretrained(SMALL_MODEL).embed(["A text."]) == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_same"),
+    [
+        ("if x: raise ValueError('a')", "if x: raise ValueError(f'{x} is bad')", True),
+        ("return 'a'", 'return "a"', True),
+        ("return x + 1", "return x + 1.0", False),
+        ("return x + 1", "return x - 1", False),
+        ("return g(x, a=1)", "return g(x, b=1)", False),
+        ("return x[1:]", "return x[:1]", False),
+        ("return None", "return", False),
+        ("if x: raise ValueError", "if not x: raise ValueError", False),
+    ],
+)
+def test_fingerprints(first, second, is_same, tmp_path):
+    found = []
+    for name, body in (("first", first), ("second", second)):
+        (path := tmp_path / f"{name}.py").write_text(f"def f(x):\n    {body}\n")
+        specification = importlib.util.spec_from_file_location(name, path)
+        specification.loader.exec_module(module := importlib.util.module_from_spec(specification))
+        found.append(fingerprints.read(module.f.__code__, str(path)).fingerprint)
+    assert (found[0] == found[1]) == is_same
