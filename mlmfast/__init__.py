@@ -64,8 +64,6 @@ aliases.install()
 
 
 def _load(name: str) -> Any:
-    if name == "ops":
-        return import_module("mlmfast.ops")
     if name in _HOMES:
         globals()[name] = getattr(import_module(f"mlmfast.{_HOMES[name]}"), name)
         return globals()[name]

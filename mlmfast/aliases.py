@@ -36,16 +36,19 @@ def _counterpart(value: Any) -> Any:
 
 
 def top_level(name: str) -> Any:
-    """For one of our own modules the error is right too: `from mlmfast import data` then imports it."""
-    if name.startswith("_") or name in _own_modules() or not hasattr(import_module(_THEIRS), name):
+    if name in _own_modules() and not name.startswith("_"):
+        return import_module(f"{_OURS}.{name}")
+    if name.startswith("_") or not hasattr(import_module(_THEIRS), name):
         raise AttributeError(f"module {_OURS!r} has no attribute {name!r}")
     return _counterpart(getattr(sys.modules[_THEIRS], name))
 
 
 def from_same_package(package: str, name: str) -> Any:
     """The `__getattr__` of a package of ours that has the name of one of transformers'."""
-    if name.startswith("_") or find_spec(f"{package}.{name}") is not None:
+    if name.startswith("_"):
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    if find_spec(f"{package}.{name}") is not None:
+        return import_module(f"{package}.{name}")
     return _counterpart(getattr(import_module(_THEIRS + package.removeprefix(_OURS)), name))
 
 

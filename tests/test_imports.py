@@ -1,5 +1,6 @@
 """A script changes `transformers` to `mlmfast` in its import lines, and nothing else."""
 
+import abc
 import importlib
 import pickle
 import re
@@ -73,7 +74,7 @@ def test_each_way_to_make_a_model_gives_a_fast_one_of_stocks_class(tmp_path):
 
 
 def test_a_users_own_classes_get_the_fast_encoder(tmp_path, launched):
-    class Doubled(mlmfast.BertForMaskedLM):
+    class Doubled(mlmfast.BertForMaskedLM, abc.ABC):
         def forward(self, **batch):
             return transformers.modeling_outputs.MaskedLMOutput(loss=2 * super().forward(**batch).loss)
 
@@ -121,6 +122,16 @@ def test_modules_under_transformers(module, name):
     ours, theirs = (importlib.import_module(f"{package}.{module}") for package in ("mlmfast", "transformers"))
     found = getattr(__import__(ours.__name__, fromlist=[name]), name)
     assert found is getattr(theirs, name) or found.__name__ == f"mlmfast.{module}.{name}"
+
+
+@pytest.mark.host
+def test_modules_are_reached_as_attributes_with_no_import_of_their_own():
+    script = """
+import mlmfast as transformers
+transformers.logging.set_verbosity_error()
+print(transformers.models.roberta.modeling_roberta.RobertaLMHead.__module__, transformers.data.InputExample.__name__)
+"""
+    assert output_of("-c", script) == "transformers.models.roberta.modeling_roberta InputExample\n"
 
 
 def test_a_name_that_neither_has():

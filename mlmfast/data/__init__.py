@@ -1,7 +1,9 @@
 """From users' files to packed batches."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 from mlmfast import aliases
 
-__getattr__ = partial(aliases.from_same_package, __name__)  # such as `from mlmfast.data import DataCollator`
+if not TYPE_CHECKING:  # transformers has a package of this name too.
+    __getattr__ = partial(aliases.from_same_package, __name__)

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from abc import ABCMeta
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -57,10 +58,10 @@ def optimizing_class(stock: Any) -> type:
     return _StandIn(stock.__name__, (stock,), members)
 
 
-class _StandIn(type):
+class _StandIn(ABCMeta):
     """A stand-in makes instances of its stock class and optimises them. `isinstance` and patches go to that class.
 
-    A user's subclass of one is a subclass of stock's, whose instances are optimised.
+    A user's subclass of one is a subclass of stock's, whose instances are optimised. It may derive from `ABC` too.
     """
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
