@@ -165,10 +165,12 @@ def test_each_damaged_file_of_a_run_gets_one_line_that_names_it(stopped, capsys)
 
 
 FIRST_RELEASES_RUNS = """
-import json, sys
+import functools, json, sys
 import mlmfast
+from mlmfast.kernels import native
 from mlmfast.training import loop
 assert mlmfast.__file__.startswith(sys.argv[1])
+native.run = functools.partial(native.run, keeps_padding=False)  # Today's packer asks for it.
 rate = loop.learning_rate
 def stopping(settings, step, steps):
     return rate(settings, step, steps) / (step < 5 or "whole" in settings.output)
