@@ -129,7 +129,8 @@ def test_modules_are_reached_as_attributes_with_no_import_of_their_own():
     script = """
 import mlmfast as transformers
 transformers.logging.set_verbosity_error()
-print(transformers.models.roberta.modeling_roberta.RobertaLMHead.__module__, transformers.data.default_data_collator.__name__)
+print(transformers.models.roberta.modeling_roberta.RobertaLMHead.__module__, end=" ")
+print(transformers.data.default_data_collator.__name__)
 """
     assert output_of("-c", script) == "transformers.models.roberta.modeling_roberta default_data_collator\n"
 
