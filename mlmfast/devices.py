@@ -25,19 +25,20 @@ def resolve_device(name: str | torch.device, index: int = 0) -> torch.device:
         raise UsageError(f"--device {name} cannot be used: {first_line(error)}") from error
 
 
-def has_our_kernels(device: torch.device) -> bool:
+def is_recent_card(device: torch.device) -> bool:
+    """An NVIDIA card from sm_80 on. It multiplies in bf16 whichever backend runs on it."""
     return device.type == "cuda" and is_ampere_or_newer(device)
 
 
 def dtype_of(precision: Precision, device: torch.device) -> torch.dtype:
     """Here `auto` is the choice for inference, which keeps a CPU in fp32."""
     if precision is Precision.AUTO:
-        return torch.bfloat16 if has_our_kernels(device) else torch.float32
+        return torch.bfloat16 if is_recent_card(device) else torch.float32
     return _DTYPES[precision]
 
 
 def multiplies_in_bf16(device: torch.device) -> bool:
-    return has_bf16_products() if device.type == "cpu" else has_our_kernels(device)
+    return has_bf16_products() if device.type == "cpu" else is_recent_card(device)
 
 
 def training_dtype(precision: Precision, device: torch.device) -> torch.dtype:

@@ -14,21 +14,23 @@ from mlmfast.settings import Precision
 
 def check(device: DeviceOption = "auto", as_json: JsonOption = False) -> None:
     """Prove each kernel against the reference on this machine. Without a GPU, an interpreter runs Triton's."""
-    from mlmfast.devices import dtype_of, has_our_kernels, resolve_device
+    from mlmfast.devices import dtype_of, is_recent_card, resolve_device
 
     target = resolve_device(device)
-    interpreted = not has_our_kernels(target)
+    interpreted = not is_recent_card(target)
     if interpreted:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
+    from mlmfast.ops.triton_support import triton_obstacle
     from mlmfast.tasks.check import environment, verdicts
 
     try:
         facts = environment(target)
     except (ImportError, ValueError) as error:
         raise UsageError(str(error)) from error
-    facts["Triton kernels"] = (
-        "not checked" if facts["triton"] == "absent" else "interpreted" if interpreted else "compiled"
-    )
+    if obstacle := triton_obstacle(target):
+        facts["Triton kernels"] = f"not checked, because {obstacle}"
+    else:
+        facts["Triton kernels"] = "interpreted" if interpreted else "compiled"
     console = messages if as_json else results
     for name, fact in facts.items():
         console.print(f"{name:15} {fact}")

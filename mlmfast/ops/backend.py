@@ -1,7 +1,8 @@
 """Choosing a backend and a compute dtype. A backend is a module, which mypy holds to `Kernels` here."""
 
+import functools
 import os
-from importlib.util import find_spec
+import warnings
 
 import torch
 
@@ -10,14 +11,13 @@ from mlmfast.kernels import cpu_backend, torch_backend
 from mlmfast.kernels.cpu_backend.calls import instruction_set
 from mlmfast.kernels.interface import Kernels
 from mlmfast.kernels.native import is_ampere_or_newer
-
-_HAS_TRITON = find_spec("triton") is not None
+from mlmfast.ops.triton_support import triton_obstacle
 
 
 def backend_name(device: torch.device, dtype: torch.dtype) -> str:
     """`cpu` for processors, `triton` for cards from sm_80 on, and `torch` for everything else and for float64.
 
-    MLMFAST_BACKEND overrules that.
+    Such a card gets `torch` too, with a warning, where Triton cannot run. MLMFAST_BACKEND overrules the choice.
     """
     forced = os.environ.get("MLMFAST_BACKEND", "")
     if forced not in ("", "cpu", "torch", "triton"):
@@ -28,12 +28,38 @@ def backend_name(device: torch.device, dtype: torch.dtype) -> str:
                 f"MLMFAST_BACKEND is {forced!r}, which takes float32, float16 and bfloat16, but not float64"
             )
         return "torch"
+    if forced == "triton":
+        if obstacle := _obstacle_on(str(device)):
+            raise UsageError(f"MLMFAST_BACKEND is 'triton', which cannot be used because {obstacle}")
+        return "triton"
     if forced:
         return forced
     if device.type == "cpu":
         return "cpu"
-    on_card = device.type == "meta" or (device.type == "cuda" and is_ampere_or_newer(device))
-    return "triton" if on_card and _HAS_TRITON else "torch"
+    return _usual_backend(str(device))
+
+
+@torch.compiler.assume_constant_result  # These two run while a graph is traced, and do not split the graph.
+def _obstacle_on(device: str) -> str | None:
+    return triton_obstacle(torch.device(device))
+
+
+@torch.compiler.assume_constant_result
+def _usual_backend(name: str) -> str:
+    device = torch.device(name)
+    if device.type == "meta":
+        return "torch" if triton_obstacle(device) else "triton"
+    if device.type != "cuda" or not is_ampere_or_newer(device):
+        return "torch"
+    if obstacle := triton_obstacle(device):
+        _warn_once(f"mlmfast: {name} runs the slower torch backend, because {obstacle}")
+        return "torch"
+    return "triton"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
 
 
 def describe_backend(device: torch.device, dtype: torch.dtype) -> str:

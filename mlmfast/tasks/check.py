@@ -15,6 +15,7 @@ from mlmfast.kernels import cpu_backend, native
 from mlmfast.kernels.cpu_backend import calls
 from mlmfast.kernels.packing import Limits, pack
 from mlmfast.ops.backend import backend_name
+from mlmfast.ops.triton_support import triton_obstacle
 from mlmfast.reference import packing, sampling
 from mlmfast.sampling.replacements import alias_table
 from mlmfast.sampling.sampler import MaskSampler
@@ -61,7 +62,7 @@ def _native_places(device: torch.device) -> str:
 
 
 def verdicts(device: torch.device, precisions: dict[str, torch.dtype]) -> Iterator[Verdict]:
-    """The Triton kernels are left out where Triton is not installed, since nothing can call them there."""
+    """The Triton kernels are left out where Triton cannot run, since nothing can call them there."""
     yield _judge("sampling", "native", "integer", partial(_prove_sampling, device))
     yield _judge("packing", "native", "integer", partial(_prove_packing, device))
     in_fp32 = Prover("cpu", torch.float32, kernels=cpu_backend)
@@ -70,7 +71,7 @@ def verdicts(device: torch.device, precisions: dict[str, torch.dtype]) -> Iterat
         yield _judge("prepared product", "cpu", precision, partial(prove_prepared_product, dtype, 101, 1543, 211))
     for precision, dtype in precisions.items():
         yield from _prove_kernels(Prover("cpu", dtype, kernels=cpu_backend), precision)
-    if find_spec("triton"):
+    if triton_obstacle(device) is None:
         for precision, dtype in precisions.items():
             yield from _prove_kernels(Prover(device, dtype), precision)
 

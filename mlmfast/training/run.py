@@ -20,7 +20,7 @@ from mlmfast.data.inputs import (
     stamps_of,
     text_fingerprint,
 )
-from mlmfast.devices import dtype_of, has_our_kernels, multiplies_in_bf16
+from mlmfast.devices import dtype_of, is_recent_card, multiplies_in_bf16
 from mlmfast.errors import UsageError
 from mlmfast.settings import FitSettings, Precision, TableOptions, option_name
 from mlmfast.training.folder import COMMAND, STATE, EarlierRun, RunFolder
@@ -100,7 +100,7 @@ def _agreed_precision(asked: Precision, earlier: EarlierRun | None, ranks: Ranks
     if earlier is None:
         in_bf16 = multiplies_in_bf16(ranks.device)
     elif earlier.precision is None:  # Under version 1 of run.json, `auto` was fp32 on every CPU.
-        in_bf16 = has_our_kernels(ranks.device)
+        in_bf16 = is_recent_card(ranks.device)
     else:
         return earlier.precision
     some_rank_needs_fp32 = ranks.greatest(not in_bf16)
