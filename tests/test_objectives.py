@@ -9,16 +9,19 @@ import torch.nn.functional as F
 import transformers
 
 from mlmfast import MaskSampler
-from mlmfast.data.batches import pack, to_device
+from mlmfast.data.batches import _emptied, pack, to_device
 from mlmfast.data.tokens import Example, LabelSet
+from mlmfast.models.engine.span_boundary import find_spans
 from mlmfast.reference import objectives as reference
 from mlmfast.reference.tolerance import gradient_shares
 from mlmfast.settings import Objective, Task
+from mlmfast.training import objectives
 from mlmfast.training.objectives import MaskedLoss, TaskLoss
 from mlmfast.training.ranks import Ranks
 from mlmfast.training.step import TrainingStep
 from tests.support import (
     DEVICE,
+    FAMILIES,
     MASK_ID,
     VOCAB,
     assert_same_gradients,
@@ -86,6 +89,77 @@ def test_the_span_boundary_objective(backend, kind, rate, launched):
     assert_same_gradients(ours, stock)
     assert_within_tolerance(gradient_shares(gradients(loss.span_boundary), gradients(head)))
     assert launched["cross_entropy"] == (4 if backend == "triton" else 0)
+
+
+@pytest.mark.parametrize("spare", [0, 1, 9])
+def test_spare_capacity_moves_no_span(spare):
+    spans = find_spans(torch.tensor([-100, 5, 6, -100, -100, 7, -100], device=DEVICE), 3 + spare)
+    assert spans.outside.tolist() == [[0, 3], [0, 3], [4, 6]] + [[0, 0]] * spare
+    assert spans.entries.tolist() == [1, 2, 5] + [0] * spare
+    assert spans.offsets.tolist() == [0, 1, 0] + [0] * spare
+    assert spans.labels.tolist() == spans.targets.tolist() == [5, 6, 7] + [-1] * spare
+
+
+def assert_spare_capacity_changes_nothing(loss, examples, monkeypatch):
+    """A CPU's step has exact sizes. A card's has bounds for the tokens, sequences, labels and the longest length,
+    and its last micro-batch may hold no text at all.
+    """
+
+    def step(own, parts):
+        parts = [to_device(part, DEVICE) for part in parts]
+        return TrainingStep(own, torch.optim.SGD(own.parameters(), 0), Ranks(DEVICE), torch.float32)(parts)
+
+    exact, bounded = loss.to(DEVICE), copy.deepcopy(loss)
+    monkeypatch.setattr(objectives, "label_bound", lambda masked: None)
+    expected = step(exact, [pack(examples, range(4))])
+    monkeypatch.setattr(objectives, "label_bound", lambda masked: masked.max_labels)
+    parts = [pack(examples, range(4), 128, 7), pack([_emptied(examples[0])], [], 128, 7)]
+    assert_same_output(step(bounded, parts), expected)
+    assert_same_gradients(bounded, exact)
+
+
+def examples_for(model):
+    examples, *_ = examples_and_padding()
+    has_types = getattr(model.config, "type_vocab_size", 0) > 1
+    return examples if has_types else [own._replace(token_type_ids=None) for own in examples]
+
+
+@pytest.mark.parametrize(
+    ("name", "objective"),
+    [
+        *((f"{family}ForMaskedLM", Objective.SBO) for family in FAMILIES),
+        ("BertForMaskedLM", Objective.MLM),
+        ("BertForPreTraining", Objective.NSP),
+    ],
+)
+def test_spare_capacity_changes_no_masked_loss(name, objective, monkeypatch):
+    _, ours = with_ours(tiny_stock(getattr(transformers, name)))
+    sampler = MaskSampler(VOCAB, MASK_ID, [0, FRAME], strategy="span", rate=0.4)
+    assert_spare_capacity_changes_nothing(MaskedLoss(ours, 62, sampler, objective), examples_for(ours), monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "changes"),
+    [
+        *((family, Task.CLASSIFY, {}) for family in FAMILIES),
+        ("ModernBert", Task.REGRESS, {"classifier_pooling": "mean", "num_labels": 1}),
+        ("EuroBert", Task.REGRESS, {"classifier_pooling": "mean", "num_labels": 1}),
+        ("Bert", Task.MULTILABEL, {}),
+        ("Bert", Task.TAG, {}),
+    ],
+    ids=str,
+)
+def test_spare_capacity_changes_no_task_loss(family, task, changes, monkeypatch):
+    head = "ForTokenClassification" if task is Task.TAG else "ForSequenceClassification"
+    _, ours = with_ours(tiny_stock(getattr(transformers, family + head), **changes))
+    labelled = {
+        Task.CLASSIFY: lambda own: own,
+        Task.REGRESS: lambda own: own._replace(label=own.label + 0.5),
+        Task.MULTILABEL: lambda own: own._replace(label=LabelSet([own.label], 2)),
+        Task.TAG: lambda own: own._replace(tags=own.input_ids % 2),
+    }
+    examples = list(map(labelled[task], examples_for(ours)))
+    assert_spare_capacity_changes_nothing(TaskLoss(ours, 62, task), examples, monkeypatch)
 
 
 @pytest.mark.parametrize(

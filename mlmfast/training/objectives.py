@@ -16,7 +16,7 @@ from mlmfast.models.engine.packed import as_call, encode
 from mlmfast.models.engine.planning import Reads
 from mlmfast.models.engine.span_boundary import SpanBoundaryHead, find_spans, rows_of
 from mlmfast.models.engine.vocabulary import plain_decoder, transform, vocabulary_logits
-from mlmfast.sampling.sampler import MaskSampler
+from mlmfast.sampling.sampler import MaskedBatch, MaskSampler
 from mlmfast.settings import Objective, Task
 
 Inputs = dict[str, Any]
@@ -59,8 +59,7 @@ class MaskedLoss(Loss):
         extras = {name: part.get(name) for name in ("cu_seqlens", "word_ids", "example_ids")}
         masked = (sampler or self.sampler)(part["input_ids"], step=step, **extras)
         counts = [(masked.labels != -100).sum()]
-        # On the CPU a count costs nothing to read, and saves the spare rows of a bound.
-        bound = None if masked.labels.is_cpu else masked.max_labels
+        bound = label_bound(masked)
         reads = Reads(masked.labels, self.model.config.vocab_size, bound)
         inputs: Inputs = {"call": as_call(part | {"input_ids": masked.input_ids}, self.max_length)}
         if "nsp" in self.terms:
@@ -91,6 +90,11 @@ class MaskedLoss(Loss):
         weight, bias = plain_decoder(model)
         total = batch.vocabulary_loss(transform(batch, head, rows), weight, bias, labels)
         return torch.stack([total, *others])
+
+
+def label_bound(masked: MaskedBatch) -> int | None:
+    """None on the CPU, where a count costs nothing to read, and saves the spare rows of a bound."""
+    return None if masked.labels.is_cpu else masked.max_labels
 
 
 def _labels_of_sequences(part: Packed) -> Tensor:

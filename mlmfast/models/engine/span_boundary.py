@@ -34,7 +34,8 @@ def find_spans(labels: Tensor, capacity: int) -> Spans:
     entries = torch.where(entries < len(labels), entries, -1)
     used, follows = entries >= 0, entries.diff() == 1
     first = torch.where(F.pad(follows, (1, 0)), -1, entries).cummax(0).values
-    last = torch.where(F.pad(follows, (0, 1)), len(labels), entries).flip(0).cummin(0).values.flip(0)
+    ends_a_span = used & ~F.pad(follows, (0, 1))
+    last = torch.where(ends_a_span, entries, len(labels)).flip(0).cummin(0).values.flip(0)
     outside, offsets = torch.stack([first - 1, last + 1], 1) * used[:, None], (entries - first) * used
     own = torch.where(used, labels[entries], -1).int()
     targets = torch.where(offsets < SPAN_TARGETS, own, -1)
