@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 import mlmfast
 from mlmfast import devices
 from mlmfast.kernels import native, products
-from mlmfast.kernels.torch_backend import packed_attention, rectangles
+from mlmfast.kernels.torch_backend import grouped_attention, packed_attention
 from mlmfast.ops.backend import backend_name
 from tests import corpora
 from tests.support import ROOT, assert_same_step, ragged_batch, tiny_stock, with_ours
@@ -44,15 +44,16 @@ class LikeAppleSilicon(TorchDispatchMode):
 @pytest.fixture
 def padded_lengths(monkeypatch):
     """Runs the torch backend as on an accelerator, where attention pads. Notes what it pads to, and the longest."""
-    seen, padded = [], rectangles.padded
+    seen, groups_of = [], grouped_attention.groups_of
 
-    def noting(heads, sequences, *args):
-        seen.append((sequences.max_seqlen_k, int(sequences.cu_seqlens_k.diff().max())))
-        return padded(heads, sequences, *args)
+    def noting(*args, **kwargs):
+        groups = groups_of(*args, **kwargs)
+        seen.extend((group.size.keys, int(group.pieces[:, 3].max())) for group in groups)
+        return groups
 
     monkeypatch.setenv("MLMFAST_BACKEND", "torch")
     monkeypatch.setattr(packed_attention, "pads", lambda heads: True)
-    monkeypatch.setattr(rectangles, "padded", noting)
+    monkeypatch.setattr(grouped_attention, "groups_of", noting)
     return seen
 
 

@@ -67,7 +67,11 @@ def test_the_other_row_kernels(kernel, args, options, dtype):
         {"queries": [7, 0, 3, 2], "keys": [150, 20, 0, 65]},
         {"queries": [70, 20, 9], "used": [61, 20, 0]},
         {"queries": [300, 11], "window": 20, "used": [250, 11], "heads": 1},
+        {"queries": [200, 65, 3], "window": 1, "used": [129, 65, 1], "heads": 1},
+        {"queries": [100], "window": 20, "used": [62], "heads": 1},
+        {"queries": [64, *[33] * 9, 5, 2, 1], "used": [64, *[33] * 8, 17, 1, 2, 1], "head_dim": 8},
         {"queries": [40, 9], "sharing": 3},
+        {"queries": [100, 9], "window": 3, "terms": ["bias"], "heads": 1},
         {"queries": [40, 1, 9], "terms": ["bias"]},
         {"queries": [40, 0, 1, 9], "used": [31, 0, 1, 9], "terms": ["keys", "queries"], "tail": 3},
     ],
@@ -78,7 +82,7 @@ def test_attention(strategy, case, dtype):
 
 
 def attend(q, k, v, window=None):
-    cu_seqlens = integers([0, 5, 10, 160])
+    cu_seqlens = integers([0, 4, 5, 10, 160])
     sequences = Sequences(cu_seqlens, cu_seqlens, None, 150, 150, window)
     return differentiable.attention(torch_backend, Heads(q, k, v), sequences, 0.5, Dropout(torch.tensor([7]), 2, 0.3))
 

@@ -1,57 +1,33 @@
 """Attention through torch's own kernels. The backward pass runs the forward pass again, under autograd."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
 from mlmfast.kernels.head_layout import empty_gradients, named_gradients
 from mlmfast.kernels.interface import Attended, AttentionGradients, Distances, Dropout, Heads, Sequences
 from mlmfast.kernels.opaque import has_data, opaque
-from mlmfast.kernels.torch_backend import rectangles
-from mlmfast.kernels.torch_backend.dropout import masks_of, replacing_default_generator
+from mlmfast.kernels.torch_backend import grouped_attention, private_graph, rectangles
+from mlmfast.kernels.torch_backend.dropout import masks_of
 from mlmfast.kernels.torch_backend.precision import wide_dtype, widened, without_autocast
 
 
 def pads(heads: Heads) -> bool:
-    """On the CPU, padding costs more than a call for each length. Elsewhere, reading the lengths does."""
+    """On the CPU, padding costs more than a call for each length. Elsewhere, so many calls do."""
     return not heads.q.is_cpu and heads.q.shape[0] > 0 and heads.k.shape[0] > 0
 
 
-def _attend(heads: Heads, sequences: Sequences, scale: float, distances: Distances, dropout: Dropout) -> Tensor:
-    q, k, v = heads
-    if k.shape[1] != q.shape[1]:
-        sharing = q.shape[1] // k.shape[1]
-        heads = Heads(q, k.repeat_interleave(sharing, dim=1), v.repeat_interleave(sharing, dim=1))
-    masks = masks_of(dropout, q)
+def _is_captured(tensor: Tensor) -> bool:
+    """A CUDA graph cannot read the lengths, and is replayed on others."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _attend_at_once(heads: Heads, sequences: Sequences, scale: float, distances: Distances, dropout: Dropout) -> Tensor:
+    heads = rectangles.with_own_keys(heads)
     if not pads(heads):
-        return rectangles.by_length(heads, sequences, scale, masks, distances)
-    if masks is None:
-        return rectangles.padded(heads, sequences, scale, 0.0, distances)
-    with replacing_default_generator(masks.generator):
-        return rectangles.padded(heads, sequences, scale, masks.rate, distances)
-
-
-def _leaf(tensor: Tensor) -> Tensor:
-    return (tensor.clone() if tensor.is_inference() else tensor.detach()).requires_grad_()
-
-
-@contextmanager
-def _recording(heads: Heads, distances: Distances) -> Iterator[tuple[Heads, Distances]]:
-    """The inputs as the leaves of a private graph, wherever the call comes from.
-
-    Inside a custom op autograd is not only off but left out of dispatch. The hooks keep what this graph saves from any
-    hooks of the caller's, such as those with which gradient checkpointing counts a layer's tensors.
-    """
-    with (
-        torch.inference_mode(False),
-        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
-        torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-    ):
-        tables = Distances._make(None if table is None else _leaf(widened(table)) for table in distances)
-        yield Heads._make(map(_leaf, heads)), tables
+        return rectangles.by_length(heads, sequences, scale, masks_of(dropout, heads.q), distances)
+    if dropout.seed is not None:
+        raise RuntimeError("a CUDA graph cannot capture dropout on the torch backend, whose seed is on the host")
+    return rectangles.padded(heads, sequences, scale, 0.0, distances)
 
 
 @opaque
@@ -61,12 +37,10 @@ def attention(heads: Heads, *, sequences: Sequences, scale: float, distances: Di
     q = heads.q
     if not has_data(q):
         output = q.new_empty(q.shape)
-    elif dropout.seed is not None and pads(heads):
-        # torch chooses its kernel, and so its mask, by whether gradients are wanted. Both passes must choose alike.
-        with _recording(heads, distances) as (leaves, tables):
-            output = _attend(leaves, sequences, scale, tables, dropout).detach()
+    elif pads(heads) and not _is_captured(q):
+        output = grouped_attention.attention(heads, sequences, scale, distances, dropout)
     else:
-        output = _attend(heads, sequences, scale, distances, dropout)
+        output = _attend_at_once(heads, sequences, scale, distances, dropout)
     return Attended(output.contiguous(), q.new_zeros((q.shape[1], q.shape[0]), dtype=wide_dtype(q)))
 
 
@@ -87,19 +61,14 @@ def attention_backward(
     if not has_data(grad_output):
         like_tables = (None if table is None else torch.empty_like(widened(table)) for table in distances)
         return named_gradients(matrices, Distances._make(like_tables))
-    with _recording(heads, distances) as (leaves, tables):
-        output = _attend(leaves, sequences, scale, tables, dropout)
-        grad_q, grad_k, grad_v, bias, keys, queries = _gradients(output, [*leaves, *tables], grad_output)
-    for target, gradient in zip(grad_heads, (grad_q, grad_k, grad_v), strict=True):
-        assert gradient is not None
+    if pads(heads) and not _is_captured(grad_output):
+        grad_tables = grouped_attention.attention_backward(
+            grad_output, grad_heads, heads, sequences, scale, distances, dropout
+        )
+        return named_gradients(matrices, grad_tables)
+    with private_graph.recording(heads, distances) as (leaves, tables):
+        output = _attend_at_once(leaves, sequences, scale, tables, dropout)
+        gradients, grad_tables = private_graph.gradients(output, leaves, tables, grad_output)
+    for target, gradient in zip(grad_heads, gradients, strict=True):
         target.copy_(gradient)
-    return named_gradients(matrices, Distances(bias, keys, queries))
-
-
-def _gradients(output: Tensor, leaves: list[Tensor | None], grad_output: Tensor) -> list[Tensor | None]:
-    given = [leaf for leaf in leaves if leaf is not None]
-    if output.requires_grad:
-        gradients = iter(torch.autograd.grad(output, given, grad_output, materialize_grads=True))
-    else:  # There are no sequences.
-        gradients = map(torch.zeros_like, given)
-    return [None if leaf is None else next(gradients) for leaf in leaves]
+    return named_gradients(matrices, grad_tables)

@@ -7,9 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlmfast.kernels.interface import NO_DISTANCES, Distances, Heads, Sequences
+from mlmfast.kernels.segments import owners_of_rows
 from mlmfast.kernels.torch_backend.dropout import Masks
 
 _BAND_QUERIES = 64
+
+
+def with_own_keys(heads: Heads) -> Heads:
+    """A key head and a value head for each query head. Heads are the last axis but one."""
+    q, k, v = heads
+    if k.shape[-2] == q.shape[-2]:
+        return heads
+    sharing = q.shape[-2] // k.shape[-2]
+    return Heads(q, k.repeat_interleave(sharing, dim=-2), v.repeat_interleave(sharing, dim=-2))
 
 
 def by_length(heads: Heads, sequences: Sequences, scale: float, masks: Masks | None, distances: Distances) -> Tensor:
@@ -30,7 +40,7 @@ def by_length(heads: Heads, sequences: Sequences, scale: float, masks: Masks | N
         if keys < rows:
             batch_k, batch_v = batch_k[:, :, :keys], batch_v[:, :, :keys]
         window = sequences.window
-        terms = _distance_terms(batch_q, batch_k, distances, scale)
+        terms = distance_terms(batch_q, batch_k, distances, scale)
         if window is not None and terms is None and keys > 2 * (_BAND_QUERIES + 2 * window):
             output = _banded(batch_q, batch_k, batch_v, window, scale, masks)
         else:
@@ -53,12 +63,14 @@ def _banded(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float, masks: M
     return output.flatten(1, 2)[:, :queries].unflatten(0, q.shape[:2])
 
 
-def _distance_terms(q: Tensor, k: Tensor, distances: Distances, scale: float) -> Tensor | None:
+def distance_terms(q: Tensor, k: Tensor, distances: Distances, scale: float) -> Tensor | None:
     """What to add to the [batch, heads, queries, keys] scores, in fp32 or wider. Only this backend stores it."""
     if distances.reach == 0:
         return None
     wide, (batch, heads, queries, _), keys = torch.promote_types(q.dtype, torch.float32), q.shape, k.shape[2]
-    places = torch.arange(queries, device=q.device)[:, None] - torch.arange(keys, device=q.device) + distances.reach
+    reach = min(distances.reach, max(queries, keys, 1))
+    distances = _within_reach(distances, reach)  # Every row of a table costs a product with every query or key.
+    places = torch.arange(queries, device=q.device)[:, None] - torch.arange(keys, device=q.device) + reach
     terms = q.new_zeros((batch, heads, queries, keys), dtype=wide)
     if distances.keys is not None:
         by_query = q.to(wide) @ distances.keys.to(wide).permute(1, 2, 0)
@@ -69,6 +81,15 @@ def _distance_terms(q: Tensor, k: Tensor, distances: Distances, scale: float) ->
     if distances.bias is not None:
         terms = terms + distances.bias[:, None].expand(-1, queries, -1).gather(2, places.expand(heads, -1, -1))
     return terms
+
+
+def _within_reach(distances: Distances, reach: int) -> Distances:
+    near = slice(distances.reach - reach, distances.reach + reach)
+    return Distances(
+        bias=None if distances.bias is None else distances.bias[:, near],
+        keys=None if distances.keys is None else distances.keys[near],
+        queries=None if distances.queries is None else distances.queries[near],
+    )
 
 
 def _rectangular(
@@ -94,7 +115,10 @@ def _rectangular(
 def padded(
     heads: Heads, sequences: Sequences, scale: float, rate: float, distances: Distances = NO_DISTANCES
 ) -> Tensor:
-    """Pads for this op alone. Every size follows from shapes. Dropout comes from torch's default generator."""
+    """Pads every sequence to the bound, for a trace or a CUDA graph, in which every size must follow from shapes.
+
+    Dropout comes from torch's default generator.
+    """
     q, k, v = heads
     cu_q, cu_k = sequences.cu_seqlens_q, sequences.cu_seqlens_k
     queries, keys = max(1, min(sequences.max_seqlen_q, q.shape[0])), max(1, min(sequences.max_seqlen_k, k.shape[0]))
@@ -106,7 +130,7 @@ def padded(
     if sequences.window is not None:
         visible = visible & _within_window(queries, keys, sequences.window, q.device)
     blind = ~visible.any(-1, keepdim=True)  # torch's kernels differ on a query without keys, so none sees one.
-    mask, terms = visible | blind, _distance_terms(batch_q, batch_k, distances, scale)
+    mask, terms = visible | blind, distance_terms(batch_q, batch_k, distances, scale)
     if terms is not None:
         has_choice = (key_counts > 1)[:, None, None, None]
         mask = torch.where(has_choice, terms, 0).masked_fill(~mask, -torch.inf).to(q.dtype)
@@ -114,7 +138,7 @@ def padded(
     output = output.masked_fill(blind, 0).transpose(1, 2).flatten(0, 1)
 
     rows = torch.arange(q.shape[0], dtype=cu_q.dtype, device=q.device)
-    sequence = torch.bucketize(rows, cu_q[1:], right=True)
+    sequence = owners_of_rows(cu_q, q.shape[0])
     in_sequence = rows < cu_q[-1]
     places = torch.where(in_sequence, sequence * queries + rows - cu_q[sequence], 0)
     return torch.where(in_sequence[:, None, None], output.index_select(0, places), 0)
