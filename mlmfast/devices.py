@@ -15,12 +15,26 @@ _DTYPES = {
 }
 
 
+def best_device() -> str:
+    """In sentence-transformers' order."""
+    if torch.cuda.is_available():
+        return "cuda"
+    if torch.backends.mps.is_available():
+        return "mps"
+    return "xpu" if torch.xpu.is_available() else "cpu"
+
+
+def inference_device(name: str | torch.device, in_int8: bool) -> str | torch.device:
+    """int8 runs only on a CPU, so there `auto` has no choice."""
+    return "cpu" if name == "auto" and in_int8 else name
+
+
 def resolve_device(name: str | torch.device, index: int = 0) -> torch.device:
     """`index` picks the card where the name does not."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = best_device()
     try:
-        return torch.zeros(1, device=f"cuda:{index}" if name == "cuda" else name).device
+        return torch.zeros(1, device=f"{name}:{index}" if name in ("cuda", "xpu") else name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UsageError(f"--device {name} cannot be used: {first_line(error)}") from error
 

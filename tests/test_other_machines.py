@@ -19,6 +19,7 @@ from mlmfast import devices
 from mlmfast.kernels import native, products
 from mlmfast.kernels.torch_backend import grouped_attention, packed_attention
 from mlmfast.ops.backend import backend_name
+from mlmfast.training import ranks
 from tests import corpora
 from tests.support import ROOT, assert_same_step, ragged_batch, tiny_stock, with_ours
 from tests.test_encoder import sentence_checkpoint
@@ -102,6 +103,59 @@ def test_models_on_apple_silicon(name, padded_lengths):
     assert_same_step(*models, batch)
     with LikeAppleSilicon(), torch.autocast("cpu", torch.float16):
         models[1](**batch).loss.backward()
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Pretends that these kinds are there. It notes each that a tensor is made on, and makes that on the CPU."""
+    asked = []
+
+    def zeros(size, device):
+        if str(device) != "cpu":
+            asked.append(device)
+        return torch.zeros(size)
+
+    def pretend(*kinds):
+        for kind, module in {"cuda": torch.cuda, "mps": torch.backends.mps, "xpu": torch.xpu}.items():
+            monkeypatch.setattr(module, "is_available", lambda kind=kind: kind in kinds)
+        monkeypatch.setattr(devices, "torch", SimpleNamespace(**vars(torch) | {"zeros": zeros}))
+        return asked
+
+    return pretend
+
+
+@pytest.mark.parametrize("kinds", [(), ("mps",), ("xpu",), ("mps", "xpu"), ("cuda", "mps", "xpu")], ids=str)
+def test_auto_is_the_device_that_sentence_transformers_takes(kinds, gpus):
+    from sentence_transformers.util import get_device_name
+
+    gpus(*kinds)
+    assert devices.best_device() == get_device_name().partition(":")[0] == (*kinds, "cpu")[0]
+
+
+def test_every_way_in_takes_an_apple_gpu_but_in_int8(gpus, tmp_path, capsys):
+    model, text = corpora.checkpoint(tmp_path / "model"), corpora.corpus(tmp_path / "a.txt", 3)
+    rows, tuned = [{"text": "ba", "label": "a"}, {"text": "be", "label": "b"}], tmp_path / "tuned"
+    asked = gpus("mps")
+    mlmfast.train(model, text, tmp_path / "trained", steps=1, batch_tokens=64)
+    mlmfast.finetune(model, rows, tuned, task="classify", steps=1)
+    assert asked == ["mps"] * 2
+    for precision, dtype, expected in (("fp32", None, ["mps"] * 4), ("int8", torch.int8, [])):
+        asked.clear()
+        mlmfast.Encoder.from_pretrained(model, dtype=dtype)
+        mlmfast.predict(tuned, rows, precision=precision)
+        corpora.command(capsys, "evaluate", model=model, data=text, precision=precision)
+        corpora.command(capsys, "fill", "ba [MASK]", model=model, precision=precision)
+        assert asked == expected
+
+
+def test_several_ranks_on_a_mac_stay_on_the_cpu(gpus, tmp_path):
+    asked = gpus("mps")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        with ranks.joined("auto"):
+            assert not asked
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ _HELP: dict[str, tuple[str, str | None]] = {
     "dimensions": ("Reduce the vectors to this many, by a PCA that is saved as NAME.pca.npz.", "all"),
     "projection": ("Reduce the vectors by a .pca.npz file that --dimensions saved.", "none"),
     "plot": ("Draw the first two principal components in this image file.", "none"),
-    "device": ("cpu, cuda, cuda:1 and so on; auto takes a GPU if there is one.", None),
+    "device": ("cpu, cuda, cuda:1, mps and so on; auto takes a GPU if there is one.", None),
     "precision": (
         "Of the arithmetic; auto is bf16 on a GPU and for training on a CPU that has it, else fp32. "
         "int8 is for inference on a CPU.",

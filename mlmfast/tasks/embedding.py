@@ -17,9 +17,9 @@ from mlmfast.data.files import list_files
 from mlmfast.data.inputs import Input, file_format, files_among, list_inputs
 from mlmfast.data.records import Record, read_records
 from mlmfast.data.writing import check_output, whole_file, writing_to
-from mlmfast.devices import dtype_of, resolve_device
+from mlmfast.devices import dtype_of, inference_device, resolve_device
 from mlmfast.errors import UsageError
-from mlmfast.settings import EmbedSettings, Format, ModelSettings
+from mlmfast.settings import EmbedSettings, Format, ModelSettings, Precision
 from mlmfast.tasks.encoder import Encoder
 from mlmfast.tasks.inference import stretches
 from mlmfast.tasks.projection import MOST_NAMED_POINTS, Projection, draw
@@ -31,7 +31,7 @@ _log = logging.getLogger("mlmfast")
 
 
 def encoder_for(settings: ModelSettings) -> Encoder:
-    device = resolve_device(settings.device)
+    device = resolve_device(inference_device(settings.device, settings.precision is Precision.INT8))
     dtype = dtype_of(settings.precision, device)
     return Encoder.from_pretrained(
         settings.model, device=device, dtype=dtype, max_length=settings.max_length, revision=settings.revision

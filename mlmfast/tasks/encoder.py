@@ -14,7 +14,7 @@ from mlmfast.data.batches import Packed, by_tokens
 from mlmfast.data.records import Record
 from mlmfast.data.tokens import Example, Framer
 from mlmfast.data.words import found_words, windows
-from mlmfast.devices import inference_tokens, resolve_device
+from mlmfast.devices import inference_device, inference_tokens, resolve_device
 from mlmfast.errors import UsageError
 from mlmfast.models.engine.packed import as_call, encode
 from mlmfast.models.engine.planning import Reads
@@ -72,13 +72,13 @@ class Encoder:
         revision: str | None = None,
         token: str | bool | None = None,
     ) -> Self:
-        """By default on a card if there is one, in float32, and with the checkpoint's own limit on length."""
+        """By default on a GPU if there is one, in float32, and with the checkpoint's own limit on length."""
         if max_length is not None:
             check_integer("max_length", max_length, least=1)
         if dtype not in (None, *_DTYPES):
             raise UsageError(f"dtype is {dtype!r}, but must be one of {', '.join(map(str, _DTYPES))}")
         checkpoint = Checkpoint(str(name), revision, token)
-        target = resolve_device("auto" if device is None else device)
+        target = resolve_device(inference_device("auto" if device is None else device, dtype == torch.int8))
         config = load_config(checkpoint)
         tokenizer, defaults, task = load_tokenizer(checkpoint, config), sentence_defaults(checkpoint), task_of(config)
         kind = transformers.AutoModelForMaskedLM if task is None else auto_class(task)

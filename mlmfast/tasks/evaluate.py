@@ -9,12 +9,12 @@ from mlmfast.data.inputs import as_inputs
 from mlmfast.data.labelled import labelled_records
 from mlmfast.data.store import open_store
 from mlmfast.data.tokens import Framer
-from mlmfast.devices import dtype_of
+from mlmfast.devices import dtype_of, inference_device
 from mlmfast.errors import UsageError
 from mlmfast.models.engine.preparation import prepare_for_inference
 from mlmfast.models.loading.checkpoints import length_limit, load_config, load_model, load_tokenizer
 from mlmfast.models.loading.source import Checkpoint
-from mlmfast.settings import EvaluateSettings, Task
+from mlmfast.settings import EvaluateSettings, Precision, Task
 from mlmfast.tasks.pretraining import USUAL_LENGTH
 from mlmfast.tasks.scoring import task_scores
 from mlmfast.tasks.task_model import TaskModel, task_of
@@ -43,7 +43,7 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     framer = Framer(tokenizer, length_limit(model, tokenizer, settings.max_length, USUAL_LENGTH))
     store = open_store(data.inputs, settings, framer, data.fingerprint)
     sampler = make_sampler(tokenizer, store, settings.masking, settings.mask_rate, settings.seed)
-    with joined(settings.device) as ranks:
+    with joined(inference_device(settings.device, settings.precision is Precision.INT8)) as ranks:
         dtype = dtype_of(settings.precision, ranks.device)
         prepare_for_inference(model.to(ranks.device), dtype)
         loss = MaskedLoss(model, framer.max_length, sampler)

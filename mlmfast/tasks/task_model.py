@@ -18,14 +18,14 @@ from mlmfast.data.tags import marks_entities
 from mlmfast.data.tokens import Example, Framer, LabelSet
 from mlmfast.data.word_rules import WORD_RULES, WordRules
 from mlmfast.data.words import Words, found_words, given_words, spans_in, tagged_examples
-from mlmfast.devices import autocast, dtype_of, resolve_device
+from mlmfast.devices import autocast, dtype_of, inference_device, resolve_device
 from mlmfast.errors import UsageError
 from mlmfast.models.engine.packed import as_call
 from mlmfast.models.engine.preparation import prepare_for_inference
 from mlmfast.models.loading.checkpoints import load_config, load_model, load_tokenizer, saved_length_limit
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.sentence_modules import SentenceDefaults, cross_encoder_defaults
-from mlmfast.settings import ModelSettings, Task
+from mlmfast.settings import ModelSettings, Precision, Task
 from mlmfast.tasks.inference import Cutter, each_result, stretches
 
 PROBLEM_TYPES = {
@@ -92,7 +92,8 @@ class TaskModel:
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
-        checkpoint, device = Checkpoint.of(settings), resolve_device(settings.device)
+        checkpoint = Checkpoint.of(settings)
+        device = resolve_device(inference_device(settings.device, settings.precision is Precision.INT8))
         config, dtype = load_config(checkpoint), dtype_of(settings.precision, device)
         task = task_of(config)
         model, has_head = load_model(checkpoint, auto_class(task), config) if task else (None, False)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mlmfast.devices import resolve_device
+from mlmfast.devices import best_device, resolve_device
 
 Result = TypeVar("Result")
 
@@ -57,11 +57,14 @@ class Ranks:
 
 
 @contextmanager
-def joined(device_name: str) -> Iterator[Ranks]:
+def joined(device_name: str | torch.device) -> Iterator[Ranks]:
     """Uses the program's own process group if it has one."""
+    is_alone = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) == 1
+    if device_name == "auto" and not is_alone and best_device() == "mps":
+        device_name = "cpu"  # Processes cannot sum tensors on an Apple GPU.
     device = resolve_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        if is_alone:
             yield Ranks(device)
             return
         ours = not dist.is_initialized()
