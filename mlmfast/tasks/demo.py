@@ -16,6 +16,7 @@ from torch import Tensor
 from mlmfast.checks import check_integer
 from mlmfast.devices import autocast
 from mlmfast.models.loading.auto import optimize
+from mlmfast.models.loading.hub_kernels import WITHOUT_HUB_KERNELS
 from mlmfast.sampling.sampler import MaskSampler
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
@@ -34,7 +35,8 @@ def paragraphs() -> list[str]:
 
 def pretrained() -> tuple[Any, Any]:
     """The stock model and its tokenizer. Raises OSError if they cannot be downloaded."""
-    return transformers.AutoModelForMaskedLM.from_pretrained(MODEL), transformers.AutoTokenizer.from_pretrained(MODEL)
+    stock = transformers.AutoModelForMaskedLM.from_pretrained(MODEL, **WITHOUT_HUB_KERNELS)
+    return stock, transformers.AutoTokenizer.from_pretrained(MODEL)
 
 
 def untrained() -> tuple[Any, Any]:

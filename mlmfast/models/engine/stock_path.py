@@ -196,7 +196,17 @@ def encoder_obstacle(base: Stock, request: Request) -> str | None:
     if layers and family.blocks(layers[0]).attention.head_dim > MAX_HEAD_DIM:
         return f"its heads are wider than {MAX_HEAD_DIM}"
     inside = modules_in_encoder(base)
+    _warn_of_hub_kernels(base, inside)
     return _hooked(inside) or (None if base._is_owned else code_obstacle(base, inside))
+
+
+def _warn_of_hub_kernels(base: Stock, modules: Sequence[nn.Module]) -> None:
+    """They get there if the user asks for them, or through a model around the encoder that `optimize` never saw."""
+    for module in modules:
+        if "_kernel_repo" in module.__dict__:
+            advice = "Unless you chose that, call mlmfast.optimize on the outermost model"
+            warn_once(base, f"its {type(module).__name__} runs a kernel from the hub in place of ours. {advice}")
+            return
 
 
 def head_obstacle(model: Stock, request: Request) -> str | None:

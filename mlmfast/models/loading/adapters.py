@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from mlmfast.errors import UsageError
+from mlmfast.models.loading.hub_kernels import WITHOUT_HUB_KERNELS
 from mlmfast.models.loading.source import ADAPTER_CONFIG, Checkpoint
 
 _HEADS = {
@@ -85,7 +86,7 @@ def _base_model(
             config.num_labels = len(classifier)
     options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
     kind = _model_class(settings, config, weights)
-    model, report = kind.from_pretrained(base.name, config=config, **options, **base.options)
+    model, report = kind.from_pretrained(base.name, config=config, **options, **WITHOUT_HUB_KERNELS, **base.options)
     return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 

@@ -4,6 +4,7 @@ import functools
 import warnings
 from abc import ABCMeta
 from collections.abc import Callable
+from os import PathLike
 from typing import Any, TypeVar
 
 import transformers
@@ -12,6 +13,7 @@ from torch import nn
 from mlmfast import aliases
 from mlmfast.models.engine.stock_path import is_fast
 from mlmfast.models.families import UnknownLayout
+from mlmfast.models.loading.hub_kernels import leave_out_hub_kernels, loading_options
 from mlmfast.models.swap import fast_class
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
@@ -39,6 +41,7 @@ def optimize(module: AnyModule) -> AnyModule:
                     stacklevel=2,
                 )
         found |= is_fast(submodule) and isinstance(submodule, transformers.PreTrainedModel)
+    leave_out_hub_kernels(module)
     if not found:
         warnings.warn(
             f"mlmfast: found no supported encoder in {type(module).__name__}{cause}; it runs as before", stacklevel=2
@@ -97,20 +100,33 @@ class _StandIn(ABCMeta):
 def _optimizing_loader(stock: Any, name: str) -> Any:
     @functools.wraps(getattr(stock, name).__func__)
     def load(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if name == "from_pretrained":
+            kwargs |= loading_options(cls, args[0] if args else kwargs.get("pretrained_model_name_or_path"), kwargs)
         is_users_subclass = issubclass(stock, nn.Module) and "_stands_for" not in vars(cls)
         if is_users_subclass:  # Making its instance optimises it.
-            return getattr(stock, name).__func__(cls, *args, **kwargs)
-        loaded = getattr(stock, name)(*args, **kwargs)
-        optimize(loaded[0] if isinstance(loaded, tuple) else loaded)  # `output_loading_info` makes it a tuple.
+            loaded = getattr(stock, name).__func__(cls, *args, **kwargs)
+            leave_out_hub_kernels(_model_in(loaded))
+        else:
+            loaded = getattr(stock, name)(*args, **kwargs)
+            optimize(_model_in(loaded))
         return loaded
 
     return classmethod(load)
+
+
+def _model_in(loaded: Any) -> nn.Module:
+    """`output_loading_info` makes it a tuple."""
+    return loaded[0] if isinstance(loaded, tuple) else loaded
 
 
 @functools.cache
 def optimizing_pipeline(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock, assigned=("__name__", "__qualname__", "__doc__"))
     def pipeline(*args: Any, **kwargs: Any) -> Any:
+        given = kwargs.get("model_kwargs") or {}
+        model = args[1] if len(args) > 1 else kwargs.get("model")
+        if isinstance(model, str | PathLike) and (added := loading_options(None, model, kwargs | given)):
+            kwargs["model_kwargs"] = given | added
         made = stock(*args, **kwargs)
         optimize(made.model)
         return made

@@ -17,6 +17,7 @@ from mlmfast.models.engine.stock_path import code_obstacle, encoder_obstacle, wa
 from mlmfast.models.families import MODEL_TYPES, family_named
 from mlmfast.models.loading.adapters import merge_adapter
 from mlmfast.models.loading.auto import optimize
+from mlmfast.models.loading.hub_kernels import WITHOUT_HUB_KERNELS
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.sentence_modules import sentence_files
 
@@ -134,6 +135,7 @@ def load_model(checkpoint: Checkpoint, kind: Any, config: Any, from_scratch: boo
             model = kind.from_config(config, dtype=torch.float32)
     else:
         options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        options |= WITHOUT_HUB_KERNELS
         plain = _plain(checkpoint)
         with _loading(checkpoint, "weights"):
             model, report = kind.from_pretrained(plain.name, config=config, **options, **plain.options)
