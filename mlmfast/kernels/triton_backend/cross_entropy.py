@@ -90,6 +90,8 @@ def cross_entropy_rows(
     rows, width = logits.shape
     losses = logits.new_empty(rows, dtype=torch.float32)
     constants = settings("cross_entropy", logits.device)
+    # In a tile smaller than the block, spare threads would read what others are overwriting with the gradient.
+    block = max(min(constants["BLOCK"], power_of_two(width)), 32 * constants["num_warps"])
     launch(
         cross_entropy_kernel,
         rows,
@@ -102,6 +104,6 @@ def cross_entropy_rows(
         GRADIENT=gradient,
         CLASSES=int(classes),
         WIDTH=int(width),
-        **constants | {"BLOCK": min(constants["BLOCK"], power_of_two(width))},
+        **constants | {"BLOCK": block},
     )
     return losses
