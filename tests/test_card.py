@@ -88,7 +88,8 @@ def test_a_model_runs_where_its_tensors_are(device, launched):
 def test_a_build_without_nvcc_gives_the_same_results_and_says_so(monkeypatch):
     (stock, ours), batch, sampler = with_ours(tiny_stock()), ragged_batch(), mlmfast.MaskSampler(97, 1, [0])
     expected = sampler(batch["input_ids"], step=3)
-    monkeypatch.setattr(native.module(), "with_cuda", False)
+    monkeypatch.setattr(native, "device_obstacle", lambda index: "it was built without nvcc")
+    native._warn_of_host_jobs.cache_clear()
     with pytest.warns(UserWarning, match="built without nvcc"):
         masked = sampler(batch["input_ids"], step=3)
         loss_after_backward(ours, batch)

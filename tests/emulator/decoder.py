@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tests.emulator.native import SPACE_SHIFT, Control, Space
 from tests.emulator.ptx import Entry, Statement
 
+SCRATCH = "$scratch_"  # It begins the name of a register for a statement that takes several operations.
 _SPACES = {
     None: Space.GENERIC,
     "global": Space.GLOBAL,
@@ -207,6 +208,18 @@ def _move(match: re.Match[str], statement: Statement, entry: Entry) -> list[Step
 def _select_float(match: re.Match[str], statement: Statement, entry: Entry) -> list[Step]:
     to, *inputs = statement.operands
     return [Step(f"selp.b{match['bits']}", to, _names(inputs))]
+
+
+@_decodes(r"(?!cvt)(?P<single>.*f16)x2")
+def _on_pairs(match: re.Match[str], statement: Statement, entry: Entry) -> list[Step]:
+    """Once for each half of the registers. A comparison has a predicate for each, and any other result is packed."""
+    to, *inputs = statement.operands
+    steps, results = [], to if len(to) == 2 else [f"{SCRATCH}low", f"{SCRATCH}high"]
+    for half, result in zip(("low_half", "high_half"), results, strict=True):
+        halves = [f"{SCRATCH}{number}" for number in range(len(inputs))]
+        steps += [Step(f"{half}.b32", [own], pair) for own, pair in zip(halves, inputs, strict=True)]
+        steps.append(Step(_canonical(match["single"]), [result], halves))
+    return steps if len(to) == 2 else [*steps, Step("pack.b32", to, results)]
 
 
 @_decodes(r".*")

@@ -4,7 +4,7 @@ import ctypes
 from itertools import accumulate
 
 from tests.emulator import native, ptx
-from tests.emulator.decoder import Step, decode
+from tests.emulator.decoder import SCRATCH, Step, decode
 
 _UNWRITTEN = 0xFFFF_FFFF  # NaN as a float
 
@@ -30,6 +30,8 @@ class Registers:
             value = int(name[2:], 16)
         elif name[0] in "-0123456789":
             value = int(name.removesuffix("U"), 0)
+        elif name.startswith(SCRATCH):
+            return [_UNWRITTEN]
         elif bits := self._entry.bits_of(name):
             return [_UNWRITTEN] * (2 if bits == 64 else 1)
         else:

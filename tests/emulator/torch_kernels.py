@@ -71,35 +71,42 @@ class Twin:
         device = self._device_of(arguments)
         if self._waits(arguments):
             _wait_for(device)
+        # An `out` without elements is resized to fit, which a view of the card's memory cannot be.
+        unsized = [name for name in self.outs if isinstance(arguments[name], Tensor) and not arguments[name].numel()]
         with _below_autograd():
-            # An `out` without elements is resized to fit, which a view of the card's memory cannot be.
-            unsized = [
-                name for name in self.outs if isinstance(arguments[name], Tensor) and not arguments[name].numel()
-            ]
-            on_host = _moved(arguments, _on_host) | {
-                name: torch.empty(0, dtype=arguments[name].dtype, device=_CPU) for name in unsized
-            }
-            if graphs.is_capturing():  # Only the shapes can be known yet.
-                results = self._call(
-                    _moved(arguments, _on_meta) | {name: _on_meta(arguments[name]) for name in unsized}
-                )
-            else:
+            on_host = _moved(arguments, _on_host)
+            on_host |= {name: torch.empty(0, dtype=arguments[name].dtype, device=_CPU) for name in unsized}
+            if not graphs.is_capturing():
                 results = self._compute(on_host, device)
-            returned, targets = [], []
-            for name, result in zip(self.returned, results, strict=True):
-                if name is None:
-                    returned.append(_moved_value(result, partial(_empty_on, device)))
-                elif name in unsized:
-                    returned.append(arguments[name].resize_(result.shape))
-                else:
-                    returned.append(arguments[name])
-                targets.append(_moved_value(returned[-1], _on_host) if name is None or name in unsized else None)
-            if graphs.is_capturing():
+                returned, targets = self._make_room(results, arguments, unsized, device)
+                _deliver(results, targets)
+            else:
+                returned, targets = self._make_room(self._shapes(arguments, unsized), arguments, unsized, device)
                 replay = partial(self._replay, on_host, device, targets, _addresses([*arguments.values(), *returned]))
                 graphs.submit(replay, torch.cuda.current_stream(device).cuda_stream)
-            else:
-                _deliver(results, targets)
         return returned[0] if len(returned) == 1 else tuple(returned) or None
+
+    def _shapes(self, arguments: Arguments, unsized: list[str]) -> list[Any]:
+        """The results without their values, which a capture cannot know."""
+        if unsized or None in self.returned:
+            return self._call(_moved(arguments, _on_meta))
+        return [arguments[name] for name in self.returned]
+
+    def _make_room(
+        self, results: list[Any], arguments: Arguments, unsized: list[str], device: torch.device
+    ) -> tuple[list[Any], list[Any]]:
+        """What the op returns on the card, and the host's view of each that a result must still be copied to."""
+        returned, targets = [], []
+        for name, result in zip(self.returned, results, strict=True):
+            if name is None:
+                on_card = _moved_value(result, partial(_empty_on, device))
+            elif name in unsized:
+                on_card = arguments[name].resize_(result.shape)
+            else:
+                on_card = arguments[name]
+            returned.append(on_card)
+            targets.append(_moved_value(on_card, _on_host) if name is None or name in unsized else None)
+        return returned, targets
 
     def _device_of(self, arguments: Arguments) -> torch.device:
         tensors = list(_tensors_in(arguments.values()))

@@ -33,12 +33,8 @@ void define_arithmetic(Operations& all, const char* type) {
 }
 
 template <class T>
-void define_the_rest(Operations& all, const char* type) {
+void define_comparisons(Operations& all, const char* type) {
   using V = typename T::Value;
-  define<T, T>(all, "rcp.*", type, [](V a) { return 1 / a; });
-  define<T, T>(all, "sqrt.*", type, [](V a) { return std::sqrt(a); });
-  define<T, T, T>(all, "div.*", type, [](V a, V b) { return a / b; });
-  define<T, T, T>(all, "copysign.*", type, [](V sign, V size) { return std::copysign(size, sign); });
   // These two ignore a NaN, unless both are.
   define<T, T, T>(all, "min.*", type, [](V a, V b) { return (a < b) | (b != b) ? a : b; });
   define<T, T, T>(all, "max.*", type, [](V a, V b) { return (a > b) | (b != b) ? a : b; });
@@ -63,7 +59,11 @@ void define_the_rest(Operations& all, const char* type) {
 }
 
 template <class T>
-void define_approximations(Operations& all, const char* type) {
+void define_functions(Operations& all, const char* type) {
+  define<T, T>(all, "rcp.*", type, [](float a) { return 1 / a; });
+  define<T, T>(all, "sqrt.*", type, [](float a) { return std::sqrt(a); });
+  define<T, T, T>(all, "div.*", type, [](float a, float b) { return a / b; });
+  define<T, T, T>(all, "copysign.*", type, [](float sign, float size) { return std::copysign(size, sign); });
   define<T, T>(all, "ex2.approx.*", type, [](float a) { return roughly(std::exp2(a)); });
   define<T, T>(all, "lg2.approx.*", type, [](float a) { return roughly(std::log2(a)); });
   define<T, T>(all, "rcp.approx.*", type, [](float a) { return roughly(1 / a); });
@@ -95,10 +95,12 @@ void define_float_operations(Operations& all) {
   define_arithmetic<FlushedF32>(all, "ftz.f32");
   define_arithmetic<F16>(all, "f16");
   define_arithmetic<Bf16>(all, "bf16");
-  define_the_rest<F32>(all, "f32");
-  define_the_rest<FlushedF32>(all, "ftz.f32");
-  define_approximations<F32>(all, "f32");
-  define_approximations<FlushedF32>(all, "ftz.f32");
+  define_comparisons<F32>(all, "f32");
+  define_comparisons<FlushedF32>(all, "ftz.f32");
+  define_comparisons<F16>(all, "f16");
+  define_comparisons<Bf16>(all, "bf16");
+  define_functions<F32>(all, "f32");
+  define_functions<FlushedF32>(all, "ftz.f32");
   define_half_conversions<F16>(all, "f16");
   define_half_conversions<Bf16>(all, "bf16");
   define_integer_conversions<S16>(all, "s16");
