@@ -77,19 +77,24 @@ class _Counter(TorchDispatchMode):
     def __init__(self, counts: StepCounts) -> None:
         super().__init__()
         self.counts = counts
+        self.last_product: torch.Tensor | None = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.overloadpacket.__name__
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if not all(tensor.is_meta for tensor in tensors):
             raise RuntimeError(f"{name} met a tensor that is not on the device")
-        if not op.is_view and name not in _FREE_OPS:
+        # A card adds a 16-bit product to fp32 in one launch. On meta tensors `add_product_` takes two.
+        ends_product = name == "add" and tensors[-1] is self.last_product
+        if not op.is_view and name not in _FREE_OPS and not ends_product:
             self.counts.other_launches[name] += 1
         if name in ("mm", "addmm", "addmm_"):
             left, right = tensors[:2] if name == "mm" else tensors[1:3]
             self.counts.flop += 2 * left.numel() * right.shape[1]
             self.counts.product_dtypes.add(left.dtype)
-        return op(*args, **kwargs or {})
+        result = op(*args, **kwargs or {})
+        self.last_product = result if name == "mm" and result.dtype != tensors[0].dtype else None
+        return result
 
 
 def count_step(config: Any = None, batch: int = 32, length: int = 512) -> StepCounts:

@@ -29,9 +29,12 @@ def spread_lengths(count: int, longest: int) -> list[int]:
     return torch.linspace(longest / 16, longest * 15 / 16, count).round().clamp(min=1).long().tolist()
 
 
-def workload(entry: str, device: torch.device, tokens: int = 16384, sharing: int = 1) -> Workload:
+def workload(
+    entry: str, device: torch.device, tokens: int = 16384, sharing: int = 1, head_dim: int | None = None
+) -> Workload:
+    """By default, attention's heads are the widest that the entry serves."""
     if entry.startswith("attention"):
-        return _attention(entry, device, tokens, sharing)
+        return _attention(entry, device, tokens, sharing, head_dim)
     normal = partial(torch.randn, device=device, dtype=torch.bfloat16)
     below = partial(torch.randint, device=device, dtype=torch.int32)
     hidden, other, vector = normal(tokens, WIDTH), normal(tokens, WIDTH), normal(4 * WIDTH).float()
@@ -39,21 +42,20 @@ def workload(entry: str, device: torch.device, tokens: int = 16384, sharing: int
     norm, dropout = Norm(gain, gain, 1e-12), _dropout(device)
     norm_backward = partial(
         kernels.norm_backward,
-        hidden,
         state=NormState(other, normal(tokens).float()),
         gain=gain,
         centered=True,
         dropout_after=False,
+        total_dtype=torch.float32,
         branch_dtype=hidden.dtype,
     )
+    dtypes = {"dtype": torch.float32, "copy_dtype": hidden.dtype}  # of the stream, and of the products
     sizes = [VOCAB_SIZE, 2, 512]
     ids = [below(size, (tokens,)) for size in sizes]
     match entry:
         case "embeddings":
             tables = [normal(size, WIDTH).float() for size in sizes]
-            return partial(
-                kernels.embeddings, tables, ids=ids, norm=norm, dropout=dropout, dtype=hidden.dtype, save=True
-            )
+            return partial(kernels.embeddings, tables, ids=ids, norm=norm, dropout=dropout, save=True, **dtypes)
         case "table_gradients":
             return partial(kernels.table_gradients, hidden, ids=ids, sizes=sizes, padding_ids=[-1] * 3, onto=None)
         case "residual_norm":
@@ -62,21 +64,21 @@ def workload(entry: str, device: torch.device, tokens: int = 16384, sharing: int
                 hidden,
                 bias=gain,
                 dropout=dropout,
-                residual=other,
+                residual=other.float(),
                 norm=norm,
-                dtype=hidden.dtype,
                 keep_total=False,
                 save=True,
+                **dtypes,
             )
         case "norm_backward":
-            return partial(norm_backward, dropout=dropout, grad_kept_total=None, total_dtype=hidden.dtype)
+            return partial(norm_backward, hidden.float(), dropout=dropout, grad_kept_total=None)
         case "bias_activation":
             return partial(kernels.bias_activation, normal(tokens, 4 * WIDTH), bias=vector, function="gelu")
         case "bias_activation_backward":
             upstream, values = normal(tokens, 4 * WIDTH), normal(tokens, 4 * WIDTH)
             return partial(kernels.bias_activation_backward, upstream, values=values, bias=vector, function="gelu")
         case "pre_norm_backward":
-            return partial(norm_backward, dropout=NO_DROPOUT, grad_kept_total=other.float(), total_dtype=torch.float32)
+            return partial(norm_backward, hidden, dropout=NO_DROPOUT, grad_kept_total=other.float())
         case "gated_activation":
             return partial(kernels.gated_activation, normal(tokens, 3 * WIDTH), function="gelu", dropout=NO_DROPOUT)
         case "gated_activation_backward":
@@ -106,13 +108,14 @@ def workload(entry: str, device: torch.device, tokens: int = 16384, sharing: int
     raise ValueError(f"no workload for the table entry {entry!r}")
 
 
-def _attention(entry: str, device: torch.device, tokens: int, sharing: int) -> Workload:
+def _attention(entry: str, device: torch.device, tokens: int, sharing: int, head_dim: int | None) -> Workload:
     kernel, case, kind = [*entry.split("/"), "dropout"][:3]
     longest = min({"to_32": 32, "to_128": 128, "long": 4096}.get(case, 512), tokens)
     # Three quarters of the tokens in full sequences, and the rest in ragged ones.
     lengths = [longest] * max(1, tokens * 3 // 4 // longest) + spread_lengths(tokens // 2 // longest, longest)
     cu_seqlens = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-    head_dim, dtype = 128 if case == "wide" else 64, torch.float32 if case == "fp32" else torch.bfloat16
+    head_dim = head_dim or (128 if case.endswith("wide") else 64)
+    dtype = torch.float32 if case.startswith("fp32") else torch.bfloat16
     q, k, v = torch.randn(sum(lengths), 3, WIDTH // head_dim, head_dim, device=device, dtype=dtype).unbind(1)
     heads = Heads(q, k[:, : k.shape[1] // sharing], v[:, : v.shape[1] // sharing])
     sequences = Sequences(cu_seqlens, cu_seqlens, cu_seqlens.diff(), longest, longest)

@@ -114,13 +114,14 @@ def test_the_last_filler_that_a_window_joins_to_a_key(keys, fillers, is_packed, 
     assert any("no key within its reach" in str(own.message) for own in recwarn) != is_packed
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("Bert", torch.bfloat16), ("ModernBert", torch.float32)])
-def test_under_autocast_only_a_stream_that_no_norm_resets_is_widened(kind, dtype, triton_backend):
+@pytest.mark.parametrize(("kind", "weights"), [("Bert", torch.float32), ("ModernBert", torch.bfloat16)])
+def test_under_autocast_the_stream_starts_in_fp32(kind, weights, triton_backend):
     from mlmfast.models.engine.embeddings import embed
 
-    base = with_ours(tiny_stock(getattr(transformers, f"{kind}Model")))[1]
+    base = with_ours(tiny_stock(getattr(transformers, f"{kind}Model")).to(weights))[1]
     with torch.autocast(DEVICE.type, torch.bfloat16):
-        assert embed(base, planning.prepare(base, request_of(base, {"input_ids": integers([[5, 6]])}))).dtype == dtype
+        stream = embed(base, planning.prepare(base, request_of(base, {"input_ids": integers([[5, 6]])})))
+    assert stream.dtype == torch.float32
 
 
 @pytest.mark.parametrize("version", [2, 3, 4])

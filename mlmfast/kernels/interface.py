@@ -103,7 +103,7 @@ class Attended(NamedTuple):
 class NormState(NamedTuple):
     """What a norm's backward pass needs."""
 
-    normalized: Tensor  # before gain and shift, in the output's dtype
+    normalized: Tensor  # before gain and shift, in the dtype of the output's copy, or without one in the output's
     inverse_deviation: Tensor  # [rows]
 
 
@@ -111,6 +111,7 @@ class Normed(NamedTuple):
     output: Tensor
     state: NormState | None  # if `save` was set
     total: Tensor | None  # the sum that was normalised, in fp32 or wider, if `keep_total` was set
+    copy: Tensor | None = None  # the output again, in `copy_dtype`, from a backend that writes both in one pass
 
 
 class NormGradients(NamedTuple):
@@ -127,7 +128,6 @@ class ActivationGradients(NamedTuple):
 class Kernels(Protocol):
     NAME: str
     CLASS_ALIGNMENT: int  # The loss pads the vocabulary to a multiple of this.
-    WIDE_STREAM: bool  # Under autocast, a post-norm residual stream keeps the parameters' dtype, as stock's does.
     JOINS_WEIGHTS: bool  # Copying Q's, K's and V's weights together pays for itself even where they need no cast.
 
     def draw_seed(self, device: torch.device) -> Tensor:
@@ -151,10 +151,12 @@ class Kernels(Protocol):
         dropout: Dropout,
         dtype: torch.dtype,
         save: bool,
+        copy_dtype: torch.dtype | None = None,
     ) -> Normed:
         """dropout(norm(the sum of one row of each table)), for up to three tables.
 
-        The ids are int32 and already checked. A table without ids has one row for each token.
+        The ids are int32 and already checked. A table without ids has one row for each token. `copy_dtype` is as for
+        `residual_norm`.
         """
 
     def table_gradients(
@@ -177,8 +179,13 @@ class Kernels(Protocol):
         dtype: torch.dtype,
         keep_total: bool,
         save: bool,
+        copy_dtype: torch.dtype | None = None,
     ) -> Normed:
-        """norm(total) in `dtype`, where total = dropout(values + bias) + residual."""
+        """norm(total) in `dtype`, where total = dropout(values + bias) + residual.
+
+        `copy_dtype` says that products will read the output in that narrower dtype. A backend that would need a pass of
+        its own for such a copy gives none, and leaves the cast to whoever needs it.
+        """
 
     def norm_backward(
         self,

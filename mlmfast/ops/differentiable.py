@@ -47,9 +47,10 @@ def residual_norm(
     bias: Tensor | None = None,
     dropout: Dropout = NO_DROPOUT,
     residual: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """norm(dropout(values + bias) + residual): in the gain's dtype with a wide stream, or else in the values'."""
-    link = add_and_normalize(norm, bias, dropout, norm.gain.dtype if kernels.WIDE_STREAM else values.dtype)
+    """norm(dropout(values + bias) + residual), by default in the gain's dtype."""
+    link = add_and_normalize(norm, bias, dropout, dtype or norm.gain.dtype)
     return present(run_steps(kernels, values.dtype, Flow(residual, None, (values,)), [link]).stream)
 
 

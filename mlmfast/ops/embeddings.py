@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mlmfast.kernels.interface import Dropout, Kernels, Norm, NormState
 from mlmfast.ops.first_order import first_order
+from mlmfast.ops.steps.stream_copy import StreamCopy
 
 
 class Lookup(NamedTuple):
@@ -30,17 +31,28 @@ class _Plan(NamedTuple):
     centered: bool
     dropout: Dropout
     dtype: torch.dtype
+    copy_dtype: torch.dtype | None
     save: bool
     share_table: bool
 
 
 class _Embeddings(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, gain: Tensor, shift: Tensor | None, *tables: Tensor) -> Any:
+    def forward(
+        ctx: Any, plan: _Plan, stream_copy: StreamCopy | None, gain: Tensor, shift: Tensor | None, *tables: Tensor
+    ) -> Any:
         norm = Norm(gain, shift, plan.eps, plan.centered)
-        output, state, _ = plan.kernels.embeddings(
-            list(tables), ids=plan.ids, norm=norm, dropout=plan.dropout, dtype=plan.dtype, save=plan.save
+        output, state, _, copy = plan.kernels.embeddings(
+            list(tables),
+            ids=plan.ids,
+            norm=norm,
+            dropout=plan.dropout,
+            dtype=plan.dtype,
+            save=plan.save,
+            copy_dtype=plan.copy_dtype,
         )
+        if stream_copy is not None:
+            stream_copy.keep(output, copy)
         if state is not None:
             ctx.save_for_backward(state.normalized, state.inverse_deviation, gain)
         ctx.plan, ctx.sizes = plan, [len(table) for table in tables]
@@ -54,7 +66,7 @@ class _Embeddings(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor | None, grad_shared_table: Tensor | None = None) -> Any:
         plan: _Plan = ctx.plan
         normalized, inverse_deviation, gain = ctx.saved_tensors
-        _, _, shift_trained, *tables_trained = ctx.needs_input_grad
+        _, _, _, shift_trained, *tables_trained = ctx.needs_input_grad
         grad_rows, _, sums = plan.kernels.norm_backward(
             torch.zeros_like(normalized) if upstream is None else upstream,
             state=NormState(normalized, inverse_deviation),
@@ -79,7 +91,7 @@ class _Embeddings(torch.autograd.Function):
             )
             for table, gradient in zip(looked_up, gradients, strict=True):
                 grad_tables[table] = gradient
-        return None, grad_gain, grad_shift if shift_trained else None, *grad_tables
+        return None, None, grad_gain, grad_shift if shift_trained else None, *grad_tables
 
 
 class _LookUp(torch.autograd.Function):
@@ -125,11 +137,20 @@ def look_up(kernels: Kernels, lookup: Lookup, dtype: torch.dtype) -> Embedded:
     return Embedded(*results) if share_table else Embedded(results, None)
 
 
-def embeddings(kernels: Kernels, lookups: list[Lookup], norm: Norm, dropout: Dropout, dtype: torch.dtype) -> Embedded:
-    """dropout(norm(the sum of the lookups)), in `dtype`."""
+def embeddings(
+    kernels: Kernels,
+    lookups: list[Lookup],
+    norm: Norm,
+    dropout: Dropout,
+    dtype: torch.dtype,
+    *,
+    copy_dtype: torch.dtype | None = None,
+    stream_copy: StreamCopy | None = None,
+) -> Embedded:
+    """dropout(norm(the sum of the lookups)), in `dtype`. Any copy in `copy_dtype` is left in `stream_copy`."""
     save, share_table = torch.is_grad_enabled(), _may_share(lookups[0])
     ids = [lookup.ids for lookup in lookups]
     padding_ids = [_padding_id(lookup) for lookup in lookups]
-    plan = _Plan(kernels, ids, padding_ids, norm.eps, norm.centered, dropout, dtype, save, share_table)
-    results = _Embeddings.apply(plan, norm.gain, norm.shift, *[lookup.table for lookup in lookups])
+    plan = _Plan(kernels, ids, padding_ids, norm.eps, norm.centered, dropout, dtype, copy_dtype, save, share_table)
+    results = _Embeddings.apply(plan, stream_copy, norm.gain, norm.shift, *[lookup.table for lookup in lookups])
     return Embedded(*results) if share_table else Embedded(results, None)

@@ -21,7 +21,9 @@ from mlmfast.ops.steps.attention import HeadShape, Rotate
 from mlmfast.ops.steps.chain import run_steps
 from mlmfast.ops.steps.flow import Flow, Link, present
 from mlmfast.ops.steps.norms import add_and_normalize
+from mlmfast.ops.steps.projection import projection
 from mlmfast.ops.steps.rows import RowMap
+from mlmfast.ops.steps.stream_copy import StreamCopy, copy_dtype
 from mlmfast.reference import rowwise
 from mlmfast.reference.attention import attention
 from mlmfast.reference.dropout import hidden_keep_mask
@@ -179,6 +181,70 @@ class Prover:
             residual=self.normal(rows, width) + 3,
             gain=self.normal(width),
             shift=self.normal(width),
+        )
+
+    def embedded_stream(self, rows: int, width: int, *, rate: float = 0.0) -> Shares:
+        """The embeddings as autocast runs them."""
+        ids, keep, dropout = self.below(50, rows), self.keep_mask(rate, rows, width), self.dropout(rate)
+
+        def ours(stream_copy: StreamCopy, words: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+            lookups, norm, narrow = [Lookup(words, ids)], Norm(gain, shift, EPS), copy_dtype(words.dtype, self.dtype)
+            return embeddings(
+                self.kernels, lookups, norm, dropout, words.dtype, copy_dtype=narrow, stream_copy=stream_copy
+            ).rows
+
+        return self._compare_streams(
+            ours,
+            lambda words, gain, shift: rowwise.embeddings([words], [ids], [None], gain, shift, EPS, keep, rate),
+            words=self.normal(50, width).float(),
+            gain=self.normal(width).float(),
+            shift=self.normal(width).float(),
+        )
+
+    def post_norm_stream(self, rows: int, width: int, *, rate: float = 0.0) -> Shares:
+        """The residual and its norm as autocast runs them."""
+        keep, dropout = self.keep_mask(rate, rows, width), self.dropout(rate)
+
+        def ours(stream_copy: StreamCopy, values: Tensor, stream: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+            link = add_and_normalize(Norm(gain, shift, EPS), None, dropout, stream.dtype)
+            return present(
+                run_steps(self.kernels, self.dtype, Flow(stream, None, (values,)), [link], stream_copy).stream
+            )
+
+        def reference(values: Tensor, stream: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+            return rowwise.residual_norm(values.to(stream.dtype), None, stream, gain, shift, EPS, keep, rate)
+
+        return self._compare_streams(
+            ours,
+            reference,
+            values=self.normal(rows, width),
+            stream=self.normal(rows, width).float() + 3,
+            gain=self.normal(width).float(),
+            shift=self.normal(width).float(),
+        )
+
+    def _compare_streams(
+        self, ours: Callable[..., Tensor], reference: Callable[..., Tensor], **inputs: Tensor
+    ) -> Shares:
+        """Both give an fp32 stream, which must be right as fp32. Its copy must be that stream, rounded, bit for bit.
+
+        The gradients come through a product that reads the copy. `ours` takes the place for that copy first.
+        """
+        stream_copy = StreamCopy()
+        stream = ours(stream_copy, *inputs.values())
+        plain, exact = reference(*inputs.values()), reference(*(tensor.double() for tensor in inputs.values()))
+        is_rounded = torch.equal(stream_copy.cast(stream, self.dtype), stream.to(self.dtype))
+        shares = {"stream": share_of_tolerance(stream, plain, exact), "copy": 0.0 if is_rounded else math.inf}
+
+        def our_product(weight: Tensor, *leaves: Tensor) -> Tensor:
+            flow, link = Flow(ours(stream_copy, *leaves)), projection([weight], [], reads_stream=True)
+            return run_steps(self.kernels, self.dtype, flow, [link], stream_copy).results[0]
+
+        return shares | self.compare(
+            our_product,
+            lambda weight, *leaves: reference(*leaves).to(weight.dtype) @ weight.T,
+            weight=self.normal(32, stream.shape[1], scale=stream.shape[1] ** -0.5),
+            **inputs,
         )
 
     def pre_norm(self, rows: int, width: int, *, rate: float = 0.0, centered: bool = True) -> Shares:

@@ -18,7 +18,6 @@ __all__ = [
     "CLASS_ALIGNMENT",
     "JOINS_WEIGHTS",
     "NAME",
-    "WIDE_STREAM",
     "attention",
     "attention_backward",
     "bias_activation",
@@ -39,7 +38,6 @@ __all__ = [
 
 NAME = "cpu"
 CLASS_ALIGNMENT = 1
-WIDE_STREAM = True
 JOINS_WEIGHTS = False
 
 

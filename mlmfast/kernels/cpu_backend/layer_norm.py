@@ -1,4 +1,4 @@
-"""The launchers of csrc/cpu/layer_norm.h."""
+"""The launchers of csrc/cpu/layer_norm.h. Those kernels write one output, so `copy_dtype` gets no copy."""
 
 import torch
 from torch import Tensor
@@ -24,7 +24,14 @@ def _by_name(results: Normed) -> dict[str, Tensor | None]:
 
 @opaque
 def embeddings(
-    tables: list[Tensor], *, ids: list[Tensor | None], norm: Norm, dropout: Dropout, dtype: torch.dtype, save: bool
+    tables: list[Tensor],
+    *,
+    ids: list[Tensor | None],
+    norm: Norm,
+    dropout: Dropout,
+    dtype: torch.dtype,
+    save: bool,
+    copy_dtype: torch.dtype | None = None,
 ) -> Normed:
     rows = (tables[0] if ids[0] is None else ids[0]).shape[0]
     results = _new_results(norm.gain, (rows, norm.gain.shape[0]), dtype, keep_total=False, save=save)
@@ -46,6 +53,7 @@ def residual_norm(
     dtype: torch.dtype,
     keep_total: bool,
     save: bool,
+    copy_dtype: torch.dtype | None = None,
 ) -> Normed:
     results = _new_results(values, values.shape, dtype, keep_total, save)
     inputs = {"values": values, "bias": bias, "residual": residual, "gain": norm.gain, "shift": norm.shift}

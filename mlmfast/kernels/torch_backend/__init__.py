@@ -19,7 +19,6 @@ __all__ = [
     "CLASS_ALIGNMENT",
     "JOINS_WEIGHTS",
     "NAME",
-    "WIDE_STREAM",
     "attention",
     "attention_backward",
     "bias_activation",
@@ -40,5 +39,4 @@ __all__ = [
 
 NAME = "torch"
 CLASS_ALIGNMENT = 1
-WIDE_STREAM = True
 JOINS_WEIGHTS = False

@@ -1,4 +1,7 @@
-"""LayerNorm and RMSNorm with what surrounds them: bias, dropout and residual, or the embedding tables."""
+"""LayerNorm and RMSNorm with what surrounds them: bias, dropout and residual, or the embedding tables.
+
+A copy of the output would be a pass of its own here, so `copy_dtype` gets none.
+"""
 
 import torch
 from torch import Tensor
@@ -35,6 +38,7 @@ def residual_norm(
     dtype: torch.dtype,
     keep_total: bool,
     save: bool,
+    copy_dtype: torch.dtype | None = None,
 ) -> Normed:
     total = drop(widened(values) if bias is None else widened(values) + bias, dropout)
     if residual is not None:
@@ -48,7 +52,14 @@ def residual_norm(
 @opaque
 @without_autocast
 def embeddings(
-    tables: list[Tensor], *, ids: list[Tensor | None], norm: Norm, dropout: Dropout, dtype: torch.dtype, save: bool
+    tables: list[Tensor],
+    *,
+    ids: list[Tensor | None],
+    norm: Norm,
+    dropout: Dropout,
+    dtype: torch.dtype,
+    save: bool,
+    copy_dtype: torch.dtype | None = None,
 ) -> Normed:
     first, *others = (
         table if index is None else table.index_select(0, index) for table, index in zip(tables, ids, strict=True)

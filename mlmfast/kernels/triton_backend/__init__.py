@@ -18,7 +18,6 @@ __all__ = [
     "CLASS_ALIGNMENT",
     "JOINS_WEIGHTS",
     "NAME",
-    "WIDE_STREAM",
     "attention",
     "attention_backward",
     "bias_activation",
@@ -39,7 +38,6 @@ __all__ = [
 
 NAME = "triton"
 CLASS_ALIGNMENT = 64  # cuBLAS's fast kernels need aligned rows, and 30,522 and 250,002 are not.
-WIDE_STREAM = False
 JOINS_WEIGHTS = True
 
 

@@ -15,7 +15,13 @@ from mlmfast.kernels.opaque import opaque
 from mlmfast.kernels.triton_backend.dropout import hidden_keep
 from mlmfast.kernels.triton_backend.language import Block, Pointer, Scalar, load_float, row_tile
 from mlmfast.kernels.triton_backend.launch import ceil_div, contiguous, launch, settings
-from mlmfast.kernels.triton_backend.layer_norm import UNSPECIALIZED, empty_state, normalize, whole_row_constants
+from mlmfast.kernels.triton_backend.layer_norm import (
+    UNSPECIALIZED,
+    empty_copy,
+    empty_state,
+    normalize,
+    whole_row_constants,
+)
 from mlmfast.kernels.triton_backend.rows import column_strips, own_strip
 
 
@@ -37,6 +43,7 @@ def embeddings_kernel(
     gain: Pointer,
     shift: Pointer,
     output: Pointer,
+    output_copy: Pointer,
     normalized: Pointer,
     inverse_deviation: Pointer,
     rows: Scalar,
@@ -52,7 +59,7 @@ def embeddings_kernel(
 ) -> None:
     """output = dropout(norm(word + type + position)) on [rows, WIDTH]. A program holds ROWS rows in fp32.
 
-    The ids come from packing, which has checked them.
+    The ids come from packing, which has checked them. `output_copy` gets the same values in the products' dtype.
     """
     columns = tl.arange(0, BLOCK)
     row, offsets, mask = row_tile(tl.program_id(0) * ROWS, rows, columns, WIDTH, ROWS)
@@ -67,6 +74,8 @@ def embeddings_kernel(
     if seed is not None:
         result *= tl.where(hidden_keep(seed, site, threshold, row, columns), tl.cast(keep_scale, tl.float32), 0.0)
     tl.store(output + offsets, result, mask=mask)
+    if output_copy is not None:
+        tl.store(output_copy + offsets, result, mask=mask)
 
 
 @triton.jit(do_not_specialize=["entries", "rows"])
@@ -134,11 +143,19 @@ def add_carries_kernel(
 
 @opaque
 def embeddings(
-    tables: list[Tensor], *, ids: list[Tensor | None], norm: Norm, dropout: Dropout, dtype: torch.dtype, save: bool
+    tables: list[Tensor],
+    *,
+    ids: list[Tensor | None],
+    norm: Norm,
+    dropout: Dropout,
+    dtype: torch.dtype,
+    save: bool,
+    copy_dtype: torch.dtype | None = None,
 ) -> Normed:
     rows = (tables[0] if ids[0] is None else ids[0]).shape[0]
     output = norm.gain.new_empty((rows, norm.gain.shape[0]), dtype=dtype)
-    state = empty_state(output) if save else None
+    output_copy = empty_copy(output, copy_dtype)
+    state = empty_state(output, copy_dtype) if save else None
     normalized, inverse_deviation = state or (None, None)
     absent: list[Tensor | None] = [None] * (3 - len(tables))  # The kernel treats its three tables alike.
     words, types, positions = map(contiguous, tables + absent)
@@ -157,6 +174,7 @@ def embeddings(
         norm.gain.contiguous(),
         contiguous(norm.shift),
         output,
+        output_copy,
         normalized,
         inverse_deviation,
         rows,
@@ -168,7 +186,7 @@ def embeddings(
         CENTERED=norm.centered,
         **constants,
     )
-    return Normed(output, state, None)
+    return Normed(output, state, None, output_copy)
 
 
 @opaque

@@ -28,8 +28,13 @@ def whole_row_constants(entry: str, matrix: Tensor) -> dict[str, Any]:
     return constants
 
 
-def empty_state(output: Tensor) -> NormState:
-    return NormState(torch.empty_like(output), output.new_empty(output.shape[0], dtype=torch.float32))
+def empty_copy(output: Tensor, dtype: torch.dtype | None) -> Tensor | None:
+    return None if dtype is None else torch.empty_like(output, dtype=dtype)
+
+
+def empty_state(output: Tensor, dtype: torch.dtype | None) -> NormState:
+    """As narrow as the output's copy, if `dtype` says that it has one."""
+    return NormState(torch.empty_like(output, dtype=dtype), output.new_empty(output.shape[0], dtype=torch.float32))
 
 
 @triton.jit
@@ -73,6 +78,7 @@ def residual_norm_kernel(
     shift: Pointer,
     stream: Pointer,
     output: Pointer,
+    output_copy: Pointer,
     normalized: Pointer,
     inverse_deviation: Pointer,
     rows: Scalar,
@@ -88,7 +94,8 @@ def residual_norm_kernel(
 ) -> None:
     """output = norm(dropout(values + bias) + residual) on [rows, WIDTH]. A program holds ROWS rows in fp32.
 
-    A pre-norm model carries the sum on, and gets it in `stream`.
+    A pre-norm model carries the sum on, and gets it in `stream`. A post-norm model carries an fp32 output on, and
+    its next products read `output_copy`, in 16 bits.
     """
     columns = tl.arange(0, BLOCK)
     row, offsets, mask = row_tile(tl.program_id(0) * ROWS, rows, columns, WIDTH, ROWS)
@@ -105,6 +112,8 @@ def residual_norm_kernel(
         total, gain, shift, eps, normalized, inverse_deviation, row, rows, offsets, mask, CENTERED, WIDTH
     )
     tl.store(output + offsets, result, mask=mask)
+    if output_copy is not None:
+        tl.store(output_copy + offsets, result, mask=mask)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -182,9 +191,11 @@ def residual_norm(
     dtype: torch.dtype,
     keep_total: bool,
     save: bool,
+    copy_dtype: torch.dtype | None = None,
 ) -> Normed:
     output = values.new_empty(values.shape, dtype=dtype)
-    state = empty_state(output) if save else None
+    output_copy = empty_copy(output, copy_dtype)
+    state = empty_state(output, copy_dtype) if save else None
     normalized, inverse_deviation = state or (None, None)
     total = values.new_empty(values.shape, dtype=torch.float32) if keep_total else None
     rows, constants = values.shape[0], whole_row_constants("residual_norm", output)
@@ -199,6 +210,7 @@ def residual_norm(
         contiguous(norm.shift),
         total,
         output,
+        output_copy,
         normalized,
         inverse_deviation,
         rows,
@@ -210,7 +222,7 @@ def residual_norm(
         CENTERED=norm.centered,
         **constants,
     )
-    return Normed(output, state, total)
+    return Normed(output, state, total, output_copy)
 
 
 @opaque

@@ -11,7 +11,7 @@ from mlmfast.kernels.interface import NO_DROPOUT, Dropout, Kernels, Sequences
 from mlmfast.kernels.packing import Packed, Summary
 from mlmfast.kernels.segments import segment_sums
 from mlmfast.ops import differentiable
-from mlmfast.ops.backend import compute_dtype
+from mlmfast.ops.backend import autocast_dtype, compute_dtype
 from mlmfast.ops.loss import selected_cross_entropy
 from mlmfast.ops.steps.rows import RowMap
 
@@ -69,6 +69,16 @@ class Batch:
         if not 0 < rate <= 1:
             check_rate("a dropout rate of the model", rate)
         return Dropout(self.seed, site, float(rate))
+
+    def stream_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Of a residual stream that starts from values in `dtype`.
+
+        Under autocast it is fp32 on a card, where stock's norms give that whatever they are given. So it is anywhere if
+        no norm ever resets it, because such a stream adds up its roundings.
+        """
+        device = self.packed.packed_ids.device
+        is_widened = autocast_dtype(device) is not None and (self.norm_first or device.type != "cpu")
+        return torch.promote_types(dtype, torch.float32) if is_widened else dtype
 
     def vocabulary_loss(self, features: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
         """The summed cross-entropy of rows whose labels are checked, or -1."""

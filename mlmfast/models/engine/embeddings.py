@@ -7,33 +7,37 @@ from torch import Tensor
 
 from mlmfast.models.engine.batch import Batch, SharedTable
 from mlmfast.models.engine.family import EmbeddingParts, Stock, family_of
+from mlmfast.models.engine.stream import copy_through
 from mlmfast.models.engine.submodules import lookup_of, norm_of, project, working_dtype
-from mlmfast.ops.backend import autocast_dtype, compute_dtype
+from mlmfast.ops.backend import compute_dtype
 from mlmfast.ops.embeddings import Embedded, Lookup, embeddings, look_up
+from mlmfast.ops.steps.stream_copy import StreamCopy, copy_dtype
 
 
-def embed(base: Stock, batch: Batch) -> Tensor:
+def embed(base: Stock, batch: Batch, stream_copy: StreamCopy | None = None) -> Tensor:
     """Through the embeddings module's own call where there is one, since FSDP and checkpointing wait for it there."""
     family = family_of(base)
     if family.embeddings_class is None:
-        return _embedded(family.embedding_parts(base), batch)
-    return base.embeddings(packed_batch=batch)
+        return _embedded(family.embedding_parts(base), batch, stream_copy)
+    return base.embeddings(packed_batch=batch, stream_copy=copy_through(base.embeddings, stream_copy))
 
 
-def forward(self: Stock, *args: Any, packed_batch: Batch | None = None, **kwargs: Any) -> Tensor:
+def forward(
+    self: Stock, *args: Any, packed_batch: Batch | None = None, stream_copy: StreamCopy | None = None, **kwargs: Any
+) -> Tensor:
     if packed_batch is None:
         return self._stock_class.forward(self, *args, **kwargs)
-    return _embedded(family_of(self).embedding_parts(self), packed_batch)
+    return _embedded(family_of(self).embedding_parts(self), packed_batch, stream_copy)
 
 
-def _embedded(parts: EmbeddingParts, batch: Batch) -> Tensor:
+def _embedded(parts: EmbeddingParts, batch: Batch, stream_copy: StreamCopy | None) -> Tensor:
     given, packed, kernels = batch.inputs_embeds, batch.packed, batch.backend
     if given is None:
         words = lookup_of(parts.words, packed.packed_ids)
     else:  # The model's kernels may not take float64.
         words = Lookup(batch.pack(given.to(batch.parameter_dtype) if given.dtype == torch.float64 else given))
     norm = None if parts.norm is None else norm_of(parts.norm)
-    dtype = _stream_dtype(batch, words.table.dtype if norm is None else working_dtype(norm.gain, parts.words))
+    dtype = batch.stream_dtype(words.table.dtype if norm is None else working_dtype(norm.gain, parts.words))
     if given is not None and parts.only_for_ids:
         return words.table.to(dtype)
 
@@ -53,16 +57,9 @@ def _embedded(parts: EmbeddingParts, batch: Batch) -> Tensor:
         if norm is None:
             return total
         total = project(kernels, parts.before_norm, total)
-        lookups, dtype = [Lookup(total)], total.dtype
+        lookups, dtype = [Lookup(total)], batch.stream_dtype(total.dtype)
     for table, _, _ in lookups:
         if table.shape[1:] != norm.gain.shape:
             raise ValueError(f"an embedding table has shape {list(table.shape)}, but the width is {len(norm.gain)}")
-    return rows_of(embeddings(kernels, lookups, norm, batch.dropout(0, parts.dropout_rate), dtype))
-
-
-def _stream_dtype(batch: Batch, dtype: torch.dtype) -> torch.dtype:
-    """A stream that no norm ever resets adds up its roundings, so under autocast it starts in fp32."""
-    device = batch.packed.packed_ids.device
-    if batch.norm_first and autocast_dtype(device) is not None:
-        return torch.promote_types(dtype, torch.float32)
-    return dtype if batch.backend.WIDE_STREAM else compute_dtype(device, dtype)
+    dropout, narrow = batch.dropout(0, parts.dropout_rate), copy_dtype(dtype, compute_dtype(norm.gain.device, dtype))
+    return rows_of(embeddings(kernels, lookups, norm, dropout, dtype, copy_dtype=narrow, stream_copy=stream_copy))

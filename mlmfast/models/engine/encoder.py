@@ -17,9 +17,11 @@ from mlmfast.models.engine.handover import take_handover
 from mlmfast.models.engine.planning import PADDING_IS_POOLED, plan_encoder
 from mlmfast.models.engine.request import Arguments, option, request_of
 from mlmfast.models.engine.stock_path import is_plain, warn_of_stock_path
+from mlmfast.models.engine.stream import copy_through
 from mlmfast.models.engine.submodules import norm_of, project
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype
+from mlmfast.ops.steps.stream_copy import StreamCopy
 
 
 class Encoded(NamedTuple):
@@ -88,7 +90,9 @@ def _encode(base: Stock, batch: Batch, arguments: Arguments, selected_only: bool
     if wanted is None or family.names_its_options:
         wanted = bool(wanted)  # Elsewhere anything but False selects some states, as transformers sees fit.
     selected_only = selected_only and wanted is False and len(family.layers(base)) > 0
-    embedded, widening = embed(base, batch), family.widening(base)
+    # In a compiled graph, an autograd Function may not change an object from outside.
+    stream_copy = None if torch.compiler.is_compiling() else StreamCopy()
+    embedded, widening = embed(base, batch, stream_copy), family.widening(base)
     if widening is not None:
         embedded = project(batch.backend, widening, embedded)
     dtype = _stock_dtype(base, batch, embedded)
@@ -112,13 +116,15 @@ def _encode(base: Stock, batch: Batch, arguments: Arguments, selected_only: bool
 
     hidden_states: tuple[Tensor | None, ...] | None
     if family.names_its_options:
-        last = _run_layers(base, embedded, batch, selected_only, dtype, after_each).last_hidden_state
+        last = _run_layers(base, embedded, batch, selected_only, dtype, after_each, stream_copy).last_hidden_state
         hidden_states = tuple(states) if wanted else None
     else:
         capture = {"output_hidden_states": wanted, "return_dict": True}
         if "tie_last_hidden_states" in arguments:
             capture["tie_last_hidden_states"] = arguments["tie_last_hidden_states"]
-        output = _run_layers_and_capture(base, embedded, batch, selected_only, dtype, after_each, **capture)
+        output = _run_layers_and_capture(
+            base, embedded, batch, selected_only, dtype, after_each, stream_copy, **capture
+        )
         last = output.last_hidden_state
         hidden_states = None if output.hidden_states is None else tuple(map(unpacked_form, output.hidden_states))
     assert last is not None
@@ -147,6 +153,7 @@ def _run_layers(
     selected_only: bool,
     dtype: torch.dtype,
     after_each: Callable[[Tensor], Tensor],
+    stream_copy: StreamCopy | None,
     **capture_options: Any,
 ) -> BaseModelOutput:
     """Enters each layer through its own call, where FSDP, checkpointing and output capture wait for it."""
@@ -156,7 +163,8 @@ def _run_layers(
     shared = {"packed_batch": batch, "positions": Positions(positions.rotations, None, positions.buckets)}
     hidden, last = after_each(embedded), len(layers) - 1 if selected_only else -1
     for depth, layer in enumerate(layers):
-        hidden = after_each(layer(hidden, *table, depth=depth, selected_only=depth == last, **shared))
+        own = {"depth": depth, "selected_only": depth == last, "stream_copy": copy_through(layer, stream_copy)}
+        hidden = after_each(layer(hidden, *table, **own, **shared))
     if family.final_norm(self) is not None:
         hidden = after_each(_with_final_norm(self, batch, hidden, dtype))
     return BaseModelOutput(last_hidden_state=hidden)
@@ -169,7 +177,8 @@ def _with_final_norm(base: Stock, batch: Batch, hidden: Tensor, dtype: torch.dty
     family = family_of(base)
     norm: Stock = family.final_norm(base)
     if is_plain(norm, family.norm_class) and norm.weight is not None:
-        return differentiable.residual_norm(batch.backend, hidden, norm_of(norm)).to(dtype)
+        wider = torch.promote_types(norm.weight.dtype, dtype)
+        return differentiable.residual_norm(batch.backend, hidden, norm_of(norm), dtype=wider).to(dtype)
     return norm(hidden.to(dtype)).to(dtype)  # accelerate makes it an FSDP unit of its own.
 
 

@@ -30,6 +30,7 @@ from mlmfast.ops.steps.flow import Flow, Link, present
 from mlmfast.ops.steps.norms import add_and_normalize, normalize
 from mlmfast.ops.steps.projection import is_worth_joining, projection
 from mlmfast.ops.steps.rows import Keep, KeepQueries
+from mlmfast.ops.steps.stream_copy import StreamCopy
 
 Steps = list[Link | TorchStep]
 _SITES_IN_LAYER = 3  # of dropout: attention's weights, its output, and the feed-forward block
@@ -41,6 +42,7 @@ class _Call(NamedTuple):
     batch: Batch
     stream: Tensor
     dtype: torch.dtype  # of the products
+    stream_dtype: torch.dtype  # after each norm of a post-norm layer
     depth: int
     selected_only: bool
     positions: Positions
@@ -57,6 +59,7 @@ def forward(
     depth: int = 0,
     selected_only: bool = False,
     positions: Positions = Positions(),  # noqa: B008 (it cannot change)
+    stream_copy: StreamCopy | None = None,
     **kwargs: Any,
 ) -> Tensor:
     """With `selected_only`, the result has only the selected rows, though every row still gives a key and a value.
@@ -69,9 +72,10 @@ def forward(
     gain, down = norm_of(layer.feed_forward.norm).gain, layer.feed_forward.down
     dtype = compute_dtype(hidden_states.device, working_dtype(gain, down))
     positions = Positions(positions.rotations, args[0], positions.buckets) if args else positions
-    call = _Call(packed_batch, hidden_states, dtype, depth, selected_only, positions)
+    stream_dtype = packed_batch.stream_dtype(hidden_states.dtype)
+    call = _Call(packed_batch, hidden_states, dtype, stream_dtype, depth, selected_only, positions)
     steps = _attention_steps(call, layer) + _feed_forward_steps(call, layer)
-    return present(run_steps(packed_batch.backend, dtype, Flow(hidden_states), steps).stream)
+    return present(run_steps(packed_batch.backend, dtype, Flow(hidden_states), steps, stream_copy).stream)
 
 
 def _attention_steps(call: _Call, layer: Layer) -> Steps:
@@ -108,7 +112,7 @@ def _attention_steps(call: _Call, layer: Layer) -> Steps:
 
     out, out_bias = _product_without_bias(call, block.out)
     norm = layer.feed_forward.norm if layer.norm_first else block.norm
-    dtype = call.dtype if layer.norm_first else call.stream.dtype
+    dtype = call.dtype if layer.norm_first else call.stream_dtype
     dropout = call.dropout(1, block.output_dropout)
     return [*steps, out, add_and_normalize(norm_of(norm), out_bias, dropout, dtype, keeps_total=layer.norm_first)]
 
@@ -131,7 +135,7 @@ def _feed_forward_steps(call: _Call, layer: Layer) -> Steps:
 
     if not layer.norm_first:
         down, down_bias = _product_without_bias(call, block.down)
-        return [*steps, down, add_and_normalize(norm_of(block.norm), down_bias, output_dropout, call.stream.dtype)]
+        return [*steps, down, add_and_normalize(norm_of(block.norm), down_bias, output_dropout, call.stream_dtype)]
     if output_dropout.seed is None and is_plain(block.down, nn.Linear):
         weights, biases = _parameters([block.down])
         return [*steps, projection(weights, biases, adds_to_stream=True)]

@@ -10,6 +10,7 @@ from mlmfast.kernels.interface import Kernels
 from mlmfast.ops.first_order import first_order
 from mlmfast.ops.steps.flow import Flow, Link, Run, Step, Tensors
 from mlmfast.ops.steps.projection import with_compute_copies
+from mlmfast.ops.steps.stream_copy import StreamCopy
 
 # Work that only torch can differentiate, such as an adapter or an activation that no kernel has. It ends a Function.
 TorchStep = Callable[[Flow], Flow]
@@ -23,28 +24,44 @@ class _Plan(NamedTuple):
     bounds: list[int]  # Step i's tensors are those from bounds[i] to bounds[i + 1], after the flat flow.
 
 
-def run_steps(kernels: Kernels, dtype: torch.dtype, flow: Flow, steps: Sequence[Link | TorchStep]) -> Flow:
-    """Products are made in `dtype`."""
+def run_steps(
+    kernels: Kernels,
+    dtype: torch.dtype,
+    flow: Flow,
+    steps: Sequence[Link | TorchStep],
+    stream_copy: StreamCopy | None = None,
+) -> Flow:
+    """Products are made in `dtype`. `stream_copy` carries the stream's copy in from earlier steps, and on to later."""
     links: list[Link] = []
     for step in steps:
         if isinstance(step, Link):
             links.append(step)
         else:
-            flow, links = step(_run_links(kernels, dtype, flow, links)), []
-    return _run_links(kernels, dtype, flow, links)
+            flow = _run_links(kernels, dtype, flow, links, stream_copy)
+            if stream_copy is not None:
+                stream_copy.forget()  # This step may call a user's module, which could change the stream.
+            flow, links = step(flow), []
+    return _run_links(kernels, dtype, flow, links, stream_copy)
 
 
-def _run_links(kernels: Kernels, dtype: torch.dtype, flow: Flow, links: list[Link]) -> Flow:
+def _run_links(
+    kernels: Kernels, dtype: torch.dtype, flow: Flow, links: list[Link], stream_copy: StreamCopy | None
+) -> Flow:
     if not links:
         return flow
     flat = list(_flattened(flow))
     if not torch.is_grad_enabled():
-        return _forward(Run(kernels, dtype, False, flat), flow, links)[0]
+        return _forward(Run(kernels, dtype, False, flat, _or_new(stream_copy)), flow, links)[0]
     bounds = [len(flat)]
     for link in links:
         flat.extend(link.tensors)
         bounds.append(len(flat))
-    return _flow_of(_Chain.apply(_Plan(kernels, dtype, [link.step for link in links], bounds), *flat))
+    plan = _Plan(kernels, dtype, [link.step for link in links], bounds)
+    return _flow_of(_Chain.apply(plan, stream_copy, *flat))
+
+
+def _or_new(stream_copy: StreamCopy | None) -> StreamCopy:
+    return StreamCopy() if stream_copy is None else stream_copy
 
 
 def _flattened(flow: Flow) -> tuple[Tensor | None, ...]:
@@ -68,10 +85,12 @@ class _Chain(torch.autograd.Function):
     """Autograd sees only tensors that are arguments of their own, so everything is flat at this boundary."""
 
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, *flat: Tensor | None) -> Any:
+    def forward(ctx: Any, plan: _Plan, stream_copy: StreamCopy | None, *flat: Tensor | None) -> Any:
+        """`stream_copy` is no part of the plan, which the graph keeps alive."""
         given, bounds = flat[: plan.bounds[0]], plan.bounds
         links = [Link(step, flat[bounds[place] : bounds[place + 1]]) for place, step in enumerate(plan.steps)]
-        flow, saved_by_step = _forward(Run(plan.kernels, plan.dtype, True, given), _flow_of(given), links)
+        run = Run(plan.kernels, plan.dtype, True, given, _or_new(stream_copy))
+        flow, saved_by_step = _forward(run, _flow_of(given), links)
         ctx.save_for_backward(*[tensor for saved in saved_by_step for tensor in saved])
         ctx.plan, ctx.saved_counts = plan, [len(saved) for saved in saved_by_step]
         return _flattened(flow)
@@ -80,8 +99,8 @@ class _Chain(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
         plan: _Plan = ctx.plan
-        run, grad = Run(plan.kernels, plan.dtype, False, upstream), _flow_of(upstream)
-        all_saved, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        run, grad = Run(plan.kernels, plan.dtype, False, upstream, StreamCopy()), _flow_of(upstream)
+        all_saved, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
         gradients: list[Tensor | None] = []
         saved_end = len(all_saved)
         for place in reversed(range(len(plan.steps))):
@@ -90,4 +109,5 @@ class _Chain(torch.autograd.Function):
             grad, grad_tensors = plan.steps[place].backward(run, grad, all_saved[saved_start:saved_end], trained)
             gradients, saved_end = [*grad_tensors, *gradients], saved_start
         gradients = [*_flattened(grad), *gradients]
-        return None, *[gradient if is_needed else None for gradient, is_needed in zip(gradients, needed, strict=True)]
+        wanted = [gradient if is_needed else None for gradient, is_needed in zip(gradients, needed, strict=True)]
+        return None, None, *wanted

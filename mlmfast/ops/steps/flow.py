@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mlmfast.kernels.interface import Kernels
+from mlmfast.ops.steps.stream_copy import StreamCopy
 
 Tensors = Sequence[Tensor | None]
 
@@ -26,6 +27,7 @@ class Run(NamedTuple):
     dtype: torch.dtype  # of the products
     save: bool  # whether a backward pass may follow
     borrowed: Tensors  # what came from outside, and so must not change
+    stream_copy: StreamCopy
 
     def own(self, tensor: Tensor) -> Tensor:
         """The tensor, or a copy if it may not be changed in place."""

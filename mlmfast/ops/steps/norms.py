@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mlmfast.kernels.interface import NO_DROPOUT, Dropout, Norm, NormState
 from mlmfast.ops.steps.flow import Flow, Link, Run, Tensors, present
+from mlmfast.ops.steps.stream_copy import copy_dtype
 
 
 def _saved(state: NormState | None, gain: Tensor) -> Tensors:
@@ -23,7 +24,7 @@ class Normalize(NamedTuple):
     def forward(self, run: Run, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
         gain, shift = tensors
         norm = Norm(present(gain), shift, self.eps, self.centered)
-        inputs, state, _ = run.kernels.residual_norm(
+        normed = run.kernels.residual_norm(
             present(flow.stream),
             bias=None,
             dropout=NO_DROPOUT,
@@ -33,7 +34,7 @@ class Normalize(NamedTuple):
             keep_total=False,
             save=run.save,
         )
-        return Flow(flow.stream, inputs), _saved(state, norm.gain)
+        return Flow(flow.stream, normed.output), _saved(normed.state, norm.gain)
 
     def backward(self, run: Run, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
         normalized, inverse_deviation, gain = map(present, saved)
@@ -67,7 +68,7 @@ class AddAndNormalize(NamedTuple):
     def forward(self, run: Run, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
         gain, shift, bias = tensors
         norm = Norm(present(gain), shift, self.eps, self.centered)
-        output, state, total = run.kernels.residual_norm(
+        output, state, total, copy = run.kernels.residual_norm(
             flow.results[0],
             bias=bias,
             dropout=self.dropout,
@@ -76,7 +77,9 @@ class AddAndNormalize(NamedTuple):
             dtype=self.dtype,
             keep_total=self.keeps_total,
             save=run.save,
+            copy_dtype=copy_dtype(self.dtype, run.dtype),
         )
+        run.stream_copy.keep(output, copy)
         return Flow(total, output) if self.keeps_total else Flow(output), _saved(state, norm.gain)
 
     def backward(self, run: Run, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:

@@ -28,7 +28,7 @@ class Projection(NamedTuple):
 
     def forward(self, run: Run, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
         weight, bias = present(tensors[0]), tensors[1]
-        values = cast(present(flow.stream if self.reads_stream else flow.inputs), run.dtype)
+        values = run.stream_copy.cast(present(flow.stream if self.reads_stream else flow.inputs), run.dtype)
         saved = (values if self.is_trained else None, weight)
         if self.adds_to_stream:
             total = run.own(present(flow.stream)) if bias is None else present(flow.stream) + bias
