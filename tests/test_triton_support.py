@@ -2,6 +2,7 @@
 
 import json
 import logging
+import subprocess
 import sys
 import sysconfig
 import warnings
@@ -92,6 +93,13 @@ def no_triton(folder, patches):
     patches.setitem(sys.modules, "triton", None)
 
 
+def failing_compiler(folder, patches):
+    def fail():
+        raise subprocess.CalledProcessError(1, ["gcc", "driver.c"])
+
+    patches.setattr(triton.runtime.driver.active, "get_current_device", fail)
+
+
 def failing_build(folder, patches):
     def fail():
         raise PermissionError("the cache is read-only\nand more")
@@ -122,6 +130,7 @@ def test_whatever_triton_can_build_with_is_enough(change, machine, monkeypatch):
         (wrong_cc, "Triton needs a C compiler, and CC is 'icx'"),
         (no_headers, "Triton needs Python.h"),
         (no_triton, "Triton is not installed"),
+        (failing_compiler, "Triton could not build its launcher .gcc ended with status 1.$"),
         (failing_build, "Triton could not build its launcher .PermissionError: the cache is read-only.$"),
     ],
 )

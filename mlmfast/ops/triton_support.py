@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import subprocess
 import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
@@ -59,6 +60,8 @@ def _driver_obstacle() -> str | None:
 
     try:
         driver.active.get_current_device()
+    except subprocess.CalledProcessError as error:  # The compiler has printed why.
+        return f"Triton could not build its launcher ({error.cmd[0]} ended with status {error.returncode})"
     except Exception as error:  # It fails in many classes, of which AssertionError is one.
         return f"Triton could not build its launcher ({type(error).__name__}: {first_line(error)})"
     return None
