@@ -7,6 +7,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from tests.emulator import EMULATED_CARD
+
+pytest_plugins = ["tests.emulator.plugin"] if EMULATED_CARD else []
 pytest.register_assert_rewrite("tests.support", "tests.guards")
 if not torch.cuda.is_available():  # Before anything imports Triton, as transformers' models do.
     os.environ["TRITON_INTERPRET"] = "1"
