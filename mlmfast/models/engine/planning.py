@@ -97,7 +97,7 @@ def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch |
     # Nothing is read where shapes give every size, and the caller has shown that it does not want to wait.
     sizes_known = mask is None and capacity is not None
     waits = not (sizes_known and (cu_seqlens is not None or reads.max_labels is not None))
-    # Where packing runs on the host it has waited already, and torch's attention would pad to a bound that is far off.
+    # Where packing runs on the host it has waited already, and a read saves sizing tables by a bound that is far off.
     waits = waits or (request.max_length is None and _packs_on_a_copy(str(device)))
     packed, summary = pack(
         shape,
