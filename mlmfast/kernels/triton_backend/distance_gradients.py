@@ -68,6 +68,7 @@ def attention_distance_gradient_kernel(
     lead = (diagonal + 1 - tl.cdiv(reach, BLOCK_Q)) * BLOCK_Q  # a tile's first query minus its first key
     start = band_start(reach, lead, 0, BLOCK_Q)
     scale_log2 = tl.cast(scale, tl.float32) * LOG2_E
+    table_factor = tl.cast(keep_scale, tl.float32) * tl.cast(scale, tl.float32)
     bias_sums = tl.zeros((2 * BLOCK_Q,), tl.float32)
     key_sums = tl.zeros((2 * BLOCK_Q, BLOCK_D), tl.float32)
     query_sums = tl.zeros((2 * BLOCK_Q, BLOCK_D), tl.float32)
@@ -120,25 +121,28 @@ def attention_distance_gradient_kernel(
             if bias is not None:
                 bias_sums += tl.sum(by_distance(grad_scores, 1), 0)
             rounded = grad_scores.to(q_tile.dtype)
+            # These products must not accumulate in place. On sm_90, Triton would leave them running while it copies the
+            # next tiles over their operands: it adds a buffer only for a tile that no synchronous product reads too.
+            # Scaling each result here makes it wait for them.
             if key_table is not None:
-                key_sums = tl.dot(tl.trans(by_distance(rounded, 1)), q_tile, key_sums, input_precision=PRECISION)
+                by_query = by_distance(rounded, 1)
+                key_sums += table_factor * tl.dot(tl.trans(by_query), q_tile, input_precision=PRECISION)
             if query_table is not None:
                 by_key = by_distance(tl.trans(rounded), -1)
-                query_sums = tl.dot(tl.trans(by_key), k_tile, query_sums, input_precision=PRECISION)
+                query_sums += table_factor * tl.dot(tl.trans(by_key), k_tile, input_precision=PRECISION)
 
     partial = (2 * group + diagonal % 2).to(tl.int64)
-    factor = tl.cast(keep_scale, tl.float32)
     if bias is not None:
+        bias_sums *= tl.cast(keep_scale, tl.float32)
         places = start + tl.arange(0, 2 * BLOCK_Q)
         inside = (places >= 0) & (places < 2 * reach)
-        tl.store(grad_bias + (partial * HEADS + head) * 2 * reach + places, bias_sums * factor, mask=inside)
+        tl.store(grad_bias + (partial * HEADS + head) * 2 * reach + places, bias_sums, mask=inside)
     first, offsets, mask = band_offsets(reach, start, head, HEADS, HEAD_DIM, BLOCK_Q, BLOCK_D)
     first += partial * 2 * reach * WIDTH
-    factor *= tl.cast(scale, tl.float32)
     if key_table is not None:
-        tl.store(grad_key_table + first + offsets, key_sums * factor, mask=mask)
+        tl.store(grad_key_table + first + offsets, key_sums, mask=mask)
     if query_table is not None:
-        tl.store(grad_query_table + first + offsets, query_sums * factor, mask=mask)
+        tl.store(grad_query_table + first + offsets, query_sums, mask=mask)
 
 
 def distance_gradients(
