@@ -25,6 +25,7 @@ from mlmfast.kernels.triton_backend import launch
 
 SHARED_MEMORY_LIMITS = {"sm_80": 166_912, "sm_86": 101_376, "sm_90": 232_448}
 _KERNEL_OF_ENTRY = {"table_gradients": "sum_runs", "pre_norm_backward": "norm_backward"}
+_MATRIX_INSTRUCTIONS = ("UTCHMMA", "HGMMA", "HMMA")  # tcgen05 from sm_100 on, sm_90's wgmma, and sm_80's mma
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d+\s+)?(\S+)(.*?);", re.MULTILINE)
 
 
@@ -36,7 +37,8 @@ class MachineCode:
     shared_bytes: int
     instructions: int
     loop_instructions: int  # in the longest loop; 0 without one
-    matrix_instruction: str  # HGMMA, HMMA or ""
+    matrix_instruction: str  # one of `_MATRIX_INSTRUCTIONS`, or ""
+    is_serialised: bool  # whether ptxas made each HGMMA wait for the one before it
     widest_load: int  # in bits, from global memory
     widest_store: int
     bytes_moved: int
@@ -96,6 +98,15 @@ def disassemble(compiled: Any) -> str:
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
+def _is_serialised(ptx: str, instructions: list[tuple[str, str, str]]) -> bool:
+    """What ptxas's C75xx warnings announce, read from the result, since Triton keeps no log.
+
+    Only the last HGMMA of a group signals the scoreboard `gsb0`. Where ptxas gives up on the groups, every one does.
+    """
+    has_groups = ptx.count("wgmma.mma_async") > ptx.count("wgmma.commit_group")
+    return has_groups and all("gsb0" in operands for _, opcode, operands in instructions if opcode.startswith("HGMMA"))
+
+
 def read(own: Launch, compiled: Any) -> MachineCode:
     listing = disassemble(compiled)
     usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", listing)}
@@ -103,6 +114,7 @@ def read(own: Launch, compiled: Any) -> MachineCode:
     jumps = [(int(at, 16), rest) for at, opcode, rest in instructions if opcode.startswith("BRA")]
     loops = [(at - int(rest.split()[-1], 16)) // 16 for at, rest in jumps]
     opcodes = {opcode for _, opcode, _ in instructions}
+    kinds = {opcode.split(".")[0] for opcode in opcodes}
 
     def widest(kind: str) -> int:
         widths = (re.search(r"\.[US]?(8|16|64|128)\b", opcode) for opcode in opcodes if re.match(kind, opcode))
@@ -115,7 +127,8 @@ def read(own: Launch, compiled: Any) -> MachineCode:
         shared_bytes=compiled.metadata.shared,
         instructions=len(instructions),
         loop_instructions=max(loops, default=0),
-        matrix_instruction=next((kind for kind in ("HGMMA", "HMMA") if any(kind in opcode for opcode in opcodes)), ""),
+        matrix_instruction=next((kind for kind in _MATRIX_INSTRUCTIONS if kind in kinds), ""),
+        is_serialised=_is_serialised(compiled.asm["ptx"], instructions),
         widest_load=widest(r"LDG(STS)?\."),
         widest_store=widest(r"STG\."),
         bytes_moved=own.bytes_moved,
@@ -162,11 +175,14 @@ def main() -> None:
     if options.json:
         print(json.dumps([asdict(kernel) for kernel in kernels]))
         return
-    print("| Kernel | Registers | Spilled bytes | Shared bytes | Instructions | In the main loop | MB moved |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print(
+        "| Kernel | Registers | Spilled bytes | Shared bytes | Instructions | In the main loop | MB moved | Products |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|---|")
     for own in kernels:
         cells = (own.registers, own.spilled_bytes, own.shared_bytes, own.instructions, own.loop_instructions or "")
-        print(f"| `{own.name}` | {' | '.join(map(str, cells))} | {own.bytes_moved / 1e6:.0f} |")
+        products = f"{own.matrix_instruction}, serialised" if own.is_serialised else own.matrix_instruction
+        print(f"| `{own.name}` | {' | '.join(map(str, cells))} | {own.bytes_moved / 1e6:.0f} | {products} |")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,10 @@ pytestmark = pytest.mark.host
 
 
 def compiled(module, architecture, *options):
-    return json.loads(output_of("-m", module, "--architecture", architecture, "--json", *options))
+    """Whatever else a test asks of them, no kernel may have its products serialised."""
+    kernels = json.loads(output_of("-m", module, "--architecture", architecture, "--json", *options))
+    assert not [kernel for kernel in kernels if kernel["is_serialised"]]
+    return kernels
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def attention_forward_kernel(
     maximum = tl.full((BLOCK_Q,), LOWEST, tl.float32)
     total = tl.zeros((BLOCK_Q,), tl.float32)
     weighted = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
-    begin, end = tiles.visible_range(first, keys, window, BLOCK_Q, BLOCK_K)
+    begin, end = tiles.visible_range(first, keys, window, BLOCK_Q, BLOCK_K, NEVER_EMPTY=bias is not None)
     for first_key in tl.range(begin, end, BLOCK_K, disable_licm=reach is not None):
         k_tile = tiles.load_tile(k, k_stride, first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
         scores = tl.dot(q_tile, tl.trans(k_tile), input_precision=PRECISION)

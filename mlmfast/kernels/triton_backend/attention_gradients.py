@@ -95,7 +95,7 @@ def attention_query_gradient_kernel(
 
     scale_log2 = tl.cast(scale, tl.float32) * LOG2_E
     gradient = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
-    begin, end = tiles.visible_range(first, keys, window, BLOCK_Q, BLOCK_K)
+    begin, end = tiles.visible_range(first, keys, window, BLOCK_Q, BLOCK_K, NEVER_EMPTY=bias is not None)
     for first_key in tl.range(begin, end, BLOCK_K, disable_licm=reach is not None):
         k_tile = tiles.load_tile(k, k_stride, first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
         v_tile = tiles.load_tile(v, v_stride, first_key, keys, BLOCK_K, HEAD_DIM, BLOCK_D)
@@ -198,7 +198,7 @@ def attention_key_gradient_kernel(
     key_positions = first + tl.arange(0, BLOCK_K)
     key_gradient = tl.zeros((BLOCK_K, BLOCK_D), tl.float32)
     value_gradient = tl.zeros((BLOCK_K, BLOCK_D), tl.float32)
-    begin, end = tiles.visible_range(first, queries, window, BLOCK_K, BLOCK_Q)
+    begin, end = tiles.visible_range(first, queries, window, BLOCK_K, BLOCK_Q, NEVER_EMPTY=bias is not None)
     for member in tl.range(SHARING, disable_licm=SHARING > 1):
         head = key_head * SHARING + member
         head_q = tiles.head_start(q, q_stride, q_start, head, HEAD_DIM)

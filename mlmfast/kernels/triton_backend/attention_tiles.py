@@ -159,13 +159,25 @@ def find_tile(
 
 @triton.jit
 def visible_range(
-    first: Scalar, count: Scalar, window: Scalar, OWN_BLOCK: tl.constexpr, OTHER_BLOCK: tl.constexpr
+    first: Scalar,
+    count: Scalar,
+    window: Scalar,
+    OWN_BLOCK: tl.constexpr,
+    OTHER_BLOCK: tl.constexpr,
+    NEVER_EMPTY: tl.constexpr,
 ) -> tuple[Scalar, Scalar]:
-    """Which of the other side's `count` positions a tile that starts at `first` must visit."""
+    """Which of the other side's `count` positions a tile that starts at `first` must visit.
+
+    With NEVER_EMPTY that is at least one tile, which adds nothing if all of it is hidden. The loop then has no path
+    around it. In the kernels with a bias, that path would zero the sums between the loop's last products and the wait
+    for them, and on sm_90 ptxas would then run each product alone (its warning C7515).
+    """
     begin = 0
     if window is not None:
         begin = tl.maximum(first - window, 0) // OTHER_BLOCK * OTHER_BLOCK
         count = tl.minimum(count - window, first + OWN_BLOCK) + window
+    if NEVER_EMPTY:
+        count = tl.maximum(count, begin + 1)
     return begin, count
 
 
