@@ -35,16 +35,18 @@ def _grid(**choices: tuple[int, ...]) -> list[Settings]:
 
 def _attention_candidates(kernel: str, case: str) -> Iterator[Settings]:
     own, other = ("BLOCK_K", "BLOCK_Q") if kernel == "attention_key_gradient" else ("BLOCK_Q", "BLOCK_K")
+    is_fp32 = case.startswith("fp32")  # Each factor is held in two parts, so the tiles are smaller.
     shapes = {
-        "fp32": [(32, 4), (32, 8), (64, 8)],
+        "fp32": [(16, 4), (32, 2), (32, 4), (64, 4), (128, 8)],
+        "fp32_wide": [(16, 4), (16, 8), (32, 8), (64, 4)],
         "to_32": [(32, 1), (32, 2), (64, 4)],
     }.get(case, [(64, 4), (128, 4), (128, 8)])
-    steps = {"fp32": (32,), "to_32": (32,), "wide": (32, 64)}.get(case, (32, 64, 128))
-    for (block, warps), step, stages in product(shapes, steps, (1, 2) if case in ("fp32", "to_32") else (2, 3)):
+    steps = (16, 32, 64) if is_fp32 else {"to_32": (32,), "wide": (32, 64)}.get(case, (32, 64, 128))
+    for (block, warps), step, stages in product(shapes, steps, (1, 2) if is_fp32 or case == "to_32" else (2, 3)):
         settings = {own: block, other: step, "num_warps": warps, "num_stages": stages}
         yield settings
         # Caps at which one more block fits a multiprocessor, where the accumulators leave room for them.
-        if case not in ("fp32", "wide") and step <= 64 and block == 16 * warps:
+        if not is_fp32 and case != "wide" and step <= 64 and block == 16 * warps:
             yield from (settings | {"maxnreg": cap} for cap in ((128,) if warps == 8 else (168, 128)))
 
 

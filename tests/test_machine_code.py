@@ -5,10 +5,12 @@ import json
 import pytest
 
 from benchmarks.machine_code import SHARED_MEMORY_LIMITS
+from mlmfast.kernels.triton_backend import launch
 from tests.support import output_of
 from tests.test_pretrained import EVERY_KERNEL
 
 pytestmark = pytest.mark.host
+UP_TO_HOPPER = ("sm_80", "sm_86", "sm_90")
 
 
 def compiled(module, architecture, *options):
@@ -19,7 +21,7 @@ def compiled(module, architecture, *options):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "model"), [*((name, "base") for name in SHARED_MEMORY_LIMITS), ("sm_90", "modernbert")]
+    ("architecture", "model"), [*((name, "base") for name in UP_TO_HOPPER), ("sm_90", "modernbert")]
 )
 def test_every_launch_of_a_full_size_step(architecture, model):
     kernels = compiled("benchmarks.machine_code", architecture, "--model", model)
@@ -36,13 +38,16 @@ def test_every_launch_of_a_full_size_step(architecture, model):
             assert kernel["spilled_bytes"] == 0, kernel
 
 
-@pytest.mark.parametrize("architecture", SHARED_MEMORY_LIMITS)
-def test_attention_with_distances_or_shared_keys_never_spills(architecture):
-    kernels = compiled("benchmarks.machine_code", architecture, "--entries", "/(bias|tables)$")
+@pytest.mark.parametrize("architecture", UP_TO_HOPPER)
+def test_attention_in_fp32_with_distances_or_with_shared_keys_uses_tensor_cores_and_never_spills(architecture):
+    """Wide heads in fp32 are compiled for the card with the least shared memory."""
+    entries = "/(narrow|wide|fp32)/(bias|tables)$|/fp32$" + ("|/fp32_wide$" if architecture == "sm_86" else "")
+    kernels = compiled("benchmarks.machine_code", architecture, "--entries", entries)
     shared_keys = "key_gradient/(wide|to_1024/.*)$"
     kernels += compiled("benchmarks.machine_code", architecture, "--entries", shared_keys, "--sharing", "3")
-    assert len(kernels) == 4 * 2 * 3 + 3
+    assert len(kernels) == 4 * 2 * 3 + 3 + 3 * (2 if architecture == "sm_86" else 1)
     for kernel in kernels:
+        assert kernel["matrix_instruction"] in ("HGMMA", "HMMA"), kernel
         assert kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] <= SHARED_MEMORY_LIMITS[architecture], kernel
 
 
@@ -87,7 +92,5 @@ def timer(call, device):
 tune(torch.device("meta"), "table_gradients", pathlib.Path({str(tmp_path / "table.json")!r}), timer)
 """
     assert "table_gradients: 0.0 us" in output_of("-c", script)
-    from mlmfast.kernels.triton_backend import launch
-
     tuned = {"table_gradients": {"CHUNK": 64, "COLUMNS": 64, "num_warps": 4}}
     assert json.loads((tmp_path / "table.json").read_text()) == launch.table("sm_90") | tuned

@@ -28,7 +28,9 @@ def tile_count(rows: int, sequences: int, block: int) -> int:
 
 def table_entry(kernel: str, dtype: torch.dtype, head_dim: int, longest: int, dropout: bool, terms: str | None) -> str:
     """`terms` is "tables" or "bias" where there are terms for distances."""
-    case = "fp32" if dtype == torch.float32 else "wide" if head_dim > 64 else None
+    case = "wide" if head_dim > 64 else None
+    if dtype == torch.float32:
+        case = "fp32_wide" if head_dim > 64 else "fp32"
     if terms is not None:
         return f"{kernel}/{case or 'narrow'}/{terms}"
     if case is not None:
@@ -93,11 +95,22 @@ def problem_of(heads: Heads, sequences: Sequences, scale: float, distances: Dist
     )
 
 
+def _precision(dtype: torch.dtype) -> str:
+    """How the tensor cores multiply fp32. Other dtypes ignore it.
+
+    "tf32x3" splits each factor into its nearest TF32 number and the rest, and sums the three products that matter,
+    which keeps about 21 bits. The rest of an infinity is NaN, so Triton drops any NaN from the two small products: the
+    large one alone gives the infinities and NaNs that an fp32 product would.
+
+    All four kernels must multiply alike: the backward ones subtract the forward one's log-sum-exp from their scores.
+    """
+    return "tf32" if dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+
+
 def constants(kernel: str, problem: Problem, sequences: Sequences) -> dict[str, Any]:
     """The maximum lengths only choose tile sizes."""
     q, longest = problem.q, max(sequences.max_seqlen_q, sequences.max_seqlen_k)
     _, heads, head_dim = q.shape
-    tf32 = q.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
     has_tables = problem.key_table is not None or problem.query_table is not None
     terms = "tables" if has_tables else None if problem.bias is None else "bias"
     entry = table_entry(kernel, q.dtype, head_dim, longest, problem.seed is not None, terms)
@@ -106,7 +119,7 @@ def constants(kernel: str, problem: Problem, sequences: Sequences) -> dict[str, 
         "SHARING": int(heads // problem.k.shape[1]),  # query heads for each key head
         "HEAD_DIM": int(head_dim),
         "BLOCK_D": max(16, power_of_two(head_dim)),
-        "PRECISION": "tf32" if tf32 else "ieee",
+        "PRECISION": _precision(q.dtype),
         **settings(entry, q.device),
     }
 
