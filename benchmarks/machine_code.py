@@ -23,7 +23,7 @@ from benchmarks.step_counts import Launch, count_step, recorded_launches
 from benchmarks.workloads import workload
 from mlmfast.kernels.triton_backend import launch
 
-SHARED_MEMORY_LIMITS = {"sm_80": 166_912, "sm_86": 101_376, "sm_90": 232_448}
+SHARED_MEMORY_LIMITS = {"sm_80": 166_912, "sm_86": 101_376, "sm_90": 232_448, "sm_100": 232_448}
 _KERNEL_OF_ENTRY = {"table_gradients": "sum_runs", "pre_norm_backward": "norm_backward"}
 _MATRIX_INSTRUCTIONS = ("UTCHMMA", "HGMMA", "HMMA")  # tcgen05 from sm_100 on, sm_90's wgmma, and sm_80's mma
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d+\s+)?(\S+)(.*?);", re.MULTILINE)
@@ -84,7 +84,7 @@ def compile_launch(own: Launch, architecture: str) -> Any:
     """The specialisation that this launch would get on a card."""
     capability = int(architecture.removeprefix("sm_"))
     with absent_card(capability):
-        compiled = own.kernel.run(*own.args, grid=(1,), warmup=True, **own.constants)
+        compiled = own.kernel.run(*own.args, grid=(1,), warmup=True, **own.constants, **launch.compiler_options())
     if compiled.metadata.target.arch != capability:
         raise RuntimeError(f"{own.name} was compiled for sm_{compiled.metadata.target.arch}, not {architecture}")
     return compiled

@@ -1,10 +1,12 @@
 """Compiles the kernels for real cards and reads the result. The interpreter lets through much that this catches."""
 
 import json
+from unittest.mock import MagicMock
 
 import pytest
+import torch
 
-from benchmarks.machine_code import SHARED_MEMORY_LIMITS
+from benchmarks.machine_code import SHARED_MEMORY_LIMITS, absent_card
 from mlmfast.kernels.triton_backend import launch
 from tests.support import output_of
 from tests.test_pretrained import EVERY_KERNEL
@@ -59,6 +61,35 @@ def test_a_step_of_the_other_kinds_of_layer_never_spills(model, particular):
     kernels = compiled("benchmarks.machine_code", "sm_90", "--model", model)
     assert particular in {kernel["name"] for kernel in kernels}
     assert not [kernel for kernel in kernels if kernel["spilled_bytes"]]
+
+
+def test_blackwell_multiplies_outside_tensor_memory_and_never_spills():
+    kernels = compiled("benchmarks.machine_code", "sm_100", "--entries", "/to_1024/dropout$")
+    assert [(kernel["matrix_instruction"], kernel["spilled_bytes"]) for kernel in kernels] == [("HMMA", 0)] * 3
+
+
+@pytest.mark.parametrize(
+    ("capability", "table", "options"),
+    [
+        (80, "sm_80", {}),
+        (89, "sm_86", {}),
+        (90, "sm_90", {}),
+        (100, "sm_100", {"arch": "sm80"}),
+        (103, "sm_100", {"arch": "sm80"}),
+        (110, "sm_100", {"arch": "sm80"}),
+        (120, "sm_86", {"arch": "sm80"}),
+    ],
+)
+def test_each_card_gets_its_table_and_no_instructions_newer_than_sm_90s(capability, table, options, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(capability, 10))
+    assert launch.architecture.__wrapped__(torch.device("cuda", 0)) == table
+
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+    monkeypatch.setattr(launch, "_binaries", {})
+    kernel = MagicMock(arg_names=["values"])
+    with absent_card(capability):
+        launch.run(kernel, 1, (torch.empty(1),), {})
+    assert kernel[(1,)].call_args.kwargs == options
 
 
 def test_other_dtypes_options_and_odd_sizes_fit_the_smallest_card():

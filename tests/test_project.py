@@ -64,7 +64,7 @@ print(round(mlmfast.ops.masked_linear_cross_entropy(torch.ones(1, 3, 2), torch.o
 
 def test_every_table_has_the_same_entries():
     entries = [list(launch.table(path.stem)) for path in launch.TABLES.glob("*.json")]
-    assert entries == [list(launch.table("sm_90"))] * 3
+    assert entries == [list(launch.table("sm_90"))] * 4
 
 
 def test_the_native_module_loads_without_torch_so_an_upgrade_cannot_break_it():

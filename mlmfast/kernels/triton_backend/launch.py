@@ -34,7 +34,10 @@ def architecture(device: torch.device) -> str:
     """Which table serves a device. sm_86 has the least shared memory, so it also serves cards without a table."""
     if device.type != "cuda":
         return "sm_90"
-    return {(8, 0): "sm_80", (9, 0): "sm_90"}.get(torch.cuda.get_device_capability(device), "sm_86")
+    major, minor = torch.cuda.get_device_capability(device)
+    if major in (10, 11):  # sm_103 and sm_110 have sm_100's multiprocessor, and sm_120 has sm_86's shared memory.
+        return "sm_100"
+    return {(8, 0): "sm_80", (9, 0): "sm_90"}.get((major, minor), "sm_86")
 
 
 @functools.cache
@@ -45,6 +48,15 @@ def table(name: str) -> dict[str, Settings]:
 def settings(entry: str, device: torch.device) -> Settings:
     """Fixed, never autotuned at run time: results repeat, and a first call costs one compilation."""
     return table(architecture(device))[entry]
+
+
+def compiler_options() -> dict[str, str]:
+    """For the current device. A card newer than sm_90 gets the code that sm_80 would, assembled for that card.
+
+    Left to itself, Triton multiplies in tensor memory (tcgen05) from sm_100 on. There our attention spills, and Triton
+    3.6 and 3.7 have races (its issues 9871 and 10590). sm_80's products are also ones that the tests execute.
+    """
+    return {"arch": "sm80"} if triton.runtime.driver.active.get_current_target().arch > 90 else {}
 
 
 def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
@@ -85,7 +97,7 @@ def run(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str, 
             key += (kind, arg)
     known = _binaries.get(traits := tuple(key))
     if known is None:
-        binary = kernel[(programs,)](*args, **constants)
+        binary = kernel[(programs,)](*args, **constants, **compiler_options())
         _binaries[traits] = binary, [constants[name] for name in kernel.arg_names[len(args) :]]
     else:
         known[0][(programs, 1, 1)](*args, *known[1])
