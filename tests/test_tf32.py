@@ -9,10 +9,17 @@ from mlmfast import ops
 from tests.support import DEVICE, integers
 
 
+@pytest.fixture
+def products():
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
 @pytest.mark.host
 @pytest.mark.parametrize(("setting", "precision"), [("none", "tf32x3"), ("ieee", "tf32x3"), ("tf32", "tf32")])
-def test_only_torchs_setting_allows_a_single_tf32_product(setting, precision, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
+def test_only_torchs_setting_allows_a_single_tf32_product(setting, precision, products):
+    products.fp32_precision = setting
     with recorded_launches() as launches:
         workload("attention_distance_gradient/fp32/bias", torch.device("meta"))()
     assert [own.constants["PRECISION"] for own in launches] == [precision] * 4
