@@ -188,3 +188,12 @@ def test_on_a_slim_image_check_says_why_it_leaves_tritons_kernels_out(slim_image
     facts = json.loads(result.stdout)["environment"]
     assert (result.exit_code, facts["backend"], proved) == (0, "torch", {"cpu"})
     assert facts["Triton kernels"].startswith("not checked, because Triton needs a C compiler")
+
+
+def test_a_card_newer_than_tritons_assembler_gets_the_torch_backend_and_the_reason(machine, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (10, 0))
+    assert backend.backend_name(CARD, torch.float32) == "triton"
+    forget()
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (19, 0))
+    with pytest.warns(UserWarning, match="slower torch backend, because the ptxas of Triton .* does not know sm_190"):
+        assert backend.backend_name(CARD, torch.float32) == "torch"

@@ -24,7 +24,7 @@ def triton_obstacle(device: torch.device) -> str | None:
         return f"Triton cannot be imported ({first_line(error)})"
     if device.type != "cuda" or triton.knobs.runtime.interpret:
         return None  # Nothing is built or launched.
-    return _toolchain_obstacle() or _driver_obstacle()
+    return _toolchain_obstacle() or _assembler_obstacle(device) or _driver_obstacle()
 
 
 def _toolchain_obstacle() -> str | None:
@@ -52,6 +52,20 @@ def _python_headers() -> str:
     """Debian's own scheme names a folder under /usr/local, which does not hold them."""
     scheme = sysconfig.get_default_scheme()
     return sysconfig.get_paths("posix_prefix" if scheme == "posix_local" else scheme)["include"]
+
+
+def _assembler_obstacle(device: torch.device) -> str | None:
+    """Triton brings its own ptxas, which may be older than the card: Triton 3.6's does not know sm_110."""
+    import triton
+
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 10:
+        return None
+    card = f"sm_{major}{minor}"
+    command = [triton.knobs.nvidia.ptxas_blackwell.path, "--help"]
+    if card in subprocess.run(command, capture_output=True, text=True).stdout:
+        return None
+    return f"the ptxas of Triton {triton.__version__} does not know {card} (upgrade torch and Triton)"
 
 
 def _driver_obstacle() -> str | None:
