@@ -12,6 +12,7 @@ from tests.emulator import EMULATED_CARD
 if EMULATED_CARD:
     from tests.emulator import card, planted, sweep
     from tests.emulator.kernel import Kernel
+    from tests.emulator.native import Shape
 
 pytestmark = [pytest.mark.short, pytest.mark.skipif(not EMULATED_CARD, reason="needs the emulated card")]
 
@@ -46,7 +47,7 @@ OTHER_WARP, OTHER_LANE = 32, 1
 def fault_of(body, partner=OTHER_WARP, blocks=1, backwards=False):
     kernel = Kernel(TEMPLATE.replace("BODY", body).replace("PARTNER", str(partner)), "probe")
     buffer = torch.zeros(128, dtype=torch.int32, device="cuda")
-    fault = kernel.run(struct.pack("Q", buffer.data_ptr()), blocks, 128, 512, backwards).fault
+    fault = kernel.run(struct.pack("Q", buffer.data_ptr()), Shape((blocks, 1, 1), 128, 512), backwards).fault
     return fault and fault.decode()
 
 

@@ -11,15 +11,12 @@ import os
 
 from tests.emulator import environment
 
+CARDS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--card",
-        default="sm_90",
-        choices=("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"),
-        help="sm_100's matrix instructions are not emulated, so it only shows what mlmfast decides there",
-    )
+    parser.add_argument("--card", default="sm_90", choices=CARDS)
     parser.add_argument(
         "--caching-allocator",
         action="store_true",

@@ -17,7 +17,6 @@ from tests.emulator.kernel import Kernel
 kernels: dict[int, Kernel] = {}  # by the address of the driver's Function
 faults: list[str] = []  # Each was also raised, but a caller may have caught it.
 launches: Counter[str] = Counter()  # by kernel, replayed ones too
-counts: Counter[str] = Counter()  # "replays" and "warp instructions"
 runs_backwards = False  # the order of blocks and of warps
 _kept_alive: list[Any] = []
 
@@ -29,7 +28,7 @@ def install() -> None:
         record_fill=_record_fill,
         begin_capture=graphs.begin_capture,
         end_capture=graphs.end_capture,
-        replay=_replay,
+        replay=graphs.replay,
     )
     torch.cuda._device_count_nvml = lambda: -1  # Then torch asks the runtime.
     torch.cuda._sleep = lambda cycles: None
@@ -58,15 +57,16 @@ def _succeeds(function: Callable[..., None], *arguments: Any) -> bool:
     return False
 
 
-def _launch(function: int, addresses: Any, blocks: int, threads: int, shared_bytes: int, stream: int | None) -> None:
+def _launch(function: int, addresses: Any, shape_address: Any, stream: int | None) -> None:
     if function not in kernels:
         kernels[function] = _load(native.Function.from_address(function))
-    if blocks == 0:
-        raise CudaError("invalid configuration argument: a launch of no blocks")
+    shape = native.Shape.from_buffer_copy(shape_address.contents)
+    if 0 in shape.grid or max(shape.grid[1:]) > 65_535:
+        raise CudaError(f"invalid configuration argument: a grid of {list(shape.grid)}")
     if (stream or 0) != torch.cuda.current_stream().cuda_stream:
         raise CudaError("a launch on a stream that is not torch's current one")
     kernel = kernels[function]
-    graphs.submit(partial(_run, kernel, kernel.pack_arguments(addresses), blocks, threads, shared_bytes), stream)
+    graphs.submit(partial(_run, kernel, kernel.pack_arguments(addresses), shape), stream)
 
 
 def _load(function: native.Function) -> Kernel:
@@ -79,10 +79,9 @@ def _load(function: native.Function) -> Kernel:
     return Kernel((JOBS / f"device.compute_{architecture}.ptx").read_text(), name)
 
 
-def _run(kernel: Kernel, arguments: bytes, blocks: int, threads: int, shared_bytes: int) -> None:
-    outcome = kernel.run(arguments, blocks, threads, shared_bytes, runs_backwards)
+def _run(kernel: Kernel, arguments: bytes, shape: native.Shape) -> None:
+    outcome = kernel.run(arguments, shape, runs_backwards)
     launches[kernel.name] += 1
-    counts["warp instructions"] += outcome.warp_instructions
     if outcome.fault:
         raise CudaError(kernel.describe_fault(outcome))
 
@@ -93,8 +92,3 @@ def _record_copy(to: int, source: int, size: int, stream: int | None) -> None:
 
 def _record_fill(to: int, value: int, size: int, stream: int | None) -> None:
     graphs.submit(partial(ctypes.memset, to, value, size), stream)
-
-
-def _replay(graph: int) -> None:
-    counts["replays"] += 1
-    graphs.replay(graph)

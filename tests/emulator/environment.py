@@ -42,7 +42,10 @@ def variables(card: str, caching_allocator: bool = False) -> dict[str, str]:
         "MLMFAST_EMULATED_CACHING": "1" if caching_allocator else "",
         "LD_PRELOAD": str(DRIVER),
         "TRITON_LIBCUDA_PATH": str(BUILD),
-        "TRITON_CACHE_DIR": str(BUILD / "triton"),  # Its binaries are PTX, and must not meet real ones.
+        "TRITON_CACHE_DIR": str(BUILD / "triton"),
+        "TORCHINDUCTOR_CACHE_DIR": str(BUILD / "inductor"),
+        "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",  # It would load machine code.
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "PYTHONPATH": os.pathsep.join(map(str, search_path)),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
     }

@@ -88,7 +88,7 @@ class Kernel:
             packed = packed.ljust(offset, b"\0") + ctypes.string_at(addresses[number], size)
         return packed
 
-    def run(self, arguments: bytes, blocks: int, threads: int, shared_bytes: int, backwards: bool) -> native.Outcome:
+    def run(self, arguments: bytes, shape: native.Shape, backwards: bool) -> native.Outcome:
         return native.run(
             native.Launch(
                 instructions=self._instructions,
@@ -96,10 +96,10 @@ class Kernel:
                 parameters=arguments,
                 slots=len(self._initial_values),
                 parameter_bytes=len(arguments),
-                shared_bytes=shared_bytes + self.array_bytes["shared"],
+                shared_bytes=shape.shared_bytes + self.array_bytes["shared"],
                 local_bytes=self.array_bytes["local"],
-                blocks=blocks,
-                threads=threads,
+                grid=shape.grid,
+                threads=shape.threads,
                 runs_backwards=backwards,
                 reached=self._reached,
             )

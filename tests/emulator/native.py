@@ -20,7 +20,17 @@ from enum import IntEnum
 
 from tests.emulator.environment import DRIVER
 
-SPECIAL_REGISTERS = ("%tid.x", "%laneid", "%ctaid.x", "%nctaid.x", "%ntid.x")
+SPECIAL_REGISTERS = (
+    "%tid.x",
+    "%laneid",
+    "%ntid.x",
+    "%ctaid.x",
+    "%ctaid.y",
+    "%ctaid.z",
+    "%nctaid.x",
+    "%nctaid.y",
+    "%nctaid.z",
+)
 SPACE_SHIFT = 56
 
 
@@ -69,7 +79,7 @@ class Launch(Structure):
         ("parameter_bytes", c_uint32),
         ("shared_bytes", c_uint32),
         ("local_bytes", c_uint32),
-        ("blocks", c_uint32),
+        ("grid", c_uint32 * 3),
         ("threads", c_uint32),
         ("runs_backwards", c_bool),
         ("reached", POINTER(c_bool)),
@@ -91,9 +101,13 @@ class Function(Structure):
     _fields_ = (("name", c_char_p), ("ptx", c_char_p), ("device", c_int), ("dynamic_shared_limit", c_int))
 
 
+class Shape(Structure):
+    _fields_ = (("grid", c_uint32 * 3), ("threads", c_uint32), ("shared_bytes", c_uint32))
+
+
 class Callbacks(Structure):
     _fields_ = (
-        ("launch", CFUNCTYPE(c_bool, c_void_p, POINTER(c_void_p), c_uint32, c_uint32, c_uint32, c_void_p)),
+        ("launch", CFUNCTYPE(c_bool, c_void_p, POINTER(c_void_p), POINTER(Shape), c_void_p)),
         ("record_copy", CFUNCTYPE(c_bool, c_void_p, c_void_p, c_uint64, c_void_p)),
         ("record_fill", CFUNCTYPE(c_bool, c_void_p, c_int, c_uint64, c_void_p)),
         ("begin_capture", CFUNCTYPE(c_bool, c_void_p, c_void_p)),

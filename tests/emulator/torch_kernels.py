@@ -39,7 +39,9 @@ def install() -> None:
             if namespace == "aten" and not _LAUNCHES_NOTHING.match(name.partition(".")[0]):
                 _library.impl(name, _made_at_first_call(name), "CUDA", allow_override=True)
         _library.impl("copy_", _copy_, "CUDA", allow_override=True)
-    for kind in ("flash", "mem_efficient", "cudnn"):  # They have no twins, so attention is made of plain ops.
+    # These have no twins, so torch makes convolutions and attention of plain ops.
+    torch.backends.cudnn.enabled = False
+    for kind in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{kind}_sdp")(False)
 
 
@@ -148,8 +150,10 @@ class Twin:
 def _cpu_function(op: OpOverload) -> Callable[..., Any]:
     """The op itself, except where only a card has it."""
     name, overload = op.overloadpacket.__name__, op._overloadname
-    if name in ("mm", "addmm", "bmm") and "dtype" in overload:
-        return partial(_product_in_another_dtype, getattr(torch, name))
+    if name in ("mm", "addmm", "bmm", "baddbmm"):
+        return partial(_product, getattr(torch, name))
+    if name == "addmm_":
+        return lambda total, *factors, **scales: _product(torch.addmm, total, *factors, out=total, **scales)
     if name.startswith("_fused_rms_norm"):
         return torch._decomp.decomposition_table[op]
     if name in ("_softmax", "_log_softmax") and overload == "default":
@@ -161,12 +165,17 @@ def _cpu_function(op: OpOverload) -> Callable[..., Any]:
     return op
 
 
-def _product_in_another_dtype(
-    multiply: Callable[..., Tensor], *args: Any, out: Tensor | None = None, **scales: Any
-) -> Tensor:
-    *tensors, dtype = args
-    result = multiply(*(tensor.float() for tensor in tensors), **scales).to(dtype)
-    return result if out is None else out.resize_(result.shape).copy_(result)
+def _product(multiply: Callable[..., Tensor], *args: Any, out: Tensor | None = None, **scales: Any) -> Tensor:
+    """As cuBLAS does, it sums in fp32 or wider and rounds once: to a last argument's dtype, or else to the factors'."""
+    *tensors, dtype = args if isinstance(args[-1], torch.dtype) else (*args, args[-1].dtype)
+    *addend, left, right = tensors
+    if left.dtype != right.dtype or any(own.dtype not in (left.dtype, dtype) for own in addend):
+        raise RuntimeError(f"a product's tensors must have the same dtype, but got {[own.dtype for own in tensors]}")
+    wide = torch.promote_types(left.dtype, torch.float32)
+    result = multiply(*(tensor.to(wide) for tensor in tensors), **scales).to(dtype)
+    if out is None:
+        return result
+    return (out if out.numel() else out.resize_(result.shape)).copy_(result)
 
 
 def _copy_(to: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:

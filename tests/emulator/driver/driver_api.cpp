@@ -87,17 +87,16 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute, CUdeviceptr add
   return give(static_cast<CUdeviceptr*>(value), address);
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig* shape, CUfunction handle, void** parameters, void**) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* launch, CUfunction handle, void** parameters, void**) {
   const auto* function = reinterpret_cast<const Function*>(handle);
   if (context_is_poisoned()) return CUDA_ERROR_ASSERT;
   if (function->device != current_device()) return fail(CUDA_ERROR_INVALID_HANDLE, "the function is another card's");
-  if (int(shape->sharedMemBytes) > function->dynamic_shared_limit) {
+  if (int(launch->sharedMemBytes) > function->dynamic_shared_limit) {
     return fail(CUDA_ERROR_INVALID_VALUE, "the launch asks for more shared memory than its function may have");
   }
-  if (shape->gridDimY * shape->gridDimZ != 1) return fail(CUDA_ERROR_INVALID_VALUE, "the emulator's grids have one axis");
-  const bool succeeded = emulator_callbacks.launch(function, parameters, shape->gridDimX, shape->blockDimX,
-                                                   shape->sharedMemBytes, shape->hStream);
-  return succeeded ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_FAILED;
+  const Shape shape{{launch->gridDimX, launch->gridDimY, launch->gridDimZ}, launch->blockDimX, launch->sharedMemBytes};
+  return emulator_callbacks.launch(function, parameters, &shape, launch->hStream) ? CUDA_SUCCESS
+                                                                                  : CUDA_ERROR_LAUNCH_FAILED;
 }
 
 }  // extern "C"

@@ -18,7 +18,7 @@ struct Capture {
   cudaGraph_t graph;
 };
 
-struct LaunchShape {
+struct Configuration {
   dim3 grid, block;
   size_t shared_bytes;
   void* stream;
@@ -26,7 +26,7 @@ struct LaunchShape {
 
 std::optional<Capture> capture;
 thread_local cudaError_t last_error;
-thread_local LaunchShape pushed_shape;
+thread_local Configuration pushed;
 
 // Libraries register their kernels while they load, perhaps before this file's globals exist.
 std::unordered_map<const void*, Function>& functions() {
@@ -225,21 +225,22 @@ cudaError_t __cudaGetKernel(const void** kernel, const void* stub) { return give
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
 
 cudaError_t __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes, void* stream) {
-  pushed_shape = {grid, block, shared_bytes, stream};
+  pushed = {grid, block, shared_bytes, stream};
   return cudaSuccess;
 }
 
 cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared_bytes, void** stream) {
-  *grid = pushed_shape.grid;
-  *block = pushed_shape.block;
-  *shared_bytes = pushed_shape.shared_bytes;
-  *stream = pushed_shape.stream;
+  *grid = pushed.grid;
+  *block = pushed.block;
+  *shared_bytes = pushed.shared_bytes;
+  *stream = pushed.stream;
   return cudaSuccess;
 }
 
 cudaError_t cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** parameters, size_t shared_bytes,
                              cudaStream_t stream) {
-  return status(emulator_callbacks.launch(&functions()[stub], parameters, grid.x, block.x, shared_bytes, stream));
+  const Shape shape{{grid.x, grid.y, grid.z}, block.x, uint32_t(shared_bytes)};
+  return status(emulator_callbacks.launch(&functions()[stub], parameters, &shape, stream));
 }
 
 cudaError_t __cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** parameters, size_t shared_bytes,

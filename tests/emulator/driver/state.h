@@ -19,10 +19,14 @@ struct Function {
   int dynamic_shared_limit;
 };
 
+// Triton's blocks and ours have one axis.
+struct Shape {
+  uint32_t grid[3], threads, shared_bytes;
+};
+
 // Each returns whether it succeeded, and has otherwise called `emulator_set_message`.
 struct Callbacks {
-  bool (*launch)(const Function*, void** parameters, uint32_t blocks, uint32_t threads, uint32_t shared_bytes,
-                 void* stream);
+  bool (*launch)(const Function*, void** parameters, const Shape*, void* stream);
   bool (*record_copy)(void* to, const void* from, uint64_t bytes, void* stream);
   bool (*record_fill)(void* to, int value, uint64_t bytes, void* stream);
   bool (*begin_capture)(void* graph, void* stream);

@@ -14,8 +14,9 @@ struct alignas(32) Slot {
   uint32_t lane[kLanes];
 };
 
-// The first registers of every kernel, in the decoder's order.
-enum SpecialRegister { kThreadIndex, kLaneIndex, kBlockIndex, kBlockCount, kThreadCount };
+// The first registers of every kernel, in native.py's order. The last two have a register for each of the grid's axes.
+constexpr int kAxes = 3;
+enum SpecialRegister { kThreadIndex, kLaneIndex, kThreadCount, kBlockIndex, kBlockCount = kBlockIndex + kAxes };
 
 // A generic address has its space in its top byte, and 0 there for global memory.
 enum class Space : uint8_t { kGeneric, kGlobal, kShared, kLocal, kParameter };
@@ -52,7 +53,7 @@ struct Launch {
   const uint32_t* initial_values;  // of each slot, in all lanes
   const uint8_t* parameters;
   uint32_t slots, parameter_bytes, shared_bytes, local_bytes;
-  uint32_t blocks, threads;
+  uint32_t grid[kAxes], threads;
   bool runs_backwards;  // The order of blocks, and of a block's warps, which no result may depend on.
   uint8_t* reached;     // The executor sets a byte for each instruction that ran.
 };

@@ -34,8 +34,9 @@ class Scheduler {
   }
 
   void run() {
-    for (uint32_t turn = 0; turn < launch_.blocks; ++turn) {
-      outcome_.block = launch_.runs_backwards ? launch_.blocks - 1 - turn : turn;
+    const uint32_t blocks = launch_.grid[0] * launch_.grid[1] * launch_.grid[2];
+    for (uint32_t turn = 0; turn < blocks; ++turn) {
+      outcome_.block = launch_.runs_backwards ? blocks - 1 - turn : turn;
       run_block();
     }
   }
@@ -48,15 +49,17 @@ class Scheduler {
     for (uint32_t lane = 0; lane < kLanes; ++lane) {
       warp.slots[kThreadIndex].lane[lane] = warp.index * kLanes + lane;
       warp.slots[kLaneIndex].lane[lane] = lane;
-      warp.slots[kBlockCount].lane[lane] = launch_.blocks;
       warp.slots[kThreadCount].lane[lane] = launch_.threads;
+      for (int axis = 0; axis < kAxes; ++axis) warp.slots[kBlockCount + axis].lane[lane] = launch_.grid[axis];
     }
   }
 
   void run_block() {
     block_.ordering.start_block();
     instruction_limit_ = outcome_.warp_instructions + kMostInstructionsInBlock;
-    for (Warp& warp : warps_) std::fill_n(warp.slots[kBlockIndex].lane, kLanes, outcome_.block);
+    for (uint32_t axis = 0, rest = outcome_.block; axis < kAxes; rest /= launch_.grid[axis++]) {
+      for (Warp& warp : warps_) std::fill_n(warp.slots[kBlockIndex + axis].lane, kLanes, rest % launch_.grid[axis]);
+    }
     for (uint32_t start = 0; start != kEnded; block_.ordering.pass_block_barrier()) {
       const uint32_t reached = run_warp(*order_.front(), start);
       for (size_t turn = 1; turn < order_.size(); ++turn) {

@@ -16,8 +16,23 @@ def adapt_torch(torch: ModuleType) -> None:
 
 
 def adapt_tritons_compiler(compiler: ModuleType) -> None:
-    """A driver loads PTX as well as machine code. So the last stage, ptxas, is left out."""
-    compiler.CUDABackend.make_cubin = lambda backend, ptx, *options: ptx.encode()
+    """A driver loads PTX as well as machine code, so the last stage, ptxas, is left out. Such a binary has its own key
+    in Triton's cache. benchmarks/machine_code.py compiles under a driver of its own, and still gets machine code.
+    """
+    backend = compiler.CUDABackend
+    assemble, cache_key = backend.make_cubin, backend.hash
+
+    def is_for_the_emulator() -> bool:
+        from triton.backends.nvidia.driver import CudaDriver
+        from triton.runtime import driver
+
+        return isinstance(driver.active, CudaDriver)
+
+    def make_cubin(self: Any, ptx: str, *options: Any) -> bytes:
+        return ptx.encode() if is_for_the_emulator() else assemble(self, ptx, *options)
+
+    backend.make_cubin = make_cubin
+    backend.hash = lambda self: cache_key(self) + ("-ptx" if is_for_the_emulator() else "")
 
 
 def adapt_native_module(installed: ModuleType) -> None:
