@@ -15,6 +15,7 @@ import transformers
 
 import mlmfast
 from mlmfast.kernels.cpu_backend.calls import usable_instruction_sets
+from mlmfast.models.loading.hub_kernels import WITHOUT_HUB_KERNELS
 from mlmfast.reference.tolerance import gradient_shares, output_share, share_of_tolerance
 
 ROOT = Path(__file__).parent.parent
@@ -26,6 +27,7 @@ FAMILIES = (
     *("Camembert", "NomicBert", "EuroBert"),
 )
 VOCAB, MASK_ID = 97, 1
+too_large_to_emulate = pytest.mark.not_emulated("at this size it would take minutes to hours")
 # What sets a family's published checkpoints apart, at a tiny size.
 TRAITS = {
     "deberta-v2": {
@@ -63,7 +65,8 @@ def load_pretrained(name, kind=transformers.AutoModelForMaskedLM):
     with downloading(name):
         config = transformers.AutoConfig.from_pretrained(name)
         config.update(dropout_rates(config, 0.0))
-        return kind.from_pretrained(name, config=config).to(DEVICE), transformers.AutoTokenizer.from_pretrained(name)
+        stock = kind.from_pretrained(name, config=config, **WITHOUT_HUB_KERNELS)
+        return stock.to(DEVICE), transformers.AutoTokenizer.from_pretrained(name)
 
 
 def tiny_config(kind=transformers.BertForMaskedLM, **changes):

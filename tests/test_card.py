@@ -8,6 +8,7 @@ import mlmfast
 from mlmfast.kernels import native
 from tests.support import (
     DEVICE,
+    FAMILIES,
     assert_same_gradients,
     assert_same_step,
     assert_within_tolerance,
@@ -17,8 +18,10 @@ from tests.support import (
     run_python,
     shares_in_low_precision,
     tiny_stock,
+    too_large_to_emulate,
     with_ours,
 )
+from tests.test_heads import labelled
 
 pytestmark = pytest.mark.gpu
 
@@ -42,6 +45,7 @@ def autocast_step(model, batch):
     loss.backward()
 
 
+@too_large_to_emulate
 def test_bert_base_matches_stock_in_fp32_and_under_autocast(launched):
     (stock, ours), batch = (
         with_ours(bert_base(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)),
@@ -52,6 +56,7 @@ def test_bert_base_matches_stock_in_fp32_and_under_autocast(launched):
     assert_within_tolerance(shares_in_low_precision(stock, ours, batch, torch.bfloat16))
 
 
+@too_large_to_emulate
 def test_a_step_with_dropout_repeats_bit_for_bit():
     ours, batch, runs = mlmfast.optimize(bert_base(num_hidden_layers=3)), base_batch([512] * 12 + [300, 77, 129, 1]), []
     for _ in range(4):
@@ -61,6 +66,15 @@ def test_a_step_with_dropout_repeats_bit_for_bit():
     assert all(torch.equal(run, runs[0]) for run in runs[1:])
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_takes_a_step_in_bf16_through_our_kernels(family, launched):
+    kind = getattr(transformers, f"{family}ForMaskedLM")
+    batch = labelled(kind, ragged_batch())
+    assert_within_tolerance(shares_in_low_precision(*with_ours(tiny_stock(kind)), batch, torch.bfloat16))
+    assert launched["attention_forward"] and launched["attention_key_gradient"] and launched["cross_entropy"]
+
+
+@pytest.mark.short
 def test_work_goes_to_the_current_stream():
     (stock, ours), batch = with_ours(tiny_stock()), ragged_batch()
     loss_after_backward(stock, batch)
@@ -76,6 +90,7 @@ def test_work_goes_to_the_current_stream():
     assert_same_gradients(ours, stock)
 
 
+@pytest.mark.short
 @pytest.mark.parametrize("device", ["cpu", "cuda:1"])
 def test_a_model_runs_where_its_tensors_are(device, launched):
     if device == "cuda:1" and torch.cuda.device_count() < 2:
@@ -85,6 +100,7 @@ def test_a_model_runs_where_its_tensors_are(device, launched):
     assert torch.cuda.current_device() == 0
 
 
+@pytest.mark.short
 def test_a_build_without_nvcc_gives_the_same_results_and_says_so(monkeypatch):
     (stock, ours), batch, sampler = with_ours(tiny_stock()), ragged_batch(), mlmfast.MaskSampler(97, 1, [0])
     expected = sampler(batch["input_ids"], step=3)

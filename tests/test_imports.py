@@ -42,7 +42,9 @@ def test_a_trainer_script_with_only_its_imports_changed(name, tmp_path, monkeypa
         history = runpy.run_path(str(path))["trainer"].state.log_history
         return torch.tensor([line[key] for line in history for key in ("loss", "eval_loss") if key in line])
 
-    expected = losses_of(script)
+    with monkeypatch.context() as for_stock:
+        for_stock.setenv("USE_HUB_KERNELS", "0")  # On a card it would download some.
+        expected = losses_of(script)
     assert count == 2 and len(expected) == 4 + 1 and not launched
     with fast_path_only():
         assert_same_output(losses_of(tmp_path / "changed.py"), expected)

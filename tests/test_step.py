@@ -13,7 +13,17 @@ from mlmfast.training import ranks
 from mlmfast.training.objectives import MaskedLoss
 from mlmfast.training.ranks import Ranks
 from mlmfast.training.step import GraphedStep, TrainingStep
-from tests.support import DEVICE, MASK_ID, VOCAB, assert_same_output, integers, tiny_stock, with_ours
+from tests.support import (
+    DEVICE,
+    FAMILIES,
+    MASK_ID,
+    VOCAB,
+    assert_same_output,
+    dropout_rates,
+    integers,
+    tiny_stock,
+    with_ours,
+)
 
 SAMPLER = MaskSampler(VOCAB, MASK_ID, [0])
 
@@ -93,6 +103,7 @@ def test_a_program_keeps_its_own_process_group_and_starts_on_the_first_card(tmp_
 
 
 @pytest.mark.gpu
+@pytest.mark.short
 @pytest.mark.parametrize("objective", list(Objective))
 def test_a_step_never_waits_for_the_card(objective):
     step, batch = make_step(model_for(objective), dtype=torch.bfloat16, objective=objective), packed_batches()[0]
@@ -118,11 +129,7 @@ def test_no_objective_reads_from_the_device(objective, launched):
     assert launched["sample"] == launched["pack"] == 1
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("objective", list(Objective))
-def test_replays_equal_eager_steps_bit_for_bit_with_new_masks_and_dropout(objective, dtype):
-    eager = model_for(objective)
+def assert_replays_equal_eager_steps(eager, dtype, objective):
     graphed, batches, curves = copy.deepcopy(eager), packed_batches() * 2, []
     for step in (make_step(eager, 1e-3, dtype, objective), GraphedStep(make_step(graphed, 1e-3, dtype, objective))):
         torch.manual_seed(1)
@@ -132,6 +139,22 @@ def test_replays_equal_eager_steps_bit_for_bit_with_new_masks_and_dropout(object
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.short)])
+@pytest.mark.parametrize("objective", list(Objective))
+def test_replays_equal_eager_steps_bit_for_bit_with_new_masks_and_dropout(objective, dtype):
+    assert_replays_equal_eager_steps(model_for(objective), dtype, objective)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES[1:])
+def test_each_other_family_is_captured_too(family):
+    kind = getattr(transformers, f"{family}ForMaskedLM")
+    eager = with_ours(tiny_stock(kind, **dropout_rates(kind.config_class(), 0.1)))[1]
+    assert_replays_equal_eager_steps(eager, torch.bfloat16, "mlm")
+
+
+@pytest.mark.gpu
+@pytest.mark.short
 def test_a_graph_follows_a_tensor_learning_rate_and_refuses_a_changed_number():
     step, batch = make_step(with_ours(tiny_stock())[1], torch.tensor(1e-3, device=DEVICE)), packed_batches()[0]
     graphed = GraphedStep(step)

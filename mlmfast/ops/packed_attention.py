@@ -41,7 +41,7 @@ def attention(
         scale: multiplies the scores; `head_dim ** -0.5` by default.
         seqused_k: how many of each sequence's rows are keys. The rest get zero key and value gradients.
 
-    On a card nothing waits for the device, and a bad boundary is reported by a device assertion.
+    With mlmfast's kernels nothing waits for a card, and a bad boundary is reported by a device assertion.
     """
     check_tensor("q", q, FLOAT_DTYPES, ["tokens", "heads", "head_dim"])
     check_tensor("k", k, FLOAT_DTYPES, ["tokens", *q.shape[1:]], q.device)
