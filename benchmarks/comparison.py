@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from benchmarks.footprint import footprint, live_tensor_bytes
+from benchmarks.rehearsal import sized
 from benchmarks.timing import graphed, matrix_rate, wall_seconds
 from mlmfast.devices import autocast
 
 # This tells a peer that computes something else from one that rounds differently. The tests hold the tight rule.
 _DISAGREEMENT = 0.05
-_GRAPH_REPEATS = 10
+_GRAPH_REPEATS = sized(10, 1)
 _ROUND_SECONDS = 0.05
+_LEAST_CALLS_ON_A_CARD = sized(5, 1)
 _LONG_RUN_SECONDS = 0.5  # Even allowing for the profiler's own time, such a run fills a round.
 
 
@@ -41,7 +43,7 @@ class Setup:
 
 def usual_shape(device: torch.device) -> tuple[int, int]:
     """The default batch size and length."""
-    return (32, 512) if device.type == "cuda" else (8, 128)
+    return sized((32, 512), (2, 32)) if device.type == "cuda" else (8, 128)
 
 
 @dataclass
@@ -161,7 +163,9 @@ def _timer(warm: _WarmedUp, device: torch.device, as_graph: bool) -> Callable[[]
         return functools.partial(wall_seconds, run, device)
     call, calls = (graphed(run, _GRAPH_REPEATS), _GRAPH_REPEATS) if as_graph else (run, 1)
     # Several calls in a row let the host run ahead of a card, as it does in training.
-    repeats = max(5 if device.type == "cuda" else 1, round(_ROUND_SECONDS / wall_seconds(call, device)))
+    repeats = max(
+        _LEAST_CALLS_ON_A_CARD if device.type == "cuda" else 1, round(_ROUND_SECONDS / wall_seconds(call, device))
+    )
     timer = functools.partial(wall_seconds, call, device, repeats)
     return lambda run=run: timer() / calls  # The default keeps alive the tensors that a graph reads.
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import transformers
 
+from benchmarks.rehearsal import IS_REHEARSAL
+
 _ROBERTA = {"max_position_embeddings": 514, "type_vocab_size": 1}
 _BASE = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072}
 _DEBERTA_V3 = {
@@ -53,9 +55,31 @@ BERT_SIZES = {
     "large": {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096},
 }
 ONE_DEBERTA_LAYER = "one layer of deberta-v3"
+# A rehearsal keeps each model's kind, and none of its sizes.
+_REHEARSED = {
+    "vocab_size": 500,
+    "hidden_size": 64,
+    "embedding_size": 64,
+    "intermediate_size": 128,
+    "hidden_dim": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "pad_token_id": 1,
+}
 
 
 def config_of(model: str) -> Any:
+    config = _published_config(model)
+    if IS_REHEARSAL:
+        config.update({name: size for name, size in _REHEARSED.items() if hasattr(config, name)})
+        if getattr(config, "mask_token_id", None):
+            config.mask_token_id = 2
+    return config
+
+
+def _published_config(model: str) -> Any:
     if model in BERT_SIZES:
         return transformers.BertConfig(**BERT_SIZES[model])
     if model == ONE_DEBERTA_LAYER:

@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import report
 from benchmarks.comparison import Setup, usual_shape
+from benchmarks.rehearsal import sized
 from mlmfast.devices import training_dtype
 from mlmfast.settings import Precision
 from mlmfast.tasks.demo import paragraphs
@@ -27,7 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--batch", type=int, help="default: 32 on a card, else 8")
     group.addoption("--length", type=int, help="default: 512 on a card, else 128")
-    group.addoption("--rounds", type=int, default=7)
+    group.addoption("--rounds", type=int, default=sized(7, 1))
     group.addoption("--peers", default="", help="run only the peers that match this regular expression")
     group.addoption("--labelled", type=Path, help="a table of texts and labels; default: sentences of Python's help")
     group.addoption("--paragraphs", type=Path, help="a text file with one on each line; default: Python's help")

@@ -18,6 +18,7 @@ from mlmfast.tasks.check import environment
 
 STOCK = "stock transformers"
 COMMITTED = Path(__file__).parent / "results"
+EMULATED_NAME = "Emulated card"
 _COMMITTED_DIGITS = 4
 Case = dict[str, Any]
 
@@ -86,6 +87,8 @@ def beside_committed(facts: dict[str, Any], cases: list[Case]) -> str:
 
 def merge(facts: dict[str, Any], cases: list[Case]) -> Path:
     """Adds the cases to the processor's file, in place of any with the same titles. Each takes one line."""
+    if _hardware(facts) == EMULATED_NAME:
+        raise SystemExit("these results are from the emulated card, where times mean nothing")
     merged = _committed_cases(facts) | {case["title"]: case for case in cases}
     lines = ",\n".join(json.dumps(_rounded(case), ensure_ascii=False) for case in merged.values())
     path = _committed_path(facts)

@@ -12,14 +12,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.comparison import Contender, Setup, compare, forward_and_backward
+from benchmarks.rehearsal import sized
 from benchmarks.workloads import HEADS, spread_lengths
 from mlmfast import ops
 
 HEAD_DIM = 64
+_SHAPES = sized([(128, True), (512, True), (512, False), (2048, True), (8192, True)], [(32, True), (32, False)])
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.0], ids=["dropout", "plain"])
-@pytest.mark.parametrize(("length", "full"), [(128, True), (512, True), (512, False), (2048, True), (8192, True)])
+@pytest.mark.parametrize(("length", "full"), _SHAPES)
 def test_attention(benchmark: Any, setup: Setup, length: int, full: bool, rate: float) -> None:
     batch = setup.batch * setup.length // length
     if batch == 0:

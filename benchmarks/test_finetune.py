@@ -11,6 +11,7 @@ import transformers
 import mlmfast
 from benchmarks.comparison import Contender, Setup, compare
 from benchmarks.hub import skip_without
+from benchmarks.rehearsal import sized
 from mlmfast.data.labelled import labelled_records
 from mlmfast.settings import TableOptions, Task
 from mlmfast.tasks.demo import MODEL
@@ -25,7 +26,7 @@ def test_finetune(benchmark: Any, setup: Setup, labelled_file: Path, tmp_path: P
     checkpoint = tmp_path / "checkpoint"
     for kind in (transformers.AutoModel, transformers.AutoTokenizer):
         kind.from_pretrained(MODEL).save_pretrained(checkpoint)
-    records = labelled_records([labelled_file], TableOptions(), Task.CLASSIFY)[:12_800]
+    records = labelled_records([labelled_file], TableOptions(), Task.CLASSIFY)[: sized(12_800, 8)]
     labels = sorted({own.label for own in records})
     rows = [f"{json.dumps({'text': own.text, 'label': own.label})}\n" for own in records]
     (data := tmp_path / "data.jsonl").write_text("".join(rows))

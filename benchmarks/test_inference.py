@@ -20,6 +20,7 @@ import mlmfast
 from benchmarks.comparison import Contender, Setup, compare
 from benchmarks.exported import INPUT_NAMES, Exports, Inputs, Runtime
 from benchmarks.hub import skip_without
+from benchmarks.rehearsal import sized
 from benchmarks.timing import wall_seconds
 from mlmfast.data.backends import backend_of
 from mlmfast.data.labelled import labelled_records
@@ -153,6 +154,7 @@ def test_inference(
     if precision == "int8" and not on_cpu:
         pytest.skip("int8 is for CPUs")
     model, count = _model(key), _COUNTS[workload] // (5 if key == "base" else 1) * (1 if on_cpu else 10)
+    count = sized(count, 4)
     everything = _texts(workload, labelled_file, request.config.option.paragraphs)
     texts = everything[:: max(len(everything) // count, 1)][:count]
     sizes = [1] if workload == "single" else [1, 4, 16, 64] if on_cpu else [128, 1024]

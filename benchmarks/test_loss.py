@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.comparison import Contender, Setup, compare, forward_and_backward
+from benchmarks.rehearsal import sized
 from benchmarks.workloads import WIDTH
 from mlmfast import ops
 
 
-@pytest.mark.parametrize("classes", [30_522, 250_002])
+@pytest.mark.parametrize("classes", sized([30_522, 250_002], [500]))
 def test_loss(benchmark: Any, setup: Setup, classes: int) -> None:
     tokens = setup.batch * setup.length
     with setup.device:

@@ -64,7 +64,7 @@ def test_beside_torch(benchmark: Any, setup: Setup, op: str) -> None:
 
     def ours(rate: float, *x: Tensor) -> Tensor:
         if op == "bias_activation":
-            return differentiable.bias_activation(kernels, x[0], x[1], False)
+            return differentiable.bias_activation(kernels, x[0], x[1], "gelu")
         norm, dropout = Norm(x[-2], x[-1], 1e-12), Dropout(seed if rate else None, 0, rate)
         if op == "residual_norm":
             return differentiable.residual_norm(kernels, x[0], norm, dropout=dropout, residual=x[1])

@@ -13,6 +13,7 @@ from torch import Tensor
 from benchmarks.comparison import Contender, Setup, compare
 from benchmarks.configs import FAMILIES, ONE_DEBERTA_LAYER
 from benchmarks.machine_code import absent_card
+from benchmarks.rehearsal import sized
 from benchmarks.report import STOCK
 from benchmarks.steps import RaggedSteps, Steps
 from mlmfast.kernels import cpu_products, triton_backend
@@ -54,7 +55,7 @@ def test_each_family(benchmark: Any, setup: Setup, family: str, full: bool) -> N
     compare(benchmark, setup, title, contenders, tokens=steps.tokens, flop=steps.flop)
 
 
-@pytest.mark.parametrize("length", [512, 1024, 2048, 4096])
+@pytest.mark.parametrize("length", sized([512, 1024, 2048, 4096], [64]))
 def test_deberta_on_long_texts(benchmark: Any, setup: Setup, length: int) -> None:
     """Stock's memory grows with the square of the length, so one layer is all that fits."""
     steps = Steps(replace(setup, model=ONE_DEBERTA_LAYER, batch=1, length=length), full=True, with_optimizer=False)

@@ -11,6 +11,7 @@ import torch
 
 import mlmfast
 from benchmarks.comparison import Contender, Setup, compare
+from benchmarks.rehearsal import sized
 from benchmarks.steps import Steps
 from benchmarks.workloads import numbered_tokenizer
 
@@ -21,7 +22,7 @@ def test_train(benchmark: Any, setup: Setup, tmp_path: Path, monkeypatch: pytest
     """Its time is what its own log gives after the first line: loading, the first steps and saving are left out."""
     monkeypatch.setenv("MLMFAST_CACHE", str(tmp_path / "stores"))
     steps, on_card = Steps(setup, full=True), setup.device.type == "cuda"
-    config, interval = steps.weights.config, 10 if on_card or setup.model == "tiny" else 3
+    config, interval = steps.weights.config, sized(10, 1) if on_card or setup.model == "tiny" else 3
     config.save_pretrained(tmp_path / "model")
     numbered_tokenizer(config.vocab_size).save_pretrained(tmp_path / "model")
     rows = torch.randint(5, config.vocab_size, (_LOG_LINES * interval * setup.batch, setup.length - 2)).tolist()

@@ -11,6 +11,7 @@ import transformers
 
 import mlmfast
 from benchmarks.comparison import Contender, Setup, compare
+from benchmarks.rehearsal import sized
 from benchmarks.report import STOCK
 from benchmarks.steps import Steps
 from benchmarks.workloads import numbered_tokenizer
@@ -44,7 +45,7 @@ def _trainer(steps: Steps, folder: Path, count: int, ours: bool) -> Contender:
 
 @pytest.mark.parametrize("full", [True, False], ids=["full", "half_empty"])
 def test_trainer(benchmark: Any, setup: Setup, tmp_path: Path, full: bool) -> None:
-    steps, count = Steps(setup, full), 20 if setup.device.type == "cuda" else 8
+    steps, count = Steps(setup, full), sized(20, 2) if setup.device.type == "cuda" else 8
     contenders = {
         "mlmfast in Trainer": lambda: _trainer(steps, tmp_path, count, ours=True),
         STOCK: lambda: _trainer(steps, tmp_path, count, ours=False),

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from benchmarks.rehearsal import sized
 from mlmfast.kernels.products import product
 
 
@@ -52,6 +53,6 @@ def device_seconds(call: Callable[[], object], device: torch.device, repeats: in
 @functools.cache
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of a large product on random data, by the faster library: the ceiling for a training step."""
-    size = 8192 if device.type == "cuda" else 2048
+    size = sized(8192, 64) if device.type == "cuda" else 2048
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     return 2 * size**3 / min(wall_seconds(lambda: product(left, right.T), device, 3) for _ in range(3))

@@ -1,9 +1,9 @@
 """Searches launch settings on a card, and rewrites that card's table in mlmfast/kernels/triton_backend/tables.
 
-    python -m benchmarks.tune [--only REGEX] [--rankings FILE]
+    python -m benchmarks.tune [--only REGEX] [--rankings FILE] [--output FILE]
 
-Candidates are compiled first, on all cores. One that spills or exceeds the card's shared memory is never timed.
-Run the kernel tests afterwards: the tuner measures speed alone.
+Candidates are compiled first, on all cores. One that spills or exceeds the card's shared memory is never timed. The
+fastest that passes the emulator's sweep for races and stray accesses is written, and no other.
 """
 
 import argparse
@@ -11,7 +11,11 @@ import json
 import multiprocessing
 import os
 import re
+import subprocess
+import sys
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 from unittest.mock import patch
@@ -19,14 +23,18 @@ from unittest.mock import patch
 import torch
 
 from benchmarks import machine_code
+from benchmarks.rehearsal import IS_REHEARSAL, sized
 from benchmarks.timing import device_seconds
 from benchmarks.workloads import Workload, workload
 from mlmfast.kernels.triton_backend import launch
 from mlmfast.kernels.triton_backend.launch import Settings
+from tests.emulator import environment as emulator
 
 Timer = Callable[[Workload, torch.device], float]
 Ranking = list[tuple[float, Settings]]
+Sweep = Callable[[str, str, Settings], bool]
 _FINALISTS = 4
+_CORES = len(os.sched_getaffinity(0))
 
 
 def _grid(**choices: tuple[int, ...]) -> list[Settings]:
@@ -88,7 +96,7 @@ def _fits(architecture: str, entry: str, settings: Settings) -> bool:
 
 
 def _rank(entry: str, choices: list[Settings], device: torch.device, timer: Timer) -> Ranking:
-    call, table = workload(entry, device), launch.table(launch.architecture(device))
+    call, table = workload(entry, device, sized(16384, 32)), launch.table(launch.architecture(device))
 
     def seconds(settings: Settings) -> float:
         with patch.dict(table, {entry: settings}):
@@ -102,25 +110,54 @@ def _rank(entry: str, choices: list[Settings], device: torch.device, timer: Time
     return sorted(final, key=lambda pair: pair[0]) + ranking[_FINALISTS:]
 
 
-def tune(device: torch.device, pattern: str, output: Path, timer: Timer = device_seconds) -> dict[str, Ranking]:
-    """Tunes the entries that match, and writes the whole table to `output` after each."""
-    architecture = launch.architecture(device)
-    table = launch.table(architecture)
-    entries = [entry for entry in table if re.search(pattern, entry)]
+def passes_the_sweep(architecture: str, entry: str, settings: Settings) -> bool:
+    """In a process of its own, whose card is the emulated one. A sweep that cannot run has not been passed."""
+    sweep = ["-m", "tests.emulator.sweep", f"--entries={entry}", f"--settings={json.dumps(settings)}"]
+    variables = emulator.variables(architecture) | {"OMP_NUM_THREADS": "1"}
+    result = subprocess.run([sys.executable, *sweep], env=variables, capture_output=True, text=True)
+    if result.returncode:
+        findings = [line for line in result.stdout.splitlines() if not line.endswith(": clean")]
+        print(f"{entry}: {settings} fails the sweep. {findings[0] if findings else result.stderr}", flush=True)
+    return result.returncode == 0
+
+
+def _fitting_candidates(architecture: str, entries: list[str]) -> dict[str, list[Settings]]:
     jobs = [(architecture, entry, settings) for entry in entries for settings in candidates(entry)]
-    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:  # Workers never touch CUDA.
+    with multiprocessing.get_context("fork").Pool(_CORES) as pool:  # Workers never touch CUDA.
         fitting = [job for job, fits in zip(jobs, pool.starmap(_fits, jobs, chunksize=1), strict=True) if fits]
-    rankings = {}
-    for entry in entries:
-        choices = [settings for _, own, settings in fitting if own == entry]
-        if not choices:
-            print(f"{entry}: every candidate spills, so it stays as it is")
-            continue
-        rankings[entry] = _rank(entry, choices, device, timer)
-        seconds, table[entry] = rankings[entry][0]
-        print(f"{entry}: {seconds * 1e6:.1f} us with {table[entry]}, the best of {len(choices)}", flush=True)
-        lines = (f"  {json.dumps(name)}: {json.dumps(settings)}" for name, settings in table.items())
-        output.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    return {entry: [settings for _, own, settings in fitting if own == entry] for entry in entries}
+
+
+def _write(table: dict[str, Settings], output: Path) -> None:
+    lines = (f"  {json.dumps(name)}: {json.dumps(settings)}" for name, settings in table.items())
+    output.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def tune(
+    device: torch.device, pattern: str, output: Path, timer: Timer = device_seconds, sweep: Sweep = passes_the_sweep
+) -> dict[str, Ranking]:
+    """Tunes the entries that match, and writes the whole table to `output` after each that passes the sweep."""
+    architecture = launch.architecture(device)
+    table, writing = dict(launch.table(architecture)), threading.Lock()
+
+    def adopt_the_fastest_that_is_clean(entry: str, ranking: Ranking) -> None:
+        for seconds, settings in ranking:
+            if sweep(architecture, entry, settings):
+                print(f"{entry}: {seconds * 1e6:.1f} us with {settings}, of {len(ranking)} candidates", flush=True)
+                with writing:
+                    table[entry] = settings
+                    _write(table, output)
+                return
+        print(f"{entry}: no candidate both fits the card and passes the sweep, so it stays as it is", flush=True)
+
+    choices = _fitting_candidates(architecture, [entry for entry in table if re.search(pattern, entry)])
+    rankings, adoptions = {}, []
+    with ThreadPoolExecutor(max(1, _CORES - 2)) as sweepers:  # They work while the card times the next entry.
+        for entry in choices:
+            rankings[entry] = _rank(entry, choices[entry], device, timer)
+            adoptions.append(sweepers.submit(adopt_the_fastest_that_is_clean, entry, rankings[entry]))
+    for adoption in adoptions:
+        adoption.result()
     return rankings
 
 
@@ -128,11 +165,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="", help="tune the entries that match this regular expression")
     parser.add_argument("--rankings", type=Path, help="write every candidate's time to this JSON file")
+    parser.add_argument("--output", type=Path, help="write the table here, in place of the package's")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(2, "tuning needs a CUDA card\n")
+    if IS_REHEARSAL and options.output is None:
+        parser.exit(2, "times mean nothing on the emulated card, so its table needs an --output of its own\n")
+    emulator.build()
     device = torch.device("cuda", torch.cuda.current_device())
-    rankings = tune(device, options.only, launch.TABLES / f"{launch.architecture(device)}.json")
+    rankings = tune(device, options.only, options.output or launch.TABLES / f"{launch.architecture(device)}.json")
     if options.rankings:
         options.rankings.write_text(json.dumps(rankings))
 

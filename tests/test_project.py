@@ -121,6 +121,7 @@ def test_the_gpu_report_goes_on_after_a_stage_fails_or_hangs(tmp_path, monkeypat
 
     scripts = {"tests": "raise SystemExit(1)", "step": "import time; time.sleep(600)", "profile": "print('table')"}
     monkeypatch.setattr(gpu_report, "commands", lambda stage, *_: [[sys.executable, "-c", scripts[stage]]])
+    monkeypatch.setattr(gpu_report, "_environment", lambda *_: os.environ)
     monkeypatch.setattr(gpu_report, "STAGE_SECONDS", 5)
     monkeypatch.setattr(sys, "argv", ["gpu_report", f"--output={tmp_path}", *scripts])
     with pytest.raises(SystemExit, match="True"):
