@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 REPORT ?= reports/gpu
+CARD ?= sm_90
+COMMAND ?= python $(PYTEST) -m "not host" $(ARGS)
 FLOOR_VENV = .venv-floor
 SANITIZED = build/sanitized
 # Triton 3.6's interpreter does not run on a newer NumPy.
@@ -8,7 +10,7 @@ FLOOR = torch==2.11.0 transformers==5.17.0 'numpy<2.4'
 SOURCES = pyproject.toml setup.py CMakeLists.txt $(wildcard cmake/* csrc/*.* csrc/cpu/*)
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-floor test-floor-short test-sanitized lint bench bench-short gpu-report
+.PHONY: demo test test-floor test-floor-short test-sanitized emulate test-emulated-short sweep lint bench bench-short gpu-report
 
 demo: $(VENV)/installed
 	$(VENV)/bin/mlmfast demo
@@ -40,6 +42,19 @@ test-sanitized: $(VENV)/installed
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		$(abspath $(VENV))/bin/python -m pytest -q --capture=sys tests/test_kernels.py tests/test_cpu_kernels.py \
 		tests/test_prepared.py -k "baseline or avx or test_cpu_kernels" $(ARGS)
+
+# Builds the emulated card, and runs COMMAND on it: by default, the suite.
+emulate: $(VENV)/installed
+	$(VENV)/bin/python -m tests.emulator --card $(CARD) $(COMMAND)
+
+test-emulated-short: $(VENV)/installed
+	CUDA_VISIBLE_DEVICES=0,1 $(VENV)/bin/python -m tests.emulator python $(PYTEST) -m "short and not host" --fail-skips $(ARGS)
+
+# Every entry of every launch table, under the newest Triton and the oldest. `make -j2 sweep` runs two at a time.
+sweep: sweep-sm_80 sweep-sm_86 sweep-sm_90 sweep-sm_100
+sweep-%: $(VENV)/installed $(FLOOR_VENV)/installed
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m tests.emulator --card $* python -m tests.emulator.sweep $(ARGS)
+	OMP_NUM_THREADS=1 $(FLOOR_VENV)/bin/python -m tests.emulator --card $* python -m tests.emulator.sweep $(ARGS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
