@@ -31,6 +31,9 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA card")
+    asks_for_triton = hasattr(item, "callspec") and "triton" in item.callspec.id.split("-")
+    if asks_for_triton and item.get_closest_marker("short") and not torch.cuda.is_available():
+        pytest.skip("`make test-emulated-short` runs it compiled, so the interpreter does not")
     torch.manual_seed(0)
 
 

@@ -114,6 +114,13 @@ def test_results_are_merged_and_compared_by_processor_and_precision(tmp_path, mo
     assert printed("--beside-committed", zen_5, {"A, float32": 2.0}) == [f"A, float32: 2.00x stock; committed: {none}"]
 
 
+def test_times_from_the_emulated_card_are_never_merged(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "COMMITTED", tmp_path / "results")
+    with pytest.raises(SystemExit, match="emulated card"):
+        report.merge({"device": report.EMULATED_NAME, "processor": "any"}, [])
+    assert not (tmp_path / "results").exists()
+
+
 def test_the_profile_groups_a_cpus_ops(monkeypatch, capsys):
     monkeypatch.setattr(profile_step, "resolve_device", lambda name: torch.device("cpu"))
     monkeypatch.setattr(sys, "argv", ["profile_step", "--model=narrow", "--batch=2", "--length=16", "--steps=1"])

@@ -11,9 +11,13 @@ from mlmfast.kernels.triton_backend import cross_entropy_rows, launch
 from mlmfast.ops import loss
 from mlmfast.tasks.proofs import Prover
 from tests.guards import guard_bands, guarded
-from tests.support import DEVICE, DTYPES, assert_within_tolerance, use_instruction_set
+from tests.support import DEVICE, DTYPES, assert_within_tolerance, too_large_to_emulate, use_instruction_set
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)
+# In the tests with these, CI runs Triton's bf16 kernels on the emulated card, and the others in the interpreter.
+each_dtype_with_bf16_compiled = pytest.mark.parametrize(
+    "dtype", [*DTYPES[:-1], pytest.param(torch.bfloat16, id="bfloat16", marks=pytest.mark.short)]
+)
 rates = st.sampled_from([0.0, 0.1, 0.5])
 
 
@@ -73,7 +77,7 @@ ATTENTION_CASES = {
 }
 
 
-@each_dtype
+@each_dtype_with_bf16_compiled
 @pytest.mark.parametrize("case", ATTENTION_CASES)
 def test_attention(prove, case, dtype):
     prove("attention", dtype, **ATTENTION_CASES[case])
@@ -128,7 +132,7 @@ def test_a_program_sums_the_distances_gradients_of_several_sequences(monkeypatch
     prove_on_triton("attention", torch.bfloat16, [40, 7, 33, 2, 19], heads=1, terms=["bias", "keys", "queries"])
 
 
-@each_dtype
+@each_dtype_with_bf16_compiled
 @pytest.mark.parametrize(
     ("rows", "width", "classes", "options"),
     [
@@ -165,7 +169,7 @@ def test_cross_entropy_predicts_the_first_maximum_and_never_the_padding(dtype):
     assert not logits[:, classes:].any()
 
 
-@each_dtype
+@each_dtype_with_bf16_compiled
 @pytest.mark.parametrize("rate", [0.0, 0.1])
 @pytest.mark.parametrize("kernel", ["embeddings", "residual_norm", "pre_norm", "rms_norm"])
 @pytest.mark.parametrize(("rows", "width"), [(1, 7), (3, 26), (67, 312), (33, 768), (5, 4099)])
@@ -173,7 +177,7 @@ def test_norm_kernels(prove, kernel, rows, width, rate, dtype):
     prove(kernel, dtype, rows, width, rate=rate)
 
 
-@each_dtype
+@each_dtype_with_bf16_compiled
 def test_embeddings_with_a_run_that_spans_more_chunks_than_one_tile_holds(prove, dtype):
     prove("embeddings", dtype, 2500, 8)
 
@@ -185,7 +189,7 @@ def test_norm_kernels_on_drawn_shapes(prove, kernel, dtype, rows, width, rate):
     prove(kernel, dtype, rows, width, rate=rate)
 
 
-@each_dtype
+@each_dtype_with_bf16_compiled
 @pytest.mark.parametrize("function", ["gelu", "gelu_tanh", "silu"])
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 26), (67, 1201), (19, 3072)])
 def test_bias_activation(prove, rows, width, function, dtype):
@@ -209,6 +213,16 @@ def test_rotary(prove, dtype, rows, heads, head_dim, sharing):
     prove("rotary", dtype, rows, heads, head_dim, sharing=sharing)
 
 
+@pytest.mark.short
+def test_fp32_attention_where_a_thread_holds_one_column(prove):
+    prove("attention", torch.float32, [70, 9], head_dim=25)
+
+
+@pytest.mark.short
+def test_rotary_with_shared_keys(prove):
+    prove("rotary", torch.bfloat16, 37, 2, 64, sharing=3)
+
+
 @each_dtype
 @pytest.mark.parametrize("kernel", ["bias_activation", "gather_rows", "column_sum"])
 @given(st.integers(1, 150), st.integers(1, 700))
@@ -216,7 +230,7 @@ def test_strip_kernels_on_drawn_shapes(prove, kernel, dtype, rows, width):
     prove(kernel, dtype, rows, width)
 
 
-@each_dtype
+@each_dtype_with_bf16_compiled
 @pytest.mark.parametrize(
     "kernel", ["cast_and_join", "look_up", "gather_rows", "column_sum", "bias_activation", "gated_activation"]
 )
@@ -265,6 +279,7 @@ def test_programs_that_stride_over_many_tiles(kernel, entry, monkeypatch):
 
 
 @pytest.mark.gpu
+@too_large_to_emulate
 @each_dtype
 @pytest.mark.parametrize(
     ("kernel", "args", "options"),

@@ -109,7 +109,7 @@ def test_a_remembered_launch_is_the_one_that_triton_itself_makes():
     assert launches > 2 * binaries > 10
 
 
-def test_the_tuner_writes_the_candidate_that_a_substitute_timer_favours(tmp_path):
+def test_the_tuner_writes_the_fastest_candidate_that_passes_the_sweep(tmp_path):
     script = f"""
 import pathlib, torch
 from benchmarks.tune import tune
@@ -118,10 +118,18 @@ from mlmfast.kernels.triton_backend import launch
 def timer(call, device):
     call()
     settings = launch.settings("table_gradients", device)
-    return abs(settings["CHUNK"] - 64) + abs(settings["COLUMNS"] - 64)
+    return 1000 * abs(settings["CHUNK"] - 64) + abs(settings["COLUMNS"] - 64)
 
-tune(torch.device("meta"), "table_gradients", pathlib.Path({str(tmp_path / "table.json")!r}), timer)
+sweeps = {{
+    "all pass": lambda card, entry, settings: True,
+    "the fastest fails": lambda card, entry, settings: settings["COLUMNS"] != 64,
+    "none passes": lambda card, entry, settings: False,
+}}
+for name, sweep in sweeps.items():
+    tune(torch.device("meta"), "table_gradients", pathlib.Path({str(tmp_path)!r}, name), timer, sweep)
 """
     assert "table_gradients: 0.0 us" in output_of("-c", script)
-    tuned = {"table_gradients": {"CHUNK": 64, "COLUMNS": 64, "num_warps": 4}}
-    assert json.loads((tmp_path / "table.json").read_text()) == launch.table("sm_90") | tuned
+    for name, columns in {"all pass": 64, "the fastest fails": 128}.items():
+        tuned = {"table_gradients": {"CHUNK": 64, "COLUMNS": columns, "num_warps": 4}}
+        assert json.loads((tmp_path / name).read_text()) == launch.table("sm_90") | tuned
+    assert not (tmp_path / "none passes").exists()

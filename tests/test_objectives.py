@@ -50,6 +50,7 @@ def one_step(loss, examples):
     return TrainingStep(loss, torch.optim.SGD(loss.parameters(), 0), Ranks(DEVICE), torch.float32)(parts)
 
 
+@pytest.mark.short
 def test_next_sentence_prediction(backend, launched):
     (stock, ours), (examples, ids, mask, types) = (
         with_ours(tiny_stock(transformers.BertForPreTraining)),

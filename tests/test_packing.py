@@ -14,7 +14,7 @@ from tests.support import DEVICE, integers
 LIMITS = Limits(vocab_size=5, type_count=2, position_count=1000, class_count=5)
 
 
-@pytest.mark.parametrize(("device", "threads"), [(DEVICE, 1), (torch.device("cpu"), 5)])
+@pytest.mark.parametrize(("device", "threads"), [pytest.param(DEVICE, 1, marks=pytest.mark.short), (torch.device("cpu"), 5)])
 @given(st.sampled_from([1, 3, 300, 700]), st.sampled_from([1, 31, 256, 600]), st.floats(0, 1), st.booleans())
 def test_matches_the_reference(device, threads, monkeypatch, batch, length, density, read):
     monkeypatch.setattr(native, "_TOKENS_PER_THREAD", 1)
@@ -44,6 +44,7 @@ def test_matches_the_reference(device, threads, monkeypatch, batch, length, dens
         )
 
 
+@pytest.mark.short
 def test_input_that_is_already_packed_keeps_its_rows_and_loses_its_tail():
     arrays = {"input_ids": integers([[1, 2, 3, 4, 99]]), "labels": integers([[-100, 2, -100, 1, 99]])}
     packed, _ = pack(
@@ -63,6 +64,7 @@ def test_the_wrapper_lets_no_wrong_address_cross():
         pack((1, 3), DEVICE, LIMITS, max_length=3, input_ids=integers([[1, 2]]), read=True)
 
 
+@pytest.mark.short
 def test_spare_rows_and_slots_have_no_counterpart():
     arrays = {"input_ids": integers([[3, 0]]), "attention_mask": integers([[1, 0]]), "labels": integers([[2, -100]])}
     packed = pack((1, 2), DEVICE, LIMITS, max_length=2, pad_token_id=0, read=True, **arrays)[0].with_spares(2, 2)

@@ -33,6 +33,7 @@ def test_philox_gives_the_published_test_vectors():
     assert sampling.philox(-1, -1, -1) == (0x41C83B0E_408F276D, 0x6D5451FD_A20BC7C6)
 
 
+@pytest.mark.short
 @pytest.mark.parametrize("strategy", sampling.STRATEGIES)
 @given(
     lengths=st.lists(st.integers(0, 600), min_size=1, max_size=4),

@@ -27,7 +27,8 @@ each_norm = pytest.mark.parametrize("kernel", ["embedded_stream", "post_norm_str
 
 
 @each_norm
-@pytest.mark.parametrize(("dtype", "width", "rate"), [(torch.bfloat16, 768, 0.1), (torch.float16, 48, 0.0)], ids=str)
+@pytest.mark.short
+@pytest.mark.parametrize(("dtype", "width", "rate"), [(torch.bfloat16, 768, 0.1), (torch.float16, 77, 0.0)], ids=str)
 def test_a_triton_norm_writes_the_stream_and_its_copy(kernel, dtype, width, rate):
     with guarded():
         shares = getattr(Prover(DEVICE, dtype), kernel)(33, width, rate=rate)

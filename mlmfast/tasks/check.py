@@ -87,6 +87,7 @@ def _prove_kernels(prover: Prover, precision: str) -> Iterator[Verdict]:
         "cross-entropy": partial(prover.cross_entropy, 13, 40, 9001),
         "embeddings": partial(prover.embeddings, 150, 96, rate=0.1),
         "residual and LayerNorm": partial(prover.residual_norm, 37, 768, rate=0.1),
+        "fp32 stream": partial(prover.post_norm_stream, 37, 768, rate=0.1),
         "bias and GELU": partial(prover.bias_activation, 37, 1000),
         "pre-norm": partial(prover.pre_norm, 37, 768, rate=0.1),
         "RMSNorm": partial(prover.rms_norm, 37, 768),

@@ -73,6 +73,7 @@ def _attention_cases() -> Iterator[Case]:
     yield _attention("BERT in TF32", "fp32", _BASE | sizes, FP32, allows_tf32=True)
     yield _attention("MiniLM", "fp32", _MINILM | sizes, FP32)
     yield _attention("ModernBERT", "fp32", _BASE | {"queries": [170, 9], "window": 64}, FP32)
+    yield _attention("heads of an odd width", "fp32", {"queries": [70, 9], "head_dim": 25}, FP32)
     yield _attention("heads of 128", "fp32_wide", _WIDE | sizes | _DROPOUT, FP32)
 
     for kind, terms in _TERMS.items():
@@ -93,8 +94,8 @@ def _row_cases() -> Iterator[Case]:
             sizes = ", ".join(f"{name} {value}" for name, value in arguments.items())
             return Case(f"{proof} in {str(dtype).removeprefix('torch.')}, {sizes}", entries, proof, arguments, dtype)
 
-        for width in (128, 384, 768, 1024):
-            rows = 100_000 // width
+        for width in (77, 128, 384, 768, 1024):
+            rows = 100_000 // max(width, 128)
             yield case("embeddings|norm_backward|table_gradients", "embeddings", rows=rows, width=width, rate=0.1)
             yield case("residual_norm|norm_backward", "residual_norm", rows=rows, width=width, rate=0.1)
             yield case("residual_norm|pre_norm_backward", "pre_norm", rows=rows, width=width)

@@ -84,7 +84,8 @@ def attention_query_gradient_kernel(
     positions = first + tl.arange(0, BLOCK_Q)
     places = head.to(tl.int64) * rows_q + q_start + positions
     normalizer = tl.load(log_sum_exp + places, mask=positions < queries, other=0.0)
-    delta = tl.sum(output_tile.to(tl.float32) * upstream.to(tl.float32), 1)
+    # A bare product could be fused into the sum across the warp, and then its lanes would disagree in the last bit.
+    delta = tl.sum(tl.fma(output_tile.to(tl.float32), upstream.to(tl.float32), 0.0), 1)
     if seed is not None:
         delta /= tl.maximum(tl.cast(keep_scale, tl.float32), 1.0)  # At rate 1 the scale is 0, and so is O.
         random_key = make_key(seed, site, sequence * HEADS + head)

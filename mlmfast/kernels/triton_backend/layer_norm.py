@@ -21,6 +21,9 @@ def whole_row_constants(entry: str, matrix: Tensor) -> dict[str, Any]:
     """Settings for a kernel whose programs hold whole rows. The table gives the elements that one should hold."""
     width = int(matrix.shape[1])
     constants = dict(settings(entry, matrix.device), WIDTH=width, BLOCK=power_of_two(width))
+    # Where a thread holds one column, a product would be fused into the first step of its sum across the warp. The
+    # lanes would then round differently, and all store their sums to one address.
+    constants["enable_fp_fusion"] = False
     elements = constants.pop("elements")
     constants["ROWS"] = elements // constants["BLOCK"] or 1
     if width > elements:

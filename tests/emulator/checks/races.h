@@ -90,7 +90,9 @@ class WatchedMemory {
   void check_read(const History& history, Access reader) const {
     if (history.copy_is_in_flight) fail("race: a read of a copy that is in flight", reader, history.write);
     if (races(history.write, reader)) fail("race: a read after a write", reader, history.write);
-    if (is_shared_ && !ordering_->is_of_this_block(history.write)) fail("a read of unwritten shared memory", reader, {});
+    if (is_shared_ && !ordering_->is_of_this_block(history.write)) {
+      fail("a read of unwritten shared memory", reader, {});
+    }
   }
 
   void check_write(const History& history, Access writer) const {

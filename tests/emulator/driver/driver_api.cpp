@@ -65,7 +65,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  return give(function, new Function{strdup(name), reinterpret_cast<char*>(module), current_device(), kStaticSharedBytes});
+  return give(function,
+              new Function{strdup(name), reinterpret_cast<char*>(module), current_device(), kStaticSharedBytes});
 }
 
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction) {

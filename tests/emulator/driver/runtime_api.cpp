@@ -189,7 +189,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* state) {
-  return give(state, capture && capture->stream == stream ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
+  const bool is_capturing = capture && capture->stream == stream;
+  return give(state, is_capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* state, unsigned long long* id,

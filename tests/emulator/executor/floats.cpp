@@ -79,6 +79,10 @@ void define_half_conversions(Operations& all, const char* type) {
   define<F32, Half>(all, "cvt.f32.*", type, [](float a) { return a; });
   define<U32, F32, F32>(all, "cvt.*x2.f32", type,
                         [](float high, float low) { return Half::to(high) << 16 | Half::to(low); });
+  // From sm_100 on, arithmetic in fp32 can widen its first operands itself.
+  define<F32, Half, F32>(all, "add.f32.*", type, [](float a, float b) { return a + b; });
+  define<F32, Half, F32>(all, "sub.f32.*", type, [](float a, float b) { return a - b; });
+  define<F32, Half, Half, F32>(all, "fma.f32.*", type, [](float a, float b, float c) { return std::fma(a, b, c); });
 }
 
 template <class Integer>

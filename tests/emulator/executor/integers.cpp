@@ -83,7 +83,8 @@ void define_ordered(Operations& all, const char* type) {
   define<T, T, T>(all, "div.*", type, [](V a, V b) { return quotient(a, b); });
   define<T, T, T>(all, "rem.*", type, [](V a, V b) { return a - quotient(a, b) * b; });
   define<T, T, T>(all, "mul.hi.*", type, [](V a, V b) { return Product(a) * b >> kBits<V>; });
-  define<T, T, U8, U8>(all, "bfe.*", type, [](V a, uint8_t at, uint8_t length) { return extract_field(a, at, length); });
+  define<T, T, U8, U8>(all, "bfe.*", type,
+                       [](V a, uint8_t at, uint8_t length) { return extract_field(a, at, length); });
   define<T, T, U32>(all, "shr.*", type, [](V a, uint32_t by) {
     return by < kBits<V> ? V(a >> by) : std::is_signed_v<V> ? V(a >> (kBits<V> - 1)) : V(0);
   });

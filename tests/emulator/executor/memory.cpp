@@ -22,7 +22,8 @@ Place locate(Warp& warp, const Instruction& instruction, Space space, int first_
     check_bounds(offset, bytes, block.shared.size(), lane);
     return {block.shared.data() + offset, &block.shared};
   }
-  uint64_t address = warp.wide_input(instruction, first_input, lane) + warp.wide_input(instruction, first_input + 1, lane);
+  uint64_t address =
+      warp.wide_input(instruction, first_input, lane) + warp.wide_input(instruction, first_input + 1, lane);
   if (space == Space::kGeneric) {
     space = Space(address >> kSpaceShift);
     address &= (uint64_t{1} << kSpaceShift) - 1;

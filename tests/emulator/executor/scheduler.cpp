@@ -125,7 +125,9 @@ class Scheduler {
       ++path.next;
       ++outcome_.warp_instructions;
       if (!mask) continue;
-      if (instruction.needs_all_lanes && mask != kAllLanes) throw Fault{"a guard splits an instruction for the whole warp"};
+      if (instruction.needs_all_lanes && mask != kAllLanes) {
+        throw Fault{"a guard splits an instruction for the whole warp"};
+      }
       launch_.reached[path.next - 1] = true;
       if (instruction.control == Control::kNext) {
         if (warp.results.any()) warp.results.check(instruction);

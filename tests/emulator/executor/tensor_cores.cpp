@@ -17,7 +17,9 @@ struct Factors {
   float a[kRows][kMostDepth];
   Octet b[kMostColumns / 8][kMostDepth];
 
-  float& b_at(int k, int column) { return reinterpret_cast<float*>(&b[column / 8][k])[column % 2 * 4 + column % 8 / 2]; }
+  float& b_at(int k, int column) {
+    return reinterpret_cast<float*>(&b[column / 8][k])[column % 2 * 4 + column % 8 / 2];
+  }
 };
 
 // How many factors 32 bits hold, and the one at a place in them.
@@ -68,7 +70,9 @@ void multiply(const Factors& factors, Warp& warp, const Instruction& instruction
     }
     for (int parity = 0; parity < 2; ++parity) {
       float products[kLanes];
-      for (int row = 0; row < 8; ++row) memcpy(products + 4 * row, reinterpret_cast<float*>(sums + row) + 4 * parity, 16);
+      for (int row = 0; row < 8; ++row) {
+        memcpy(products + 4 * row, reinterpret_cast<float*>(sums + row) + 4 * parity, 16);
+      }
       Slot result = addend_slots ? warp.slots[addend_slots[first + parity]] : Slot{};
       for (int lane = 0; lane < kLanes; ++lane) {
         result.lane[lane] = F32::to(truncated_sum(F32::from(result.lane[lane]), products[lane]));
@@ -128,7 +132,8 @@ void read_described(Warp& warp, const Instruction& instruction, uint64_t bits, i
   for (int chunk = 0; chunk < 2 * lines; ++chunk) {
     const int line = transposed ? chunk / 16 * 8 : chunk / 2, k = transposed ? chunk % 16 : chunk % 2 * kInChunk;
     const uint32_t offset =
-        transposed ? descriptor.across_lines(first_line + line, k) : descriptor.along_depth(first_line + line, chunk % 2);
+        transposed ? descriptor.across_lines(first_line + line, k)
+                   : descriptor.along_depth(first_line + line, chunk % 2);
     check_bounds(offset, kChunkBytes, warp.block.shared.size(), 0);
     uint32_t words[4];
     memcpy(words, warp.block.shared.start_product_read(offset, kChunkBytes, reader), kChunkBytes);

@@ -61,7 +61,11 @@ struct ProductRead {
 
 struct Warp {
   Warp(Block& block, uint32_t index, Slot* slots)
-      : block(block), index(index), slots(slots), local(kLanes * block.launch.local_bytes), results(block.launch.slots) {}
+      : block(block),
+        index(index),
+        slots(slots),
+        local(kLanes * block.launch.local_bytes),
+        results(block.launch.slots) {}
 
   Block& block;
   uint32_t index;

@@ -80,7 +80,9 @@ void define_warp_operations(Operations& all) {
   all["redux.sync.add.s32"] = all["redux.sync.add.u32"] = reduction<U32>([](auto a, auto b) { return a + b; });
   all["redux.sync.min.s32"] = reduction<S32>([](auto a, auto b) { return std::min(a, b); });
   all["redux.sync.max.s32"] = reduction<S32>([](auto a, auto b) { return std::max(a, b); });
-  all["bar.warp.sync"] = [](Warp& warp, const Instruction&, Mask) { warp.block.ordering.pass_warp_barrier(warp.index); };
+  all["bar.warp.sync"] = [](Warp& warp, const Instruction&, Mask) {
+    warp.block.ordering.pass_warp_barrier(warp.index);
+  };
   all["fence.proxy.async"] = [](Warp& warp, const Instruction&, Mask) {
     warp.block.ordering.pass_proxy_fence(warp.index);
   };
