@@ -13,10 +13,15 @@ import pytest
 import transformers
 
 from tests.corpora import command
-from tests.support import DEVICE, ROOT, downloading, fast_path_only, without
+from tests.support import DEVICE, ROOT, downloading, fast_path_only, too_large_to_emulate, without
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {page: re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+PAGES_WITH_EXAMPLES = [
+    pytest.param(page, marks=too_large_to_emulate) if page.stem == "proteins" else page
+    for page in PAGES
+    if BLOCKS[page]
+]
 
 
 def run_line(line, capsys):
@@ -34,7 +39,7 @@ def run_line(line, capsys):
         subprocess.run(line, shell=True, env=environment, check=True)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCKS[page]], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES_WITH_EXAMPLES, ids=lambda page: page.stem)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys, launched):
     for name in set(
         re.findall(

@@ -32,6 +32,7 @@ from tests.support import (
     ragged_batch,
     shares_in_low_precision,
     tiny_stock,
+    too_large_to_emulate,
     with_ours,
     without,
 )
@@ -95,6 +96,7 @@ def test_modernbert_with_a_short_text_in_a_long_batch_past_its_configs_length(ba
     assert_same_step(*with_ours(tiny_stock(ModernBertForMaskedLM, num_hidden_layers=2)), batch)
 
 
+@too_large_to_emulate
 def test_modernbert_at_its_full_length_and_window():
     sizes = {"hidden_size": 16, "num_attention_heads": 1, "num_hidden_layers": 2, "local_attention": 128}
     stock, ours = with_ours(tiny_stock(ModernBertForMaskedLM, max_position_embeddings=8192, **sizes))

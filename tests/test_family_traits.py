@@ -39,6 +39,7 @@ from tests.support import (
     packed_form,
     ragged_batch,
     tiny_stock,
+    too_large_to_emulate,
     with_ours,
     without,
 )
@@ -121,7 +122,9 @@ def test_a_short_call_resets_dynamic_frequencies_as_in_stock():
     assert_same_step(stock, ours, ragged_batch((15, 5)))
 
 
-@pytest.mark.parametrize("name", ["deberta-v3", "electra", "camembert", "nomic-bert", "eurobert"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("deberta-v3", marks=too_large_to_emulate), "electra", "camembert", "nomic-bert", "eurobert"]
+)
 def test_published_configs_with_drawn_weights(name):
     """Two layers and a small vocabulary. At 600 tokens, DeBERTa's distances pass through all of its buckets."""
     config = configs.FAMILIES[name](num_hidden_layers=2, vocab_size=97, pad_token_id=0, bos_token_id=2, eos_token_id=3)

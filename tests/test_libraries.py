@@ -79,7 +79,9 @@ def sentence_models(name):
 
     with downloading(name):
         config = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-        return with_ours(SentenceTransformer(name, device=str(DEVICE), config_kwargs=config))
+        stock, ours = with_ours(SentenceTransformer(name, device=str(DEVICE), config_kwargs=config))
+    stock[0].auto_model.set_use_kernels(False)  # To train on a card, it would download some.
+    return stock, ours
 
 
 @pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", "all-mpnet-base-v2"])

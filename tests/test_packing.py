@@ -14,7 +14,9 @@ from tests.support import DEVICE, integers
 LIMITS = Limits(vocab_size=5, type_count=2, position_count=1000, class_count=5)
 
 
-@pytest.mark.parametrize(("device", "threads"), [pytest.param(DEVICE, 1, marks=pytest.mark.short), (torch.device("cpu"), 5)])
+@pytest.mark.parametrize(
+    ("device", "threads"), [pytest.param(DEVICE, 1, marks=pytest.mark.short), (torch.device("cpu"), 5)]
+)
 @given(st.sampled_from([1, 3, 300, 700]), st.sampled_from([1, 31, 256, 600]), st.floats(0, 1), st.booleans())
 def test_matches_the_reference(device, threads, monkeypatch, batch, length, density, read):
     monkeypatch.setattr(native, "_TOKENS_PER_THREAD", 1)

@@ -11,7 +11,7 @@ from mlmfast.ops import loss
 from mlmfast.reference.attention import attention as reference_attention
 from mlmfast.reference.loss import masked_linear_cross_entropy as reference_loss
 from mlmfast.tasks.proofs import Prover
-from tests.support import DEVICE, assert_within_tolerance, integers
+from tests.support import DEVICE, assert_within_tolerance, integers, too_large_to_emulate
 
 
 @pytest.mark.host
@@ -33,6 +33,7 @@ def test_8600_rows_of_250002_words_are_cut_into_chunks_that_cover_them():
     assert all(chunk.shape[1] == 250_048 and 2**28 < 2 * chunk.numel() <= loss.CHUNK_BYTES for chunk in chunks)
 
 
+@pytest.mark.not_emulated("its buffer of 4 GB is more than the emulated card holds")
 def test_rows_that_lie_past_two_to_the_31_elements_are_reached():
     """Only the touched pages of the buffer ever exist on the host."""
     width = 2**12
@@ -63,6 +64,7 @@ def test_tile_numbers_of_6000_sequences_fit_the_grid_without_overlap(block):
 
 
 @pytest.mark.gpu
+@too_large_to_emulate
 def test_6000_sequences_of_12_heads():
     lengths = torch.randint(0, 24, (6000,))
     boundaries = [0, *lengths.cumsum(0).tolist()]
@@ -82,6 +84,7 @@ def need_memory(gigabytes):
 
 
 @pytest.mark.gpu
+@too_large_to_emulate
 @pytest.mark.parametrize("chunk_bytes", [loss.CHUNK_BYTES, 2**33])
 def test_8600_rows_of_250002_words(chunk_bytes, monkeypatch):
     need_memory(16)
@@ -107,6 +110,7 @@ def test_8600_rows_of_250002_words(chunk_bytes, monkeypatch):
 
 
 @pytest.mark.gpu
+@too_large_to_emulate
 @pytest.mark.parametrize(
     "kernel",
     [
