@@ -12,7 +12,7 @@ import torch
 from benchmarks import report
 from benchmarks.comparison import Setup, usual_shape
 from benchmarks.rehearsal import sized
-from mlmfast.devices import training_dtype
+from mlmfast.devices import resolve_device, training_dtype
 from mlmfast.settings import Precision
 from mlmfast.tasks.demo import paragraphs
 
@@ -43,7 +43,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def setup(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[Setup]:
-    option, device = request.config.option, torch.device(request.config.option.device)
+    option, device = request.config.option, resolve_device(request.config.option.device)
     dtype = getattr(torch, option.dtype) if option.dtype else training_dtype(Precision.AUTO, device)
     batch, length = usual_shape(device)
     sizes = (option.batch or batch, option.length or length, option.rounds)
@@ -72,7 +72,7 @@ def _too_slow(config: pytest.Config) -> list[str]:
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if _cases:
-        facts = report.machine(torch.device(config.option.device))
+        facts = report.machine(resolve_device(config.option.device))
         terminalreporter.write_line(report.markdown(facts, _cases))
     for title in _too_slow(config):
         terminalreporter.write_line(f"FAILED --fail-under {config.option.fail_under}: {title}", red=True)

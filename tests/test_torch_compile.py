@@ -1,14 +1,12 @@
 """torch.compile over the ops and the model, without a graph break."""
 
 import copy
-from contextlib import nullcontext
 
 import pytest
 import torch
 import transformers
 
 from mlmfast import MaskSampler, ops
-from tests.emulator import EMULATED_CARD
 from tests.support import (
     DEVICE,
     MASK_ID,
@@ -32,10 +30,7 @@ COMPILER = "inductor" if DEVICE.type == "cuda" else "aot_eager"
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
-    """On the emulator, Inductor plans the graph and its buffers, and calls torch's ops in place of kernels of its own."""
     torch.compiler.reset()
-    with torch._inductor.config.patch(fallback_by_default=True) if EMULATED_CARD else nullcontext():
-        yield
 
 
 def assert_compiles_to_the_same(function, *inputs):

@@ -44,7 +44,6 @@ def variables(card: str, caching_allocator: bool = False) -> dict[str, str]:
         "TRITON_LIBCUDA_PATH": str(BUILD),
         "TRITON_CACHE_DIR": str(BUILD / "triton"),
         "TORCHINDUCTOR_CACHE_DIR": str(BUILD / "inductor"),
-        "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",  # It would load machine code.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "PYTHONPATH": os.pathsep.join(map(str, search_path)),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),

@@ -43,6 +43,7 @@ def install() -> None:
     torch.backends.cudnn.enabled = False
     for kind in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{kind}_sdp")(False)
+    torch._C._jit_override_can_fuse_on_gpu(False)  # TorchScript would compile machine code.
 
 
 def _made_at_first_call(name: str) -> Callable[..., Any]:

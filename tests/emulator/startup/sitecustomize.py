@@ -15,6 +15,11 @@ def adapt_torch(torch: ModuleType) -> None:
     torch_kernels.install()
 
 
+def adapt_inductor(config: Any) -> None:
+    """It still plans the graph and its buffers, but calls torch's ops where it would write kernels of its own."""
+    config.fallback_by_default = True
+
+
 def adapt_tritons_compiler(compiler: ModuleType) -> None:
     """A driver loads PTX as well as machine code, so the last stage, ptxas, is left out. Such a binary has its own key
     in Triton's cache. benchmarks/machine_code.py compiles under a driver of its own, and still gets machine code.
@@ -71,6 +76,7 @@ sys.meta_path.insert(
     AfterImport(
         {
             "torch": adapt_torch,
+            "torch._inductor.config": adapt_inductor,
             "triton.backends.nvidia.compiler": adapt_tritons_compiler,
             "mlmfast.kernels._native": adapt_native_module,
         }
