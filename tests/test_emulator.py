@@ -144,8 +144,17 @@ def test_each_such_fault_in_attentions_forward_kernel_is_flagged(kind):
     places = planted.places(kernel, damage)
     assert places
     for place in places:
-        with planted.damaged(kernel, place, damage):
+        with planted.damaged(kernel, [place]):
             assert planted.flag_of(trial), place
+
+
+@pytest.mark.skipif(EMULATED_CARD != "sm_90", reason="only its products need a proxy fence")
+def test_attentions_forward_kernel_without_any_fence_is_flagged():
+    """Newer Tritons put two fences after one store, so that either alone can go."""
+    trial, fence = planted.TRIALS["attention_forward_kernel"], planted.DAMAGES["proxy fence"]
+    kernel = planted.kernel_of("attention_forward_kernel", trial)
+    with planted.damaged(kernel, planted.places(kernel, fence)):
+        assert "no proxy fence" in planted.flag_of(trial)
 
 
 def test_the_sweep_has_a_case_for_every_entry():
@@ -159,7 +168,7 @@ def test_the_sweep_finds_a_fault_and_an_entry_that_was_never_launched():
     assert sweep.finding(case, table) is None
     assert sweep.finding(case._replace(entries="rotary"), table) == "it never launched rotary"
     without_stores = {
-        address: Kernel(re.sub(planted.DAMAGES["store"].pattern, "", kernel.text), kernel.name)
+        address: Kernel(re.sub(planted.DAMAGES["store"], "", kernel.text), kernel.name)
         for address, kernel in card.kernels.items()
         if kernel.name == "gather_rows_kernel"
     }

@@ -11,7 +11,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -25,20 +24,16 @@ from tests.emulator.kernel import Kernel
 Trial = Callable[[], dict[str, float]]
 
 
-class Damage(NamedTuple):
-    pattern: str
-    replacement: str = ""
-
-
+# A pattern for the text that each kind of fault deletes.
 DAMAGES = {
-    "barrier": Damage(r"bar\.sync\s+0;"),
-    "warp's barrier": Damage(r"bar\.warp\.sync\s+\S+;"),
-    "wait for copies": Damage(r"cp\.async\.wait_group\s+\d+;"),
-    "wait for products": Damage(r"wgmma\.wait_group[\w.]*\s+\d+;"),
-    "proxy fence": Damage(r"fence\.proxy\.async[\w.:]*;"),
-    "load's mask": Damage(r"@%p\d+ (?=ld\.global)"),
-    "store's mask": Damage(r"@%p\d+ (?=st\.global)"),
-    "store": Damage(r"(@%p\d+ )?st\.global[^;]*;"),
+    "barrier": r"bar\.sync\s+0;",
+    "warp's barrier": r"bar\.warp\.sync\s+\S+;",
+    "wait for copies": r"cp\.async\.wait_group\s+\d+;",
+    "wait for products": r"wgmma\.wait_group[\w.]*\s+\d+;",
+    "proxy fence": r"fence\.proxy\.async[\w.:]*;",
+    "load's mask": r"@%p\d+ (?=ld\.global)",
+    "store's mask": r"@%p\d+ (?=st\.global)",
+    "store": r"(@%p\d+ )?st\.global[^;]*;",
 }
 
 
@@ -82,15 +77,18 @@ def kernel_of(name: str, trial: Trial) -> Kernel:
     return next(call.args[0] for call in run.call_args_list if name in call.args[0].name)
 
 
-def places(kernel: Kernel, damage: Damage) -> list[re.Match[str]]:
+def places(kernel: Kernel, damage: str) -> list[re.Match[str]]:
     start = kernel.text.index(f".entry {kernel.name}")
     end = kernel.text.find(".entry ", start + 1)
-    return list(re.compile(damage.pattern).finditer(kernel.text, start, len(kernel.text) if end < 0 else end))
+    return list(re.compile(damage).finditer(kernel.text, start, len(kernel.text) if end < 0 else end))
 
 
 @contextmanager
-def damaged(kernel: Kernel, place: re.Match[str], damage: Damage) -> Iterator[None]:
-    changed = Kernel(kernel.text[: place.start()] + damage.replacement + kernel.text[place.end() :], kernel.name)
+def damaged(kernel: Kernel, chosen: list[re.Match[str]]) -> Iterator[None]:
+    text = kernel.text
+    for place in reversed(chosen):
+        text = text[: place.start()] + text[place.end() :]
+    changed = Kernel(text, kernel.name)
     with patch.dict(card.kernels, {address: changed for address, own in card.kernels.items() if own is kernel}):
         yield
 
@@ -123,7 +121,7 @@ def main() -> None:
         kernel, expected = kernel_of(name, trial), trial()
         for kind, damage in DAMAGES.items():
             for place in places(kernel, damage):
-                with damaged(kernel, place, damage):
+                with damaged(kernel, [place]):
                     planted[kind] += 1
                     if flag_of(trial):
                         flagged[kind] += 1

@@ -13,14 +13,22 @@ from mlmfast.kernels.triton_backend.rows import column_strips, own_strip, store_
 
 
 @triton.jit
+def _sigmoid(z: Block) -> tuple[Block, Block]:
+    """With its derivative. As s (1 - s), that would magnify the error of a card's approximate division near s = 1."""
+    decay = tl.exp2(tl.abs(z) * -LOG2_E)
+    larger = 1 / (1 + decay)
+    smaller = decay * larger
+    return tl.where(z > 0, larger, smaller), larger * smaller
+
+
+@triton.jit
 def gate_of(x: Block, FUNCTION: tl.constexpr, SINGLE: tl.constexpr) -> tuple[Block, Block]:
     """function(x) / x and its derivative. For GELU they are the normal distribution and its density."""
     if FUNCTION == "silu":
-        gate = 1 / (1 + tl.exp2(x * -LOG2_E))
-        slope = gate * (1 - gate)
+        gate, slope = _sigmoid(x)
     elif FUNCTION == "gelu_tanh":  # (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x^3)
-        gate = 1 / (1 + tl.exp2(x * (1 + 0.044715 * x * x) * (-1.5957691216057308 * LOG2_E)))
-        slope = gate * (1 - gate) * 1.5957691216057308 * (1 + 0.134145 * x * x)
+        gate, slope = _sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+        slope *= 1.5957691216057308 * (1 + 0.134145 * x * x)
     else:
         bell = tl.exp2(x * x * (-0.5 * LOG2_E))
         slope = bell * 0.3989422804014327
