@@ -113,6 +113,13 @@ def test_what_is_not_emulated_is_refused(statement):
         fault_of(statement)
 
 
+def test_no_input_of_an_instruction_is_ignored():
+    assert "number of inputs" in fault_of("add.f32 %value, %tid, %tid, %tid;")
+    trap_unless_three = "setp.neu.f32 %low, %value, 0f40400000; @%low trap;"
+    assert fault_of(f"max.f32 %value, 0f3F800000, 0f40000000, 0f40400000; {trap_unless_three}") is None
+    assert fault_of(f"max.f32 %value, 0f3F800000, 0f40000000; {trap_unless_three}")
+
+
 def test_a_new_tensor_holds_nan():
     torch.ones(99, device="cuda")
     assert torch.empty(99, device="cuda").isnan().all()

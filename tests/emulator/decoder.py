@@ -210,16 +210,26 @@ def _select_float(match: re.Match[str], statement: Statement, entry: Entry) -> l
     return [Step(f"selp.b{match['bits']}", to, _names(inputs))]
 
 
-@_decodes(r"(?!cvt)(?P<single>.*f16)x2")
+@_decodes(r"(?!cvt)(?P<single>.*f(?P<bits>16|32))x2")
 def _on_pairs(match: re.Match[str], statement: Statement, entry: Entry) -> list[Step]:
     """Once for each half of the registers. A comparison has a predicate for each, and any other result is packed."""
-    to, *inputs = statement.operands
+    (to, *inputs), pair_kind = statement.operands, f"b{2 * int(match['bits'])}"
     steps, results = [], to if len(to) == 2 else [f"{SCRATCH}low", f"{SCRATCH}high"]
     for half, result in zip(("low_half", "high_half"), results, strict=True):
         halves = [f"{SCRATCH}{number}" for number in range(len(inputs))]
-        steps += [Step(f"{half}.b32", [own], pair) for own, pair in zip(halves, inputs, strict=True)]
+        steps += [Step(f"{half}.{pair_kind}", [own], pair) for own, pair in zip(halves, inputs, strict=True)]
         steps.append(Step(_canonical(match["single"]), [result], halves))
-    return steps if len(to) == 2 else [*steps, Step("pack.b32", to, results)]
+    return steps if len(to) == 2 else [*steps, Step(f"pack.{pair_kind}", to, results)]
+
+
+@_decodes(r"(min|max)(\.ftz)?(\.NaN)?\.f32")
+def _extreme(match: re.Match[str], statement: Statement, entry: Entry) -> list[Step]:
+    """From sm_100 on, it can take a third input."""
+    to, first, second, *third = statement.operands
+    if not third:
+        return [Step(statement.opcode, to, first + second)]
+    of_two = [f"{SCRATCH}extreme"]
+    return [Step(statement.opcode, of_two, first + second), Step(statement.opcode, to, of_two + _names(third))]
 
 
 @_decodes(r".*")

@@ -94,6 +94,7 @@ inline void assign(Slot& to, const Slot& from, Mask mask) {
 // All lanes are computed, which the compiler turns into vector instructions, and those in the mask are kept.
 template <class Function, class Output, class... Inputs>
 void lanewise(Warp& warp, const Instruction& instruction, Mask mask) {
+  if (instruction.inputs != sizeof...(Inputs)) throw Fault{"the emulator lacks this number of inputs"};
   Slot low, high;
   [&]<size_t... Number>(std::index_sequence<Number...>) {
     const Slot* const inputs[] = {&warp.input(instruction, Number)...};
