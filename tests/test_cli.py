@@ -43,13 +43,12 @@ def test_check_fails_when_a_kernel_is_wrong_or_raises(monkeypatch):
     ("backend", "options"),
     [
         ("cpu" if DEVICE.type == "cpu" else "torch", ["--steps=12", "--batch-size=8"]),
-        ("triton", ["--steps=4", "--batch-size=8", "--max-length=24"]),
+        pytest.param("triton", ["--steps=4", "--batch-size=8", "--max-length=24"], marks=pytest.mark.gpu),
     ],
 )
 def test_a_short_demo_lowers_the_held_out_loss(small_checkpoint, backend, options):
-    variables = {"MLMFAST_BACKEND": backend} | ({"TRITON_INTERPRET": "1"} if DEVICE.type == "cpu" else {})
     options = [*options, "--precision=fp32"] if DEVICE.type == "cpu" else options
-    report = json.loads(output_of("-m", "mlmfast", "demo", "--json", *options, **variables))
+    report = json.loads(output_of("-m", "mlmfast", "demo", "--json", *options, MLMFAST_BACKEND=backend))
     assert (report["model"], report["backend"]) == (SMALL_MODEL, backend)
     assert report["held_out_loss"]["after"] < report["held_out_loss"]["before"]
     assert report["fills"][0]["before"] == "eyebrow"

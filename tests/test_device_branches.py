@@ -35,6 +35,9 @@ TAKEN_BY = {
         "training/optimizer.py:make_optimizer",
         "training/ranks.py:joined",
     ],
+    "test_triton_support.py::test_a_card_newer_than_tritons_assembler_gets_the_torch_backend_and_the_reason": [
+        "ops/triton_support.py:_assembler_obstacle",
+    ],
     "test_card_commands.py::test_embed": [
         "kernels/segments.py:segment_sums",
         "models/engine/preparation.py:_native_obstacle",

@@ -1,6 +1,7 @@
 """Compiles the kernels for real cards and reads the result. The interpreter lets through much that this catches."""
 
 import json
+import re
 from unittest.mock import MagicMock
 
 import pytest
@@ -13,6 +14,7 @@ from tests.test_pretrained import EVERY_KERNEL
 
 pytestmark = pytest.mark.host
 UP_TO_HOPPER = ("sm_80", "sm_86", "sm_90")
+FP32_OR_DISTANCES = "/(narrow|wide|fp32)/(bias|tables)$|/fp32$"
 
 
 def compiled(module, architecture, *options):
@@ -40,10 +42,10 @@ def test_every_launch_of_a_full_size_step(architecture, model):
             assert kernel["spilled_bytes"] == 0, kernel
 
 
-@pytest.mark.parametrize("architecture", UP_TO_HOPPER)
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
 def test_attention_in_fp32_with_distances_or_with_shared_keys_uses_tensor_cores_and_never_spills(architecture):
     """Wide heads in fp32 are compiled for the card with the least shared memory."""
-    entries = "/(narrow|wide|fp32)/(bias|tables)$|/fp32$" + ("|/fp32_wide$" if architecture == "sm_86" else "")
+    entries = FP32_OR_DISTANCES + ("|/fp32_wide$" if architecture == "sm_86" else "")
     kernels = compiled("benchmarks.machine_code", architecture, "--entries", entries)
     shared_keys = "key_gradient/(wide|to_1024/.*)$"
     kernels += compiled("benchmarks.machine_code", architecture, "--entries", shared_keys, "--sharing", "3")
@@ -51,6 +53,16 @@ def test_attention_in_fp32_with_distances_or_with_shared_keys_uses_tensor_cores_
     for kernel in kernels:
         assert kernel["matrix_instruction"] in ("HGMMA", "HMMA"), kernel
         assert kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] <= SHARED_MEMORY_LIMITS[architecture], kernel
+
+
+def test_nor_do_those_entries_spill_where_sm_80_has_settings_of_its_own():
+    """The two cards have the same registers and instructions, and sm_80 has more shared memory."""
+    table, on_sm_86 = launch.table("sm_80"), launch.table("sm_86")
+    own = [entry for entry in table if re.search(FP32_OR_DISTANCES, entry) and table[entry] != on_sm_86[entry]]
+    kernels = compiled("benchmarks.machine_code", "sm_80", "--entries", f"^({'|'.join(own)})$")
+    assert len(kernels) == len(own) > 0
+    for kernel in kernels:
+        assert kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] <= SHARED_MEMORY_LIMITS["sm_80"], kernel
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,7 @@ def test_loss_and_gradients(backend, changes):
     own_positions=st.booleans(),
     training=st.booleans(),
 )
+@pytest.mark.short
 def test_drawn_calls(backend, lengths, left, mask_dtype, absent, own_positions, training):
     batch = ragged_batch(lengths, left)
     batch["attention_mask"] = batch["attention_mask"].to(mask_dtype)
@@ -220,6 +221,7 @@ def test_accumulation_with_num_items_in_batch_equals_one_step(backend):
     assert_same_gradients(ours, stock)
 
 
+@pytest.mark.short
 def test_dropout_is_set_by_the_seed_and_its_gradient_is_that_of_its_loss(backend):
     ours = with_ours(tiny_stock(hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.2))[1]
     batch = ragged_batch()

@@ -60,7 +60,9 @@ def test_attention(backend):
     )
 
 
-@pytest.mark.parametrize("family", ["Bert", "ModernBert", "DebertaV2", "MPNet", "Esm", "EuroBert"])
+@pytest.mark.parametrize(
+    "family", ["Bert", "ModernBert", pytest.param("DebertaV2", marks=pytest.mark.short), "MPNet", "Esm", "EuroBert"]
+)
 def test_sampling_and_the_model_on_packed_input_are_one_graph_for_any_boundaries(backend, family):
     if backend != "cpu" and DEVICE.type == "cpu" and family not in ("Bert", "ModernBert", "DebertaV2"):
         pytest.skip("the same graph compiles with the CPU kernels")
