@@ -33,7 +33,7 @@ def test_8600_rows_of_250002_words_are_cut_into_chunks_that_cover_them():
     assert all(chunk.shape[1] == 250_048 and 2**28 < 2 * chunk.numel() <= loss.CHUNK_BYTES for chunk in chunks)
 
 
-@pytest.mark.not_emulated("its buffer of 4 GB is more than the emulated card holds")
+@pytest.mark.not_emulated("its buffer is larger than the emulator's largest allocation, 4 GiB")
 def test_rows_that_lie_past_two_to_the_31_elements_are_reached():
     """Only the touched pages of the buffer ever exist on the host."""
     width = 2**12

@@ -18,7 +18,7 @@ def adapt_torch(torch: ModuleType) -> None:
 def adapt_inductor(config: Any) -> None:
     """It still lowers the graph and checks our ops' strides, but calls torch's ops in place of its own kernels."""
     config.fallback_by_default = True
-    # In that mode it cannot see through a view, and would drop or move a change in place. Its "lite" mode has these.
+    # It then cannot see through a view, so these passes would drop or move a kernel that changes one in place.
     config.use_dce = config.allow_buffer_reuse = config.reorder_for_peak_memory = False
 
 
