@@ -1,6 +1,7 @@
 """The suite runs on a card where there is one. Otherwise the CPU kernels run, and Triton's in its interpreter."""
 
 import os
+import threading
 from collections import Counter
 
 import pytest
@@ -57,7 +58,10 @@ def triton_backend(monkeypatch):
 
 @pytest.fixture
 def launched(monkeypatch):
-    """Counts the Triton kernels, native jobs and CPU kernels that run, by name. The last begin with "cpu::"."""
+    """Counts the Triton kernels, native jobs and CPU kernels that run, by name. The last begin with "cpu::".
+
+    The probe's tiny batch is left out, since only the first test of a process that needs it would see it.
+    """
     from mlmfast.kernels import native
     from mlmfast.kernels.cpu_backend import calls
     from mlmfast.kernels.triton_backend import launch
@@ -69,7 +73,8 @@ def launched(monkeypatch):
         return run_kernel(kernel, *args)
 
     def counting_job(job, *args, **kwargs):
-        counts[job] += 1
+        if threading.current_thread().name != "mlmfast-probe":
+            counts[job] += 1
         return run_job(job, *args, **kwargs)
 
     def counting_cpu_kernel(kernel, arguments):

@@ -180,6 +180,10 @@ struct PreparedWeight {
   const float* bias;
   const float* scales;  // For int8: what a byte of 1 stands for,
   const int32_t* sums;  // and the sum of the bytes.
+  // For int8: these channels of the depth have bytes of 0, and fp32 weights that lie as one stretch of words does.
+  int64_t outlier_count;
+  const int32_t* outliers;
+  const uint32_t* outlier_words;
 };
 
 // Its matrices are fp32. The addend and the result have room for the padded columns.

@@ -29,6 +29,12 @@ PreparedWeight read_weight(const Arguments& given, int64_t depth, int64_t column
   if (weight.arithmetic == Arithmetic::kInt8) {
     weight.scales = given.floats("scales", weight.padded_columns);
     weight.sums = given.integers("sums", weight.padded_columns);
+    if (given.has("outliers")) {
+      weight.outlier_count = given.shape("outliers").width;
+      weight.outliers = given.indices("outliers", weight.outlier_count, 0, depth);
+      const int64_t outlier_words = weight.outlier_count * weight.padded_columns;
+      weight.outlier_words = reinterpret_cast<const uint32_t*>(given.integers("outlier_words", outlier_words));
+    }
   }
   return weight;
 }

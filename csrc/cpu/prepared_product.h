@@ -71,7 +71,7 @@ class Band {
   using Sums = typename Math::Sums;
 
   static int64_t scratch_floats(const PreparedProduct& job) {
-    return Math::kNumbers == 1 ? 0 : kMostBandRows * encoded_stride(job);
+    return Math::kNumbers == 1 ? 0 : kMostBandRows * encoded_stride(job) + job.weight.depth;
   }
 
   Band(const PreparedProduct& job, int64_t first_row, int64_t rows, float* scratch)
@@ -84,7 +84,12 @@ class Band {
       stride_ = encoded_stride(job);
       values_ = words;
       for (int64_t row = 0; row < rows; ++row) {
-        scales_[row] = Math::encode(Row(floats(job.values, row)), job.weight.depth, words + row * stride_);
+        float* values = floats(job.values, row);
+        if (job.weight.outlier_count > 0) {
+          float* const outliers = scratch + (row + 1) * stride_ - job.weight.outlier_count;
+          values = without_outliers(values, outliers, scratch + kMostBandRows * stride_);
+        }
+        scales_[row] = Math::encode(Row(values), job.weight.depth, words + row * stride_);
       }
     }
   }
@@ -109,8 +114,12 @@ class Band {
             __builtin_prefetch(floats(job_.result, row + offset) + column, 1);
           }
           multiply_words_of<Math>(rows, block, sums);
+          const bool is_last = done + steps == depth_;
+          const bool has_outliers = is_last && Math::kNumbers == int(Arithmetic::kInt8) && job_.weight.outlier_count > 0;
+          Floats of_outliers[Math::kRows][kBlockVectors];
+          if (has_outliers) multiply_outliers(row, rows, column, of_outliers);
           for (int64_t offset = 0; offset < rows; ++offset) {
-            keep(sums[offset], row + offset, column, done == 0, done + steps == depth_);
+            keep(sums[offset], has_outliers ? of_outliers[offset] : nullptr, row + offset, column, done == 0, is_last);
           }
           block.values += Math::kRows * stride_;
           block.ahead += steps * ahead_bytes;
@@ -120,9 +129,27 @@ class Band {
   }
 
  private:
-  // A line more than a row needs, so that rows do not share the sets of the L1 cache.
+  // A row's words, and at its end its outliers. A line more keeps rows from sharing the sets of the L1 cache.
   static int64_t encoded_stride(const PreparedProduct& job) {
-    return ceil_div(job.weight.depth, 16 * Math::kNumbers) * 16 + 16;
+    return (ceil_div(job.weight.depth, 16 * Math::kNumbers) + ceil_div(job.weight.outlier_count, 16) + 1) * 16;
+  }
+
+  // A copy of the row with zeros in the outliers' places, so that they do not set its scale.
+  float* without_outliers(const float* values, float* outliers, float* copy) const {
+    __builtin_memcpy(copy, values, job_.weight.depth * sizeof(float));
+    for (int64_t outlier = 0; outlier < job_.weight.outlier_count; ++outlier) {
+      outliers[outlier] = values[job_.weight.outliers[outlier]];
+      copy[job_.weight.outliers[outlier]] = 0;
+    }
+    return copy;
+  }
+
+  void multiply_outliers(int64_t row, int64_t rows, int64_t column, Floats (*result)[kBlockVectors]) const {
+    const int64_t steps = job_.weight.outlier_count, in_panel = column % kPanelColumns;
+    const uint32_t* const weights = job_.weight.outlier_words + (column - in_panel) * steps + in_panel;
+    const uint32_t* const values = values_ + (row + 1) * stride_ - steps;
+    const WordBlock block{values, stride_, weights, steps, reinterpret_cast<const char*>(weights), 0};
+    multiply_words_of<Fp32Words, Math::kRows>(rows, block, result);
   }
 
   float* floats(const Matrix& matrix, int64_t row) const {
@@ -130,21 +157,27 @@ class Band {
   }
 
   // Until the last stretch of the depth, the result's memory holds the sums so far.
-  void keep(const Sums* block, int64_t row, int64_t first_column, bool is_first, bool is_last) const {
+  void keep(const Sums* block, const Floats* of_outliers, int64_t row, int64_t first_column, bool is_first,
+            bool is_last) const {
     float* const result = floats(job_.result, row);
 #pragma GCC unroll 4
     for (int vector = 0; vector < kBlockVectors; ++vector) {
       const int64_t column = first_column + vector * kLanes;
       const Sums sums = is_first ? block[vector] : block[vector] + read<Sums>(result + column);
-      is_last ? store(result + column, finish(sums, row, column)) : write(result + column, sums);
+      if (is_last) {
+        store(result + column, finish(sums, of_outliers ? of_outliers + vector : nullptr, row, column));
+      } else {
+        write(result + column, sums);
+      }
     }
   }
 
-  Floats finish(Sums sums, int64_t row, int64_t column) const {
+  Floats finish(Sums sums, const Floats* of_outliers, int64_t row, int64_t column) const {
     Floats values;
     if constexpr (Math::kNumbers == int(Arithmetic::kInt8)) {
       const Ints centered = sums - scales_[row].zero * read<Ints>(job_.weight.sums + column);
       values = __builtin_convertvector(centered, Floats) * (scales_[row].scale * load(job_.weight.scales + column));
+      if (of_outliers) values += *of_outliers;
     } else {
       values = sums;
     }

@@ -46,7 +46,7 @@ void run_tasks(Task task, const void* context, int64_t count, int threads, int64
   const Buffer scratch(members * whole_lines);  // Made here, because an exception cannot leave an OpenMP region.
   Team team{task, context, count, scratch.data, whole_lines};
 
-  if (members == 1) {  // This is also the only safe way in a forked process, whose pool has no threads.
+  if (members == 1) {
     work(&team);
   } else if (const OpenMpParallel parallel = openmp_parallel) {
     parallel(work, &team, members, 0);

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,17 @@ from mlmfast.data.backends import backend_of
 from mlmfast.data.pieces import PIECE_CHARACTERS, Tokens, by_pieces
 from mlmfast.errors import UsageError
 from mlmfast.sampling.words import continuations
+
+_SAMPLES = [
+    "The river flows into the sea, and the boats follow it.",
+    "Who wrote this letter in 1987? Nobody knows.",
+    "prices rose by 3.5% (after tax) last year",
+    "A dog runs.",
+    "In this paper, we show that larger models need fewer steps; see Table 2 for details.",
+    "I really did not like the film, but my sister loved it!",
+    "Der Zug fährt um acht Uhr ab. 明天会下雨吗",
+    "MKTAYIAKQRQISFVKSHFSRQ",
+]
 
 
 class LabelSet(NamedTuple):
@@ -66,7 +78,7 @@ class Framer:
 
     def _template(self, count: int) -> tuple[list[np.ndarray], list[np.ndarray], list[int]]:
         """The ids and the type ids around the texts, and the type of each text."""
-        token = self.tokenizer.mask_token or self.tokenizer.unk_token
+        token = self.tokenizer.mask_token or self.tokenizer.unk_token or self.tokenizer.all_special_tokens[0]
         if self.backend is None:
             probe = self.tokenizer(*[token] * count, return_token_type_ids=True, split_special_tokens=False)
             ids, types = np.array(probe.input_ids, np.int32), np.array(probe.token_type_ids, np.int32)
@@ -106,9 +118,9 @@ class Framer:
 
     @property
     def unknown_id(self) -> int:
-        """A byte-level vocabulary may have no unknown token. Its mask then stands in."""
-        unknown = self.tokenizer.unk_token_id
-        return self.tokenizer.mask_token_id if unknown is None else unknown
+        """A byte-level vocabulary may have no unknown token. Its mask, or another special token, then stands in."""
+        candidates = (self.tokenizer.unk_token_id, self.tokenizer.mask_token_id, *self.tokenizer.all_special_ids)
+        return next(own for own in candidates if own is not None)
 
     def room(self, texts: int) -> int:
         return self.max_length - sum(map(len, self._templates[texts][0]))
@@ -132,6 +144,12 @@ class Framer:
         else:
             lists = [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
         return [np.array(ids, np.int32) for ids in lists]
+
+    def sample_ids(self) -> Iterator[list[int]]:
+        """Of a few framed texts, which are the same for every model."""
+        for ids in self.ids(_SAMPLES):
+            if len(framed := self.frame(ids).input_ids):
+                yield framed.tolist()
 
     def ids_with_masks(self, text: str) -> np.ndarray:
         """Even from a tokenizer that would split its special tokens."""

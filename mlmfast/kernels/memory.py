@@ -1,4 +1,4 @@
-"""Fresh tensors for kernels and products to write into."""
+"""Tensors for kernels and products: fresh ones to write into, and plain ones to read."""
 
 import ctypes
 import mmap
@@ -26,6 +26,20 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
         start, length = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(before + tensor.nbytes)
         _madvise(start, length, mmap.MADV_HUGEPAGE)  # Only advice: where it is refused, pages stay small.
     return tensor
+
+
+def is_in_memory(tensor: Tensor) -> bool:
+    """Whether its address leads to its values. It does not if it is sparse, lazily negated or a zero tensor."""
+    if torch.compiler.is_dynamo_compiling():  # The dispatcher hands a custom op nothing else.
+        return True
+    return tensor.layout is torch.strided and not (tensor.is_neg() or tensor._is_zerotensor())
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy that a kernel can read. Gradients pass through."""
+    if is_in_memory(tensor):
+        return tensor
+    return tensor.clone() if tensor.layout is torch.strided else tensor.to_dense()
 
 
 def cast(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mlmfast.checks import INT32_MAX
+from mlmfast.kernels.memory import in_memory
 from mlmfast.kernels.opaque import has_data, opaque
 
 _DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64)
@@ -65,7 +66,8 @@ def run(job: str, inputs: Mapping[str, Tensor | None], outputs: Mapping[str, Ten
         _run_on_host_copies(job, inputs, outputs, numbers)
         return
     # `arrays` keeps any contiguous copy alive until the job is enqueued.
-    arrays = {name: None if tensor is None else tensor.contiguous() for name, tensor in inputs.items()} | dict(outputs)
+    arrays = {name: None if tensor is None else in_memory(tensor).contiguous() for name, tensor in inputs.items()}
+    arrays |= outputs
     getattr(native, job)({name: _address(name, array, device) for name, array in arrays.items()} | numbers | place)
 
 

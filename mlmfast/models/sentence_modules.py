@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from mlmfast.models.loading.source import MODULES, Checkpoint
-from mlmfast.models.vector_modules import WEIGHT_FILES, Normalize, Unsupported, torch_activation, vector_module
+from mlmfast.models.vector_modules import (
+    POOLED,
+    WEIGHT_FILES,
+    Dense,
+    Normalize,
+    Unsupported,
+    torch_activation,
+    vector_module,
+)
 
 # Each mode by its older switch, in the order in which several are joined.
 _POOLING_SWITCHES = {
@@ -59,29 +67,42 @@ _CROSS_ENCODER = _Kind("CrossEncoder", "sequence-classification", "logits", "sco
 
 
 def sentence_defaults(checkpoint: Checkpoint) -> SentenceDefaults:
+    if not checkpoint.modules and checkpoint.may_be_uncached(MODULES):
+        return SentenceDefaults(unsupported=f"its {MODULES} was never asked for; load it once with the hub in reach")
     if not checkpoint.modules:
         return SentenceDefaults()
     general, text = checkpoint.json(_GENERAL_FILE), _text_settings(checkpoint)
     defaults = _shared_defaults(general, text)._replace(truncate_dim=general.get("truncate_dim"))
     try:
         _check_settings(general, text, _EMBEDDER)
-        kinds = _module_kinds(checkpoint)
-        if kinds[:2] != ["Transformer", "Pooling"]:
-            raise Unsupported(f"its modules are {', '.join(kinds)}")
-        pooling = checkpoint.json(_inside(checkpoint.modules[1], "config.json"))
-        after = [
-            vector_module(checkpoint, kind, module["path"])
-            for kind, module in zip(kinds[2:], checkpoint.modules[2:], strict=True)
-        ]
-        normalize = bool(after) and isinstance(after[-1], Normalize)
-        return defaults._replace(
-            pooling=" ".join(_pooling_modes(pooling)),
-            pools_prompt=pooling.get("include_prompt", True),
-            after_pooling=tuple(after[:-1] if normalize else after),
-            normalize=normalize,
-        )
+        pooled = _with_pooling(checkpoint, defaults, output_name=POOLED)
+        if pooled.after_pooling and isinstance(pooled.after_pooling[-1], Normalize):
+            return pooled._replace(after_pooling=pooled.after_pooling[:-1], normalize=True)
+        return pooled
     except Unsupported as reason:
         return defaults._replace(unsupported=str(reason))
+
+
+def _with_pooling(checkpoint: Checkpoint, defaults: SentenceDefaults, output_name: str) -> SentenceDefaults:
+    """`output_name` is what that library calls the last module's result."""
+    kinds, modules = _module_kinds(checkpoint), checkpoint.modules
+    if kinds[:2] != ["Transformer", "Pooling"]:
+        raise Unsupported(f"its modules are {', '.join(kinds)}")
+    pooling = checkpoint.json(_inside(modules[1], "config.json"))
+    after = [
+        vector_module(checkpoint, kind, module["path"], output_name if module is modules[-1] else POOLED)
+        for kind, module in zip(kinds[2:], modules[2:], strict=True)
+    ]
+    return defaults._replace(
+        pooling=" ".join(_pooling_modes(pooling)),
+        pools_prompt=pooling.get("include_prompt", True),
+        after_pooling=tuple(after),
+    )
+
+
+def has_scoring_modules(checkpoint: Checkpoint) -> bool:
+    """Whether it is a cross-encoder whose head is that library's modules, and not its model's own."""
+    return len(checkpoint.modules) > 1 and checkpoint.json(_GENERAL_FILE).get("model_type") == _CROSS_ENCODER.model_type
 
 
 def cross_encoder_defaults(checkpoint: Checkpoint, config: Any) -> SentenceDefaults:
@@ -96,9 +117,17 @@ def cross_encoder_defaults(checkpoint: Checkpoint, config: Any) -> SentenceDefau
         or getattr(config, "sbert_ce_default_activation_function", None)
     )
     try:
-        _check_settings(general, text, _CROSS_ENCODER)
-        if has_files and (kinds := _module_kinds(checkpoint)) != ["Transformer"]:
+        if has_scoring_modules(checkpoint):
+            defaults = _with_pooling(checkpoint, defaults, output_name=_CROSS_ENCODER.module_output_name)
+            _check_settings(general, text, _EMBEDDER._replace(model_type=_CROSS_ENCODER.model_type))
+            if not (defaults.after_pooling and isinstance(defaults.after_pooling[-1], Dense)):
+                raise Unsupported("its last module is not a Dense one")
+            if defaults.prefix and not defaults.pools_prompt:
+                raise Unsupported("its Pooling module leaves the prompt out")
+        elif has_files and (kinds := _module_kinds(checkpoint)) != ["Transformer"]:
             raise Unsupported(f"its modules are {', '.join(kinds)}")
+        else:
+            _check_settings(general, text, _CROSS_ENCODER)
         return defaults._replace(activation=activation and torch_activation(activation))
     except Unsupported as reason:
         return defaults._replace(unsupported=str(reason))

@@ -9,15 +9,16 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from mlmfast.models.engine import embeddings, encoder, heads, layer, masked_lm
+from mlmfast.models.engine.apart import kept_apart, texts_in
 from mlmfast.models.engine.family import Family, Head, Task
 from mlmfast.models.engine.handover import is_handed_over
 from mlmfast.models.engine.recognition import unrecognised
 from mlmfast.models.engine.request import Arguments
 from mlmfast.models.engine.stock_path import classes_in, warn_of_stock_path
+from mlmfast.models.engine.untraced import remember
 from mlmfast.models.families import family_of_class
 
 _FORWARDS = {
@@ -29,6 +30,27 @@ _FORWARDS = {
     Task.UNMASKED_TOKENS: heads.unmasked_token_forward,
     Task.ANSWERS: heads.answer_forward,
 }
+_SET_ON_SOME_INSTANCES = {
+    "_skips_padding": None,  # by `optimize`
+    "_is_probe": False,
+    "_is_owned": False,  # This and the next two are for `Encoder` and the commands.
+    "_prepared_layers": None,
+    "_kept_blocks": None,
+}
+
+
+def swap_class(module: nn.Module) -> bool:
+    """Whether the module had stock's forward, and now has ours."""
+    fast = fast_class(type(module))
+    if fast is not None:
+        module.__class__ = fast
+        remember(module)
+    return fast is not None
+
+
+def restore_classes(model: nn.Module) -> None:
+    for module in model.modules():
+        module.__class__ = getattr(module, "_stock_class", type(module))
 
 
 def fast_class(stock: Any) -> type[nn.Module] | None:
@@ -44,10 +66,8 @@ def _fast_class(stock: type[nn.Module], forward: object) -> type[nn.Module] | No
     if members is None:
         return None
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-    ours = {"__reduce_ex__": _reduce, "_stock_class": stock, "_family": family}
-    # These are set on the instances that `Encoder` and the commands own.
-    unprepared = {"_prepared_layers": None, "_kept_blocks": None, "_is_owned": False}
-    fast: Any = type(stock.__name__, (stock,), names | ours | unprepared | members)
+    ours = {"__reduce_ex__": _reduce, "_stock_class": stock, "_family": family, "_fast_class": staticmethod(fast_class)}
+    fast: Any = type(stock.__name__, (stock,), names | ours | _SET_ON_SOME_INSTANCES | members)
     fast._our_forward = fast.forward  # By now transformers may have wrapped it.
     return fast
 
@@ -59,7 +79,7 @@ def _members(stock: type[nn.Module], family: Family) -> dict[str, Any] | None:
     for known, head in ((family.base_class, None), *family.heads.items()):
         if issubclass(stock, known) and inspect.unwrap(stock.forward) is inspect.unwrap(known.forward):
             ours = encoder.forward if head is None else _FORWARDS[head.task]
-            return {"forward": _in_place_of(stock, head, ours), "_head": head}
+            return {"forward": _in_place_of(stock, head, ours), "_head": head, "_known_class": known}
     return None
 
 
@@ -67,14 +87,16 @@ def _in_place_of(
     stock: type[nn.Module], head: Head | None, ours: Callable[[Any, Arguments], Any]
 ) -> Callable[..., Any]:
     """Families order their arguments differently, and Trainer, PEFT and pipelines read which ones there are."""
-    relied_on = (stock, *classes_in({} if head is None else head.expected))
+    relied_on, names = (stock, *classes_in({} if head is None else head.expected)), _positional_names(stock.forward)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # A head that is not recognised may read any position, and so gets the whole result of the packed encoder.
+        arguments = dict(zip(names, args, strict=False)) | kwargs if args else kwargs
+        # A head that is patched may read any position, and so gets the whole result of the packed encoder.
         if not self._is_owned and not is_handed_over(kwargs) and (reason := unrecognised(*relied_on)):
-            warn_of_stock_path(self.base_model, reason, "cu_seq_lens_q" in kwargs)
-            return stock.forward(self, *args, **kwargs)
-        arguments = dict(zip(_positional_names(stock), args, strict=False)) | kwargs if args else kwargs
+            warn_of_stock_path(self.base_model, reason)
+            if texts_in(self, arguments) is None:
+                return stock.forward(self, *args, **kwargs)
+            return kept_apart(self, arguments, lambda call: stock.forward(self, **call))
         if len(arguments) != len(args) + len(kwargs):
             inspect.signature(stock.forward).bind(self, *args, **kwargs)  # It raises what Python would.
         return ours(self, arguments)
@@ -83,13 +105,7 @@ def _in_place_of(
     return forward
 
 
-@torch.compiler.assume_constant_result
-def _positional_names(stock: type[nn.Module]) -> tuple[str, ...]:
-    return _names_in(stock.forward)
-
-
-@functools.cache
-def _names_in(forward: Callable[..., Any]) -> tuple[str, ...]:
+def _positional_names(forward: Callable[..., Any]) -> tuple[str, ...]:
     parameters = inspect.signature(forward).parameters.items()
     return tuple(name for name, given in parameters if given.kind is given.POSITIONAL_OR_KEYWORD)[1:]
 
@@ -103,4 +119,6 @@ def _reduce(module: Any, protocol: int) -> Any:
 
 def empty_instance(stock: Any) -> nn.Module:
     """Pickled models name this function, so it must keep its name and its module."""
-    return object.__new__(fast_class(stock) or stock)
+    module = object.__new__(fast_class(stock) or stock)
+    remember(module)
+    return module

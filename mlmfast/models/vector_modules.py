@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from mlmfast.errors import first_line
-from mlmfast.models.loading.source import Checkpoint
+from mlmfast.models.loading.source import Checkpoint, HubFailure
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_POOLED = "sentence_embedding"
+POOLED = "sentence_embedding"
 
 
 class Unsupported(Exception):
@@ -69,19 +69,19 @@ def torch_activation(name: str) -> nn.Module:
         raise Unsupported(f"its activation, {name}, needs arguments") from None
 
 
-def vector_module(checkpoint: Checkpoint, kind: str, folder: str) -> nn.Module:
+def vector_module(checkpoint: Checkpoint, kind: str, folder: str, output_name: str) -> nn.Module:
     if kind not in _CLASSES:
         raise Unsupported(f"it has a {kind} module")
     config = checkpoint.json(str(PurePosixPath(folder, "config.json"))) if folder else {}
-    for key in ("module_input_name", "module_output_name"):
-        if config.pop(key, None) not in (None, _POOLED):
+    for key, name in (("module_input_name", POOLED), ("module_output_name", output_name)):
+        if (config.pop(key, None) or POOLED) != name:
             raise Unsupported(f"its {kind} module sets {key}")
     try:
         with torch.device("meta"):
             module = _CLASSES[kind](**config)
         if module.state_dict():
             module.load_state_dict(_weights(checkpoint, folder), assign=True)
-    except Unsupported:
+    except (Unsupported, HubFailure):
         raise
     except Exception as error:  # An unknown key, a damaged file and a wrong shape each fail in a class of their own.
         raise Unsupported(f"its {kind} module in {folder} does not load: {first_line(error)}") from error

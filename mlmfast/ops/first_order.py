@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlmfast.kernels.memory import in_memory
+
 Backward = Callable[..., Any]
 _VMAP_LEVEL = 1  # the only one, unless gradients of gradients are taken
 
@@ -16,9 +18,11 @@ def first_order(backward: Backward) -> Backward:
     def checked(ctx: Any, *upstream: Tensor) -> Any:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise RuntimeError("mlmfast has no second-order gradients: use a stock model with create_graph=True")
-        if not torch.compiler.is_compiling() and any(map(_is_batched, upstream)):
+        if torch.compiler.is_compiling():
+            return backward(ctx, *upstream)
+        if any(map(_is_batched, upstream)):
             return _one_at_a_time(backward, ctx, upstream)
-        return backward(ctx, *upstream)
+        return backward(ctx, *[None if gradient is None else in_memory(gradient) for gradient in upstream])
 
     return checked
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mlmfast.checks import FLOAT_DTYPES, INDEX_DTYPES, check_integer, check_rate, check_tensor
 from mlmfast.kernels.interface import Kernels
-from mlmfast.kernels.memory import cast
+from mlmfast.kernels.memory import cast, in_memory
 from mlmfast.kernels.opaque import opaque
 from mlmfast.kernels.packing import Limits, pack
 from mlmfast.kernels.products import add_product_, product
@@ -106,6 +106,7 @@ def masked_linear_cross_entropy(
         read=max_labels is None,
     )
     backend = select_backend(device, dtype)
+    hidden, weight, bias = in_memory(hidden), in_memory(weight), None if bias is None else in_memory(bias)
     labelled = RowMap(packed.row_of_slot, packed.slot_of_row)
     rows = differentiable.gather(backend, hidden.reshape(-1, weight.shape[1]), labelled, dtype)
     per_row = reduction == "none"

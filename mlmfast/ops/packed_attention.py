@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mlmfast.checks import FLOAT_DTYPES, INDEX_DTYPES, check_cu_seqlens, check_integer, check_rate, check_tensor
 from mlmfast.kernels.interface import Dropout, Heads, Sequences
+from mlmfast.kernels.memory import in_memory
 from mlmfast.kernels.native import checked_boundaries
 from mlmfast.kernels.torch_backend import rectangles
 from mlmfast.ops import differentiable
@@ -46,7 +47,7 @@ def attention(
     check_tensor("q", q, FLOAT_DTYPES, ["tokens", "heads", "head_dim"])
     check_tensor("k", k, FLOAT_DTYPES, ["tokens", *q.shape[1:]], q.device)
     check_tensor("v", v, FLOAT_DTYPES, k.shape, q.device)
-    q, k, v = (tensor.to(compute_dtype(q.device, tensor.dtype)) for tensor in (q, k, v))
+    q, k, v = (in_memory(tensor).to(compute_dtype(q.device, tensor.dtype)) for tensor in (q, k, v))
     check_tensor("k", k, [q.dtype])
     check_tensor("v", v, [q.dtype])
     check_integer("head_dim", int(q.shape[2]), least=1, most=MAX_HEAD_DIM)

@@ -2,7 +2,8 @@
 
 import heapq
 import logging
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from typing import Any
 
@@ -18,6 +19,7 @@ from mlmfast.tasks.inference import one_ahead, stretches
 from mlmfast.tasks.task_model import TaskModel
 
 Answer = dict[str, Any]
+_DENIAL = re.compile(r"^(no|not|non|false|neg|negative|0)(?![a-z0-9])|^(ir|un|non|not)(relevant|related)")
 _log = logging.getLogger("mlmfast")
 
 
@@ -47,18 +49,13 @@ def answers(learner: TaskModel, records: Iterable[Record]) -> Iterator[Answer]:
 
 def ranking(learner: TaskModel, query: str, documents: Iterable[Record], top_k: int | None) -> list[Answer]:
     """Best first. With `top_k`, only that many are held."""
-    if learner.task is not Task.REGRESS or len(learner.labels) != 1:
-        raise UsageError(
-            f"{learner.name}: to rerank, it must give one score for a pair of texts, as a cross-encoder does"
-        )
+    relevance = _relevance(learner)
     pairs = (document._replace(text=query, pair=document.text) for document in documents)
-    # As in sentence-transformers, the score is a sigmoid unless the checkpoint names another activation.
-    activate = expit if learner.saved.activation is None else learner.activated
 
     def scored() -> Iterator[tuple[float, float, Record]]:
         for stretch, rows in _with_logits(learner, pairs):
-            logits = np.concatenate(rows)
-            yield from zip(activate(logits)[:, 0].tolist(), logits[:, 0].tolist(), stretch, strict=True)
+            scores, logits = relevance(np.concatenate(rows))
+            yield from zip(scores.tolist(), logits.tolist(), stretch, strict=True)
 
     # A sigmoid rounds all large logits to 1, so the logit settles equal scores.
     found = (
@@ -70,13 +67,36 @@ def ranking(learner: TaskModel, query: str, documents: Iterable[Record], top_k: 
     return [answer for _, answer in best]
 
 
+def _relevance(learner: TaskModel) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    """From the pairs' logits to their scores, and to one logit for each that orders them alike."""
+    if learner.task is Task.REGRESS and len(learner.labels) == 1:
+        # As in sentence-transformers, the score is a sigmoid unless the checkpoint names another activation.
+        activate = expit if learner.saved.activation is None else learner.activated
+        return lambda logits: (activate(logits)[:, 0], logits[:, 0])
+    if learner.task is not Task.CLASSIFY or len(learner.labels) != 2:
+        raise UsageError(
+            f"{learner.name}: to rerank, it must give one score or two classes for a pair of texts, as a cross-encoder "
+            "does"
+        )
+    first, second = (_DENIAL.search(label.casefold()) is not None for label in learner.labels)
+    sign = -1 if second and not first else 1  # The second class is the relevant one, unless its name denies that.
+
+    def by_two_classes(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        margins = sign * (logits[:, 1] - logits[:, 0])
+        return expit(margins), margins
+
+    return by_two_classes
+
+
 def _identity(record: Record) -> Answer:
     return {} if record.id is None else {"id": record.id}
 
 
 def _labelled(learner: TaskModel, record: Record, logits: np.ndarray) -> Answer:
     answer = _identity(record) | {"text": record.text} | ({} if record.pair is None else {"pair": record.pair})
-    by_label = dict(zip(learner.labels, learner.numbers(logits).tolist(), strict=True))
+    by_label: dict[str, float] = {}
+    for label, number in zip(learner.labels, learner.numbers(logits).tolist(), strict=True):
+        by_label[label] = max(number, by_label.get(label, number))  # Two classes may have one name.
     if learner.task is Task.REGRESS:
         return answer | ({"score": by_label[learner.labels[0]]} if len(by_label) == 1 else {"scores": by_label})
     label = learner.labels[logits.argmax()]

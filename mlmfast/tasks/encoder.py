@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
 from mlmfast.checks import check_integer
@@ -16,17 +15,17 @@ from mlmfast.data.tokens import Example, Framer
 from mlmfast.data.words import found_words, windows
 from mlmfast.devices import inference_device, inference_tokens, resolve_device
 from mlmfast.errors import UsageError
-from mlmfast.models.engine.packed import as_call, encode
-from mlmfast.models.engine.planning import Reads
+from mlmfast.models.engine.packed import as_call, masked_logits
 from mlmfast.models.engine.preparation import prepare_for_inference
-from mlmfast.models.engine.vocabulary import vocabulary_logits
-from mlmfast.models.loading.checkpoints import load_config, load_model, load_tokenizer, saved_length_limit
+from mlmfast.models.loading.checkpoints import load_config, load_tokenizer
+from mlmfast.models.loading.lengths import saved_length_limit
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.sentence_modules import SentenceDefaults, sentence_defaults
 from mlmfast.settings import PathLike, Task
 from mlmfast.tasks.answers import Answer, answers, ranking
 from mlmfast.tasks.inference import Cutter, Texts, checked_text, checked_texts, each_result, stretches
-from mlmfast.tasks.task_model import TaskModel, auto_class, no_head, task_of
+from mlmfast.tasks.saved_heads import load_for_answers, no_head, task_of
+from mlmfast.tasks.task_model import TaskModel
 from mlmfast.tasks.vectors import Embedder, LayerRows, VectorOptions
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
@@ -57,6 +56,7 @@ class Encoder:
     """Make one with `from_pretrained`. Its methods take any iterable of texts; one string counts as a list of one."""
 
     _task_model: TaskModel | None = None  # if the checkpoint has a head for classes, scores or tags
+    _why_no_answers = "it has no head for classes, scores or tags"
 
     def __init__(self, name: str, model: Any, framer: Framer, has_head: bool, defaults: SentenceDefaults) -> None:
         self._name, self._model, self._framer, self._has_head, self._defaults = name, model, framer, has_head, defaults
@@ -80,21 +80,20 @@ class Encoder:
         checkpoint = Checkpoint(str(name), revision, token)
         target = resolve_device(inference_device("auto" if device is None else device, dtype == torch.int8))
         config = load_config(checkpoint)
-        tokenizer, defaults, task = load_tokenizer(checkpoint, config), sentence_defaults(checkpoint), task_of(config)
-        kind = transformers.AutoModelForMaskedLM if task is None else auto_class(task)
-        model, has_head = load_model(checkpoint, kind, config)
+        tokenizer, defaults = load_tokenizer(checkpoint, config), sentence_defaults(checkpoint)
+        task = task_of(checkpoint, config)
+        model, has_head = load_for_answers(checkpoint, config, task)
         limit = saved_length_limit(model, tokenizer, max_length, defaults.max_length)
         framer = Framer(tokenizer, limit, defaults.lower_case)
 
-        prepare_for_inference(model.to(target), dtype or torch.float32)
-        if dtype in (torch.bfloat16, torch.float16):
-            for parameter in model.parameters():
-                parameter.data = parameter.data.to(dtype)  # Buffers, such as rotary frequencies, stay in fp32.
+        prepare_for_inference(model.to(target), dtype or torch.float32, framer.sample_ids())
         for module in defaults.after_pooling:
             module.to(target)
         encoder = cls(checkpoint.name, model, framer, has_head and task is None, defaults)
         if has_head and task is not None:
-            encoder._task_model = TaskModel.of(checkpoint, model, tokenizer, max_length, torch.float32)
+            encoder._task_model = TaskModel.of(checkpoint, model, tokenizer, max_length, task)
+        else:
+            encoder._why_no_answers = str(no_head(checkpoint))
         return encoder
 
     def embed(
@@ -138,7 +137,7 @@ class Encoder:
         room, lead = framer.room(1), framer.lead
 
         def run(packed: Packed) -> Any:
-            rows = layer_rows(packed)[1].cpu().numpy()
+            rows = layer_rows(packed).cpu().numpy()
             return np.split(rows, packed["cu_seqlens"][1:-1].tolist())
 
         for stretch in stretches(checked_texts(texts), 256):
@@ -209,7 +208,7 @@ class Encoder:
 
     def _learner(self) -> TaskModel:
         if self._task_model is None:
-            raise no_head(self._name)
+            raise UsageError(self._why_no_answers)
         return self._task_model.for_a_call()
 
     def _mask_id(self) -> int:
@@ -219,9 +218,7 @@ class Encoder:
 
     def _logits(self, packed: Packed) -> Iterator[Tensor]:
         """At the tagged positions."""
-        reads = Reads(packed["tags"], self._model.config.vocab_size)
-        batch, encoded = encode(self._model, as_call(packed, self._framer.max_length), reads)
-        return vocabulary_logits(self._model, batch, encoded.rows)
+        return masked_logits(self._model, as_call(packed, self._framer.max_length), packed["tags"])
 
 
 def _records(items: Iterable[str | Sequence[str]], task: Task) -> Iterator[Record]:

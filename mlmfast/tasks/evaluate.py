@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import transformers
+import numpy as np
 
 from mlmfast.data.chunks import examples_of
 from mlmfast.data.inputs import as_inputs
@@ -12,12 +12,15 @@ from mlmfast.data.tokens import Framer
 from mlmfast.devices import dtype_of, inference_device
 from mlmfast.errors import UsageError
 from mlmfast.models.engine.preparation import prepare_for_inference
-from mlmfast.models.loading.checkpoints import length_limit, load_config, load_model, load_tokenizer
+from mlmfast.models.loading.checkpoints import load_config, load_tokenizer, refuse_setfit_head
+from mlmfast.models.loading.lengths import length_limit
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.settings import EvaluateSettings, Precision, Task
+from mlmfast.tasks.inference import check_finite
 from mlmfast.tasks.pretraining import USUAL_LENGTH
+from mlmfast.tasks.saved_heads import load_for_answers, task_of
 from mlmfast.tasks.scoring import task_scores
-from mlmfast.tasks.task_model import TaskModel, task_of
+from mlmfast.tasks.task_model import TaskModel
 from mlmfast.training.evaluation import make_sampler, masked_scores
 from mlmfast.training.objectives import MaskedLoss
 from mlmfast.training.ranks import joined
@@ -27,8 +30,8 @@ from mlmfast.training.run import Source
 def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     data, checkpoint = Source.of(as_inputs(settings.data, "data"), settings), Checkpoint.of(settings)
     config = load_config(checkpoint)
-    if task_of(config) is not None:
-        if task_of(config) is Task.REGRESS and config.num_labels > 1:
+    if (task := task_of(checkpoint, config)) is not None:
+        if task is Task.REGRESS and config.num_labels > 1:
             raise UsageError(f"{settings.model}: it gives each text several numbers, which evaluate cannot score")
         learner = TaskModel.load(settings)
         records = labelled_records(data.inputs, settings, learner.task, known=learner.labels)
@@ -36,7 +39,8 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
         learner.cutter.report()
         return task_scores(learner, records, examples)
 
-    model, has_head = load_model(checkpoint, transformers.AutoModelForMaskedLM, config)
+    refuse_setfit_head(checkpoint)
+    model, has_head = load_for_answers(checkpoint, config, None)
     if not has_head:
         raise UsageError(f"{settings.model}: it has no head to evaluate; `mlmfast train` or `finetune` gives it one")
     tokenizer = load_tokenizer(checkpoint, config)
@@ -45,7 +49,9 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     sampler = make_sampler(tokenizer, store, settings.masking, settings.mask_rate, settings.seed)
     with joined(inference_device(settings.device, settings.precision is Precision.INT8)) as ranks:
         dtype = dtype_of(settings.precision, ranks.device)
-        prepare_for_inference(model.to(ranks.device), dtype)
+        prepare_for_inference(model.to(ranks.device), dtype, framer.sample_ids())
         loss = MaskedLoss(model, framer.max_length, sampler)
         chunks, _ = examples_of(store, framer, pairs=False, split=False)
-        return masked_scores(loss, chunks, sampler, ranks, dtype)
+        scores = masked_scores(loss, chunks, sampler, ranks, dtype)
+    check_finite(np.array(scores["loss"]))
+    return scores

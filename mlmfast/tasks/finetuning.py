@@ -15,18 +15,20 @@ from mlmfast.data.records import Record
 from mlmfast.data.tokens import Example, Framer
 from mlmfast.data.word_rules import WordRules
 from mlmfast.models.loading.checkpoints import (
-    length_limit,
+    Use,
     load_config,
     load_model,
     load_tokenizer,
     set_dropout,
     writer_of,
 )
+from mlmfast.models.loading.lengths import length_limit
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.sentence_modules import forget_activation, is_embedder
 from mlmfast.settings import Data, FinetuneSettings, PathLike, Task
+from mlmfast.tasks.saved_heads import PROBLEM_TYPES, auto_class
 from mlmfast.tasks.scoring import score_names, task_scores
-from mlmfast.tasks.task_model import PROBLEM_TYPES, TaskModel, auto_class
+from mlmfast.tasks.task_model import TaskModel
 from mlmfast.training.loop import Job, Loop
 from mlmfast.training.objectives import TaskLoss
 from mlmfast.training.run import Run, opened
@@ -102,12 +104,15 @@ def _learner(
             checkpoint,
         )
     config.id2label, config.label2id = dict(enumerate(labels)), {name: index for index, name in enumerate(labels)}
-    config.problem_type, config.takes_pairs = PROBLEM_TYPES[task], takes_pairs
+    config.problem_type = PROBLEM_TYPES[task]
     set_dropout(config, settings.dropout)
     forget_activation(config)
-    tokenizer, model = load_tokenizer(checkpoint, config), load_model(checkpoint, auto_class(task), config).model
+    tokenizer = load_tokenizer(checkpoint, config)
+    model = load_model(checkpoint, auto_class(task), config, Use.TRAINING).model
     # It is saved with the tokenizer, where transformers' pipelines find it too.
-    tokenizer.model_max_length = length_limit(model, tokenizer, settings.max_length, settings.batch_tokens)
+    length = length_limit(model, tokenizer, settings.max_length)
+    tokenizer.model_max_length = settings.max_length or min(length, settings.batch_tokens or length)
+    model.config.takes_pairs = takes_pairs
     return TaskModel(checkpoint.name, model, Framer(tokenizer, tokenizer.model_max_length), task, run.dtype)
 
 

@@ -73,8 +73,18 @@ def each_result(
     results: dict[int, np.ndarray] = {}
     for batch in by_tokens(order, lambda index: len(examples[index].input_ids), limit):
         packed = to_device(pack([examples[index] for index in batch], batch), device)
-        results.update(zip(batch, run(packed), strict=True))
+        found = run(packed)
+        check_finite(found if isinstance(found, np.ndarray) else np.concatenate(found))
+        results.update(zip(batch, found, strict=True))
     return [results[index] for index in range(len(examples))]
+
+
+def check_finite(results: np.ndarray) -> None:
+    if not np.isfinite(results).all():
+        raise UsageError(
+            "the model's result is not finite: its numbers overflow in this precision, or its weights are damaged; "
+            "if the precision is fp16, choose bf16 or fp32"
+        )
 
 
 class Cutter:

@@ -1,24 +1,39 @@
 """From a batch's packed rows to one vector for each text, in each of sentence-transformers' modes."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from mlmfast.kernels.segments import segment_maxima, segment_sums
-from mlmfast.models.engine.batch import Batch
+from mlmfast.kernels.segments import owners_of_rows, segment_maxima, segment_sums
+from mlmfast.models.engine.family import Stock
+from mlmfast.models.engine.packed import first_rows, layer_rows
+from mlmfast.models.engine.request import Arguments
 
 
-def pooled(batch: Batch, rows: Tensor, mode: str, skipped: int) -> Tensor:
-    """The first `skipped` rows of each sequence are a prompt's, and do not count."""
-    boundaries = batch.packed.cu_seqlens
-    if mode == "mean" and not skipped:
-        return batch.mean_rows(rows)
+def pooled_last_layer(model: Stock, call: Arguments, modes: Sequence[str], skipped: int = 0) -> Tensor:
+    if list(modes) == ["cls"] and not skipped:
+        return first_rows(model, call).float()
+    return pooled(call["cu_seq_lens_q"], layer_rows(model, call, [-1])[0].float(), modes, skipped)
+
+
+def pooled(boundaries: Tensor, rows: Tensor, modes: Sequence[str], skipped: int) -> Tensor:
+    """The first `skipped` rows of each text are a prompt's, and do not count. A text without tokens gets zeros."""
+    rows = rows if len(rows) else rows.new_zeros(1, rows.shape[1])
+    vectors = torch.cat([_in_one_mode(boundaries, rows, mode, skipped) for mode in modes], 1)
+    return vectors.masked_fill((boundaries.diff() == 0)[:, None], 0)
+
+
+def _in_one_mode(boundaries: Tensor, rows: Tensor, mode: str, skipped: int) -> Tensor:
     starts, lengths = boundaries[:-1], boundaries.diff()
+    if mode == "mean" and not skipped:
+        return segment_sums(rows, boundaries) / lengths[:, None]
     if mode == "cls":
-        return rows[starts + torch.where(lengths > skipped, skipped, 0)]
+        return rows[(starts + torch.where(lengths > skipped, skipped, 0)).clamp(max=len(rows) - 1)]
     if mode == "lasttoken":
         return rows[starts + lengths - 1]
 
-    positions = torch.arange(len(rows), device=rows.device) - starts[batch.sequence_of_row()]
+    positions = torch.arange(len(rows), device=rows.device) - boundaries[owners_of_rows(boundaries, len(rows))]
     counts = (positions >= skipped)[:, None]
     if mode == "max":
         return segment_maxima(rows.masked_fill(~counts, -torch.inf), boundaries)

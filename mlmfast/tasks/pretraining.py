@@ -17,14 +17,16 @@ from mlmfast.data.tokens import Framer
 from mlmfast.data.vocabulary import complete_config, fit_config, new_tokenizer
 from mlmfast.errors import UsageError
 from mlmfast.models.loading.checkpoints import (
+    NoTokenizer,
+    Use,
     family_for,
-    length_limit,
     load_config,
     load_model,
     load_tokenizer,
     set_dropout,
     writer_of,
 )
+from mlmfast.models.loading.lengths import length_limit, record_length
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.settings import Data, Masking, Objective, PathLike, TrainSettings
 from mlmfast.training.evaluation import make_sampler, masked_scores
@@ -49,7 +51,11 @@ def train(model: PathLike, data: Data, output: PathLike, **options: Any) -> dict
 
 def _job(settings: TrainSettings, run: Run) -> Job:
     checkpoint = Checkpoint.of(settings)
-    config, pairs = load_config(checkpoint), settings.objective is Objective.NSP
+    # A run that has begun goes on as it began, whatever a later release would say of its config.
+    config, pairs = (
+        load_config(checkpoint, settings.from_scratch and not run.has_state),
+        settings.objective is Objective.NSP,
+    )
     if pairs:
         _check_next_sentence_head(settings.model, config)
     tokenizer = run.ranks.on_first(lambda: _tokenizer(checkpoint, settings, run, config))
@@ -59,13 +65,14 @@ def _job(settings: TrainSettings, run: Run) -> Job:
         complete_config(config, tokenizer)
     set_dropout(config, settings.dropout)
     kind = transformers.AutoModelForPreTraining if pairs else transformers.AutoModelForMaskedLM
-    model, has_head = load_model(checkpoint, kind, config, settings.from_scratch)
+    model, has_head = load_model(checkpoint, kind, config, Use.FROM_SCRATCH if settings.from_scratch else Use.TRAINING)
     if not has_head:
         _log.warning(
             "%s lacks a head for %s, so a new one starts from random weights", settings.model, settings.objective
         )
-    usual = min(USUAL_LENGTH, settings.batch_tokens or USUAL_LENGTH)
-    framer = Framer(tokenizer, length_limit(model, tokenizer, settings.max_length, usual))
+    length = length_limit(model, tokenizer, settings.max_length, USUAL_LENGTH)
+    framer = Framer(tokenizer, settings.max_length or min(length, settings.batch_tokens or length))
+    record_length(model, tokenizer, framer.max_length, USUAL_LENGTH)
     if settings.objective is Objective.SBO and not framer.encloses:
         raise UsageError("--objective mlm+sbo needs a special token at each end of a text, which this tokenizer lacks")
 
@@ -111,7 +118,7 @@ def _tokenizer(checkpoint: Checkpoint, settings: TrainSettings, run: Run, config
     if settings.vocab_size is None:
         return load_tokenizer(checkpoint, config)
     like = None
-    with suppress(UsageError):  # A folder may hold a config alone.
+    with suppress(NoTokenizer):  # A folder may hold a config alone.
         like = load_tokenizer(checkpoint)
     _log.info("Training a tokenizer%s", f" with the rules of {settings.model}" if has_backend(like) else "")
     return new_tokenizer(like, run.data.inputs, settings, settings.vocab_size, config)

@@ -28,10 +28,19 @@ def prove_prepared_product(dtype: torch.dtype, rows: int, depth: int, columns: i
     with_bias = prepared_weight(weight, bias, dtype)
     whole = prepared_product(values, with_bias, function="gelu", addend=addend, may_use_dot=may_use_dot)
     plain_whole, exact_whole = (rowwise.bias_activation(sums, bias.to(sums.dtype)) + addend for sums in (plain, exact))
-    return {
+    shares = {
         "plain": share_of_tolerance(bare, plain, exact),
         "with a bias, GELU and a sum": share_of_tolerance(whole, plain_whole, exact_whole),
     }
+    if dtype == torch.int8:  # Each seventh channel is made larger than a byte could hold, and kept in fp32.
+        outliers = torch.arange(3, depth, 7)
+        for drawn, rounded in ((values, rounded_values), (weight, rounded_weight)):
+            large = 4 * drawn.abs().max() * torch.randn(len(drawn), len(outliers), generator=generator)
+            drawn[:, outliers] = rounded[:, outliers] = large
+        found = prepared_product(values, prepared_weight(weight, None, dtype, outliers), may_use_dot=may_use_dot)
+        plain, exact = rounded_values @ rounded_weight.T, rounded_values.double() @ rounded_weight.double().T
+        shares["with outliers"] = share_of_tolerance(found, plain, exact)
+    return shares
 
 
 def _near_bytes(rows: int, depth: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:

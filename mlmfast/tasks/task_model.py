@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-import transformers
 from scipy.special import expit, softmax
 
 from mlmfast.data.batches import Packed
@@ -20,42 +19,19 @@ from mlmfast.data.word_rules import WORD_RULES, WordRules
 from mlmfast.data.words import Words, found_words, given_words, spans_in, tagged_examples
 from mlmfast.devices import autocast, dtype_of, inference_device, resolve_device
 from mlmfast.errors import UsageError
-from mlmfast.models.engine.packed import as_call
+from mlmfast.models.engine.packed import as_call, task_logits
 from mlmfast.models.engine.preparation import prepare_for_inference
-from mlmfast.models.loading.checkpoints import load_config, load_model, load_tokenizer, saved_length_limit
+from mlmfast.models.engine.request import Arguments
+from mlmfast.models.loading.checkpoints import load_config, load_tokenizer
+from mlmfast.models.loading.lengths import saved_length_limit
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.sentence_modules import SentenceDefaults, cross_encoder_defaults
 from mlmfast.settings import ModelSettings, Precision, Task
 from mlmfast.tasks.inference import Cutter, each_result, stretches
+from mlmfast.tasks.pooling import pooled_last_layer
+from mlmfast.tasks.saved_heads import load_for_answers, no_head, task_of
 
-PROBLEM_TYPES = {
-    Task.CLASSIFY: "single_label_classification",
-    Task.MULTILABEL: "multi_label_classification",
-    Task.REGRESS: "regression",
-    Task.TAG: None,
-}
 _LOGITS_AT_ONCE = 2**22
-
-
-def task_of(config: Any) -> Task | None:
-    architecture = (config.architectures or [""])[0]
-    if architecture.endswith("ForSequenceClassification"):
-        if config.problem_type == PROBLEM_TYPES[Task.MULTILABEL] and (
-            config.num_labels > 1 or hasattr(config, "takes_pairs")  # Elsewhere, one logit is a cross-encoder's score.
-        ):
-            return Task.MULTILABEL
-        return Task.REGRESS if config.num_labels == 1 or config.problem_type == "regression" else Task.CLASSIFY
-    return Task.TAG if architecture.endswith("ForTokenClassification") else None
-
-
-def no_head(name: str) -> UsageError:
-    return UsageError(f"{name}: it has no head for classes, scores or tags; `mlmfast finetune` gives it one")
-
-
-def auto_class(task: Task) -> Any:
-    if task is Task.TAG:
-        return transformers.AutoModelForTokenClassification
-    return transformers.AutoModelForSequenceClassification
 
 
 class TaskModel:
@@ -95,18 +71,19 @@ class TaskModel:
         checkpoint = Checkpoint.of(settings)
         device = resolve_device(inference_device(settings.device, settings.precision is Precision.INT8))
         config, dtype = load_config(checkpoint), dtype_of(settings.precision, device)
-        task = task_of(config)
-        model, has_head = load_model(checkpoint, auto_class(task), config) if task else (None, False)
-        if model is None or not has_head:
-            raise no_head(checkpoint.name)
-        prepare_for_inference(model.to(device), dtype)
-        return cls.of(checkpoint, model, load_tokenizer(checkpoint, config), settings.max_length, dtype).for_a_call()
+        task = task_of(checkpoint, config)
+        if task is None:
+            raise no_head(checkpoint)
+        tokenizer, (model, has_head) = load_tokenizer(checkpoint, config), load_for_answers(checkpoint, config, task)
+        if not has_head:
+            raise no_head(checkpoint)
+        learner = cls.of(checkpoint, model.to(device), tokenizer, settings.max_length, task)
+        prepare_for_inference(model, dtype, learner.framer.sample_ids())
+        return learner.for_a_call()
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, model: Any, tokenizer: Any, max_length: int | None, dtype: torch.dtype) -> Self:
-        """For a model that was loaded with its head."""
-        task = task_of(model.config)
-        assert task is not None
+    def of(cls, checkpoint: Checkpoint, model: Any, tokenizer: Any, max_length: int | None, task: Task) -> Self:
+        """For a model that was loaded with its head, and is on its device. That head computes in fp32."""
         saved = cross_encoder_defaults(checkpoint, model.config)
         if hasattr(model.config, "takes_pairs"):
             # `finetune` trains a head without such settings, though a checkpoint of its may still hold its source's.
@@ -120,7 +97,10 @@ class TaskModel:
         limit = saved_length_limit(model, tokenizer, max_length, saved.max_length)
         has_rules = task is Task.TAG and checkpoint.file(WORD_RULES) is not None
         rules = WordRules.from_json(checkpoint.json(WORD_RULES), checkpoint.name) if has_rules else None
-        return cls(checkpoint.name, model, Framer(tokenizer, limit, saved.lower_case), task, dtype, saved, rules)
+        for module in saved.after_pooling:
+            module.to(model.device)
+        framer = Framer(tokenizer, limit, saved.lower_case)
+        return cls(checkpoint.name, model, framer, task, torch.float32, saved, rules)
 
     def for_a_call(self) -> Self:
         """The same model, with a count of cut texts that no other call shares."""
@@ -217,11 +197,19 @@ class TaskModel:
 
         def run(packed: Packed) -> Any:
             with autocast(device, self.dtype):
-                logits = self.model(**as_call(packed, self.framer.max_length), return_dict=True).logits.float()
+                logits = self._head_output(as_call(packed, self.framer.max_length)).float()
             if self.task is not Task.TAG:
                 return logits[:, None].cpu().numpy()
             marked = packed["tags"][0] != -100
-            return np.split(logits[0, marked].cpu().numpy(), marked.cumsum(0)[packed["cu_seqlens"][1:-1] - 1].tolist())
+            return np.split(logits[marked].cpu().numpy(), marked.cumsum(0)[packed["cu_seqlens"][1:-1] - 1].tolist())
 
         results = iter(each_result([own for group in groups for own in group], None, device, run))
         return [np.concatenate([next(results) for _ in group]) for group in groups]
+
+    def _head_output(self, call: Arguments) -> torch.Tensor:
+        if not self.saved.after_pooling:
+            return task_logits(self.model, call, by_token=self.task is Task.TAG)
+        values = pooled_last_layer(self.model, call, self.saved.pooling.split())
+        for module in self.saved.after_pooling:
+            values = module(values)
+        return values

@@ -12,15 +12,12 @@ from mlmfast.checks import check_integer
 from mlmfast.data.batches import Packed
 from mlmfast.data.tokens import Example, Framer
 from mlmfast.errors import UsageError
-from mlmfast.models.engine.batch import Batch, Pooling
-from mlmfast.models.engine.family import family_of
-from mlmfast.models.engine.packed import as_call, encode
-from mlmfast.models.engine.planning import Reads
+from mlmfast.models.engine.packed import as_call, layer_count, layer_rows
 from mlmfast.models.sentence_modules import SentenceDefaults
 from mlmfast.settings import Combine, choice
 from mlmfast.settings import Pooling as PoolingOption
 from mlmfast.tasks.inference import Cutter, checked_text, each_result, one_ahead, stretches
-from mlmfast.tasks.pooling import pooled
+from mlmfast.tasks.pooling import pooled, pooled_last_layer
 
 _ALWAYS_KNOWN_PROMPTS = ("query", "document")  # sentence-transformers takes them for empty where they are not saved.
 
@@ -42,26 +39,23 @@ class LayerRows:
     """The packed rows of some of a model's layers, as one fp32 matrix."""
 
     def __init__(self, model: Any, max_length: int, layers: Sequence[int], combine: str) -> None:
-        base = model.base_model
-        count = len(family_of(base).layers(base))  # A step of ALBERT may run several.
+        count = layer_count(model)
         if not len(layers) or any(layer not in range(-count - 1, count + 1) for layer in layers):
             raise UsageError(f"layers is {list(layers)}, but must hold numbers from {-count - 1} to {count}")
         self._model, self._max_length, self._layers = model, max_length, layers
         self._joins = choice(Combine, "combine", combine) is Combine.CONCAT
-        self.is_last_layer = tuple(layers) == (-1,)
         self.width = model.config.hidden_size * (len(layers) if self._joins else 1)
 
-    def __call__(self, packed: Packed) -> tuple[Batch, Tensor]:
-        batch, encoded = encode(self._model, as_call(packed, self._max_length), Reads(), not self.is_last_layer)
-        if encoded.hidden_states is None:
-            return batch, encoded.rows.float()
-        states = [encoded.hidden_states[index][0].float() for index in self._layers]  # type: ignore[index]
-        return batch, torch.cat(states, 1) if self._joins else torch.stack(states).mean(0)
+    def __call__(self, packed: Packed) -> Tensor:
+        states = [rows.float() for rows in layer_rows(self._model, as_call(packed, self._max_length), self._layers)]
+        if len(states) == 1:
+            return states[0]
+        return torch.cat(states, 1) if self._joins else torch.stack(states).mean(0)
 
-    def first_of_each(self, packed: Packed) -> Tensor:
-        """Of the last layer, which then computes no other row."""
-        batch, encoded = encode(self._model, as_call(packed, self._max_length), Reads(pooling=Pooling.FIRST))
-        return encoded.first_rows(batch).float()
+    def pooled(self, packed: Packed, modes: Sequence[str], skipped: int) -> Tensor:
+        if tuple(self._layers) == (-1,):
+            return pooled_last_layer(self._model, as_call(packed, self._max_length), modes, skipped)
+        return pooled(packed["cu_seqlens"], self(packed), modes, skipped)
 
 
 class Embedder:
@@ -116,12 +110,7 @@ class Embedder:
         cutter.report()
 
     def _vectors(self, packed: Packed) -> Any:
-        if self._modes == ["cls"] and self._rows.is_last_layer and not self._skipped:
-            vectors = self._rows.first_of_each(packed)
-        else:
-            batch, rows = self._rows(packed)
-            vectors = torch.cat([pooled(batch, rows, mode, self._skipped) for mode in self._modes], 1)
-        vectors = self._through_modules(vectors)
+        vectors = self._through_modules(self._rows.pooled(packed, self._modes, self._skipped))
         # The checkpoint's own normalising comes before the cut, and the caller's after it.
         if self._options.normalize is None and self._saved.normalize:
             vectors = torch.nn.functional.normalize(vectors)

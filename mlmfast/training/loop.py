@@ -20,6 +20,7 @@ from mlmfast.data.tokens import Example
 from mlmfast.devices import seed_generators
 from mlmfast.errors import UsageError
 from mlmfast.kernels import native
+from mlmfast.models.engine.stock_path import is_fast
 from mlmfast.ops.backend import backend_name, describe_backend
 from mlmfast.settings import FitSettings
 from mlmfast.training.folder import METRICS
@@ -94,6 +95,7 @@ class Loop:
         obstacles = {
             "--no-graph was given": not self.settings.graph,
             "--batch-size gives each step another shape": self.batches.by_size,
+            "stock's forward pass gives each step other shapes": not is_fast(self.step.loss.model),
             "there are several ranks": self.ranks.count > 1,
             "fp16 needs a gradient scaler": self.run.dtype == torch.float16,
             "sampling and packing run on the host here": not native.asserts_on(self.ranks.device),

@@ -10,12 +10,15 @@ from mlmfast.data.batches import Packed, pack, to_device
 from mlmfast.data.tokens import Example
 from mlmfast.models.engine.batch import Batch, Pooling
 from mlmfast.models.engine.family import family_of
-from mlmfast.models.engine.heads import summed_cross_entropy
+from mlmfast.models.engine.losses import summed_cross_entropy
 from mlmfast.models.engine.masked_lm import relation_logits
-from mlmfast.models.engine.packed import as_call, encode
+from mlmfast.models.engine.packed import as_call, encode, labelled_logits, task_logits
+from mlmfast.models.engine.padded import Group, Placed, run_padded
 from mlmfast.models.engine.planning import Reads
 from mlmfast.models.engine.span_boundary import SpanBoundaryHead, find_spans, rows_of
+from mlmfast.models.engine.stock_path import is_fast
 from mlmfast.models.engine.vocabulary import plain_decoder, transform, vocabulary_logits
+from mlmfast.ops.backend import select_backend
 from mlmfast.sampling.sampler import MaskedBatch, MaskSampler
 from mlmfast.settings import Objective, Task
 
@@ -74,6 +77,8 @@ class MaskedLoss(Loss):
 
     def forward(self, inputs: Inputs, with_accuracy: bool = False) -> Tensor:
         """With `with_accuracy`, one more entry counts the masked tokens that were guessed right."""
+        if not is_fast(self.model):
+            return self._by_stocks_forward(inputs, with_accuracy)
         model, head = self.model, family_of(self.model).head_parts(self.model)
         batch, encoded = encode(model, inputs["call"], inputs["reads"])
         rows, labels, others = encoded.rows, batch.packed.selected_labels, []
@@ -81,7 +86,7 @@ class MaskedLoss(Loss):
             others.append(summed_cross_entropy(relation_logits(model, batch, encoded), inputs["relations"]))
         if "sbo" in self.terms:
             spans, words = inputs["spans"], model.get_input_embeddings().weight
-            features = self.span_boundary(batch, rows, spans)
+            features = self.span_boundary(batch.backend, rows_of(batch, rows, spans.outside), spans)
             others.append(batch.vocabulary_loss(features, words, self.span_boundary.bias, spans.targets))
             rows, labels = rows_of(batch, rows, spans.entries), spans.labels  # The boundaries need no vocabulary.
         if with_accuracy:
@@ -90,6 +95,30 @@ class MaskedLoss(Loss):
         weight, bias = plain_decoder(model)
         total = batch.vocabulary_loss(transform(batch, head, rows), weight, bias, labels)
         return torch.stack([total, *others])
+
+    def _by_stocks_forward(self, inputs: Inputs, with_accuracy: bool) -> Tensor:
+        all_labels = inputs["reads"].labels
+
+        def read(group: Group, output: Any) -> list[Placed]:
+            results = [labelled_logits(group, output[0], all_labels)]
+            if "nsp" in self.terms:
+                results.append(group.each_text(output.seq_relationship_logits))
+            if "sbo" in self.terms:
+                results.append(group.each_token(output.hidden_states[-1]))
+            return results
+
+        call = inputs["call"] | {"output_hidden_states": "sbo" in self.terms}
+        (logits, *other), labels = run_padded(self.model, call, read), all_labels[all_labels != -100]
+        sums = [summed_cross_entropy(logits, labels)]
+        if "nsp" in self.terms:
+            sums.append(summed_cross_entropy(other[0], inputs["relations"]))
+        if "sbo" in self.terms:
+            spans, words = inputs["spans"], self.model.get_input_embeddings().weight
+            outside = F.embedding(spans.outside, F.pad(other[0], (0, 0, 0, 1)))  # A batch may have no token.
+            features = self.span_boundary(select_backend(words.device, words.dtype), outside, spans)
+            span_logits = F.linear(features, words, self.span_boundary.bias)
+            sums.append(summed_cross_entropy(span_logits, spans.targets, ignore_index=-1))
+        return torch.stack([*sums, (logits.argmax(1) == labels).sum()] if with_accuracy else sums)
 
 
 def label_bound(masked: MaskedBatch) -> int | None:
@@ -135,7 +164,7 @@ class TaskLoss(Loss):
         return {"call": as_call(part, self.max_length), "labels": labels, "used": used}, count[None]
 
     def forward(self, inputs: Inputs) -> Tensor:
-        logits = self.model(**inputs["call"], return_dict=True).logits
+        logits = task_logits(self.model, inputs["call"], by_token=self.task is Task.TAG)
         labels, used = inputs["labels"], inputs["used"]
         if self.task is Task.REGRESS:
             return torch.where(used, logits[:, 0].float() - labels, 0).square().sum()[None]
@@ -144,4 +173,4 @@ class TaskLoss(Loss):
                 logits.float(), labels.float(), pos_weight=self.class_weights, reduction="none"
             )
             return torch.where(used[:, None], losses, 0).sum()[None]
-        return F.cross_entropy(logits.flatten(0, -2).float(), labels, self.class_weights, reduction="sum")[None]
+        return F.cross_entropy(logits.float(), labels, self.class_weights, reduction="sum")[None]

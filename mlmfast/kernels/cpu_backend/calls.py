@@ -10,12 +10,15 @@ from torch import Tensor
 
 from mlmfast.errors import UsageError
 from mlmfast.kernels import native
+from mlmfast.kernels.cpu_backend.forks import survive_forks
 from mlmfast.kernels.dropout import dropout_numbers
 from mlmfast.kernels.interface import Dropout
 from mlmfast.kernels.opaque import has_data
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")  # narrowest first, as in csrc/cpu/binding.cpp
 _DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}  # as in csrc/cpu/jobs.h
+
+survive_forks()
 
 
 def instruction_set() -> str:

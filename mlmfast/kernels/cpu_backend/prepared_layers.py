@@ -14,6 +14,8 @@ from mlmfast.kernels.interface import Norm, Rotation
 from mlmfast.kernels.memory import empty
 from mlmfast.kernels.packing import Packed
 
+_MOST_WORK_IN_A_CALL = 2**35  # multiply-adds: about half a second on two cores
+
 
 class PreparedAttention(NamedTuple):
     qkv: PreparedWeight
@@ -59,6 +61,14 @@ class PreparedLayers:
 
     def __len__(self) -> int:
         return len(self._layers)
+
+    def stretches(self, rows: int, longest: int) -> list[range]:
+        """The depths of each native call. Python sees a signal only between calls, so none may take long."""
+        attention, feed_forward, _ = self._layers[0]
+        weights = (attention.qkv, attention.out, feed_forward.up, feed_forward.down)
+        work = rows * (sum(own.depth * own.columns for own in weights) + 2 * longest * attention.out.depth)
+        count = max(1, _MOST_WORK_IN_A_CALL // work)
+        return [range(first, min(first + count, len(self))) for first in range(0, len(self), count)]
 
     def run(
         self,

@@ -24,26 +24,51 @@ class PreparedWeight(NamedTuple):
     bias: Tensor
     scales: Tensor | None
     sums: Tensor | None
+    outliers: Tensor | None = None
+    outlier_words: Tensor | None = None
 
 
-def prepared_weight(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> PreparedWeight:
-    """`weight` is [columns, depth], as a linear layer holds it."""
-    panel_columns, column_multiple, stretch_words = calls.module().layout
+def prepared_weight(
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    outliers: Tensor | None = None,
+    usual_input: Tensor | None = None,
+) -> PreparedWeight:
+    """`weight` is [columns, depth], as a linear layer holds it.
+
+    For int8, the channels `outliers` stay in fp32, and the bias makes up for what rounding the weights does to
+    `usual_input`. That error would be nearly the same in every row, and so would add up over a text.
+    """
+    _, column_multiple, stretch_words = calls.module().layout
     (columns, depth), numbers_in_word = weight.shape, _WORD_BYTES // dtype.itemsize
     spare_columns = -columns % column_multiple
     padded = F.pad(weight.detach().float(), (0, -depth % numbers_in_word, 0, spare_columns))
+    bias = padded.new_zeros(len(padded)) if bias is None else F.pad(bias.detach().float(), (0, spare_columns))
+    apart: dict[str, Tensor] = {}
+    if outliers is not None and len(outliers):
+        apart = {"outliers": outliers.int(), "outlier_words": _in_panels(padded[:, outliers], len(outliers))}
+        padded = padded.index_fill(1, outliers, 0)
+
     by_word = padded.unflatten(1, (numbers_in_word, -1)).transpose(1, 2)  # [columns, words, numbers in a word]
     scales = sums = None
     if dtype == torch.int8:
         scales = _byte_scales(by_word)
         by_word = (by_word / scales[:, None, None]).round()
         sums = by_word.sum((1, 2)).int()
+    if scales is not None and usual_input is not None:
+        lost = padded - by_word.transpose(1, 2).flatten(1) * scales[:, None]
+        bias = bias + lost[:, :depth] @ usual_input
+    words = _in_panels(by_word.to(dtype).flatten(1), stretch_words)
+    return PreparedWeight(depth, columns, numbers_in_word, words, bias, scales, sums, **apart)
 
-    words = by_word.to(dtype).contiguous().flatten().view(torch.int32).view(-1, panel_columns, by_word.shape[1])
+
+def _in_panels(numbers: Tensor, stretch_words: int) -> Tensor:
+    """From a row for each column, whose numbers are in the order of its words, to the layout of csrc/cpu/jobs.h."""
+    panel_columns = calls.module().layout[0]
+    words = numbers.contiguous().flatten().view(torch.int32).view(len(numbers) // panel_columns, panel_columns, -1)
     stretches = [stretch.transpose(1, 2).flatten() for stretch in words.split(stretch_words, dim=2)]
-    laid_out = torch.cat(stretches, out=empty(words, [words.numel()]))
-    bias = padded.new_zeros(len(padded)) if bias is None else F.pad(bias.detach().float(), (0, spare_columns))
-    return PreparedWeight(depth, columns, numbers_in_word, laid_out, bias, scales, sums)
+    return torch.cat(stretches, out=empty(words, [words.numel()]))
 
 
 def _byte_scales(by_word: Tensor) -> Tensor:

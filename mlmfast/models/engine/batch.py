@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mlmfast.checks import check_rate
 from mlmfast.kernels.interface import NO_DROPOUT, Dropout, Kernels, Sequences
+from mlmfast.kernels.memory import in_memory
 from mlmfast.kernels.packing import Packed, Summary
 from mlmfast.kernels.segments import segment_sums
 from mlmfast.ops import differentiable
@@ -55,6 +56,17 @@ class Batch:
     def selection(self) -> RowMap:
         return RowMap(self.packed.row_of_slot, self.packed.slot_of_row)
 
+    @property
+    def has_fillers(self) -> bool:
+        """Rows that are masked, and so queries but not keys. A call with a mask always reads its summary."""
+        return self.summary is not None and self.summary.fillers > 0
+
+    def is_key(self) -> Tensor:
+        """For each row."""
+        ends_of_keys = self.packed.cu_seqlens[:-1] + self.packed.key_counts
+        rows = torch.arange(len(self.packed.packed_ids), device=ends_of_keys.device)
+        return rows < ends_of_keys[self.sequence_of_row()]
+
     def distances(self) -> Tensor:
         """From -reach to reach - 1, where no sequence is longer than the reach."""
         boundaries, longest = self.packed.cu_seqlens, self.every_row.max_seqlen_k
@@ -93,10 +105,10 @@ class Batch:
     def pack(self, values: Tensor) -> Tensor:
         """[batch, length, width] to [rows, width]."""
         rows = RowMap(self.packed.entry_of_row, self.packed.row_of_entry)
-        return differentiable.gather(self.backend, values.flatten(0, 1), rows, values.dtype)
+        return differentiable.gather(self.backend, in_memory(values).flatten(0, 1), rows, values.dtype)
 
     def unpack(self, hidden: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """[rows, width] to [batch, length, width], with zeros at padding."""
+        """[rows, width] to [batch, length, width], with zeros where padding was skipped."""
         rows = RowMap(self.packed.row_of_entry, self.packed.entry_of_row)
         return differentiable.gather(self.backend, hidden, rows, dtype or hidden.dtype).unflatten(0, self.shape)
 

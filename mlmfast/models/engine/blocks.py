@@ -51,6 +51,7 @@ class AttentionBlock(NamedTuple):
     positions: Rotary | RelativeBias | Disentangled | None = None
     window: int | None = None
     sharing: int = 1  # query heads for each key head
+    masked_attend_evenly: bool = False  # A masked token takes the mean of all its row's values, masked ones too.
 
     @property
     def has_distance_terms(self) -> bool:

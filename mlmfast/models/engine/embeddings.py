@@ -31,6 +31,13 @@ def forward(
 
 
 def _embedded(parts: EmbeddingParts, batch: Batch, stream_copy: StreamCopy | None) -> Tensor:
+    is_bypassed = parts.only_for_ids and batch.inputs_embeds is not None
+    if parts.zeroes_masked and batch.has_fillers and not is_bypassed:
+        return _rows(parts, batch, stream_copy=None) * batch.is_key()[:, None]
+    return _rows(parts, batch, stream_copy)
+
+
+def _rows(parts: EmbeddingParts, batch: Batch, stream_copy: StreamCopy | None) -> Tensor:
     given, packed, kernels = batch.inputs_embeds, batch.packed, batch.backend
     if given is None:
         words = lookup_of(parts.words, packed.packed_ids)

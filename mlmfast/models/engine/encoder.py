@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils.output_capturing import capture_outputs
 
+from mlmfast.models.engine.apart import kept_apart
 from mlmfast.models.engine.batch import Batch, Pooling
 from mlmfast.models.engine.blocks import Positions
 from mlmfast.models.engine.embeddings import embed
-from mlmfast.models.engine.family import Stock, family_of
+from mlmfast.models.engine.family import Family, Stock, family_of
 from mlmfast.models.engine.handover import take_handover
-from mlmfast.models.engine.planning import PADDING_IS_POOLED, plan_encoder
-from mlmfast.models.engine.request import Arguments, option, request_of
+from mlmfast.models.engine.padding import take_padding
+from mlmfast.models.engine.planning import Reads, model_obstacle, prepare
+from mlmfast.models.engine.request import Arguments, as_returned, option, request_of
 from mlmfast.models.engine.stock_path import is_plain, warn_of_stock_path
 from mlmfast.models.engine.stream import copy_through
 from mlmfast.models.engine.submodules import norm_of, project
@@ -24,12 +26,20 @@ from mlmfast.ops.backend import autocast_dtype
 from mlmfast.ops.steps.stream_copy import StreamCopy
 
 
+class LastInputs(NamedTuple):
+    """What the last layer was given, with which its other rows can be computed later."""
+
+    rows: Tensor
+    positions: Positions
+
+
 class Encoded(NamedTuple):
     rows: Tensor
     selected_only: bool
     dtype: torch.dtype  # of stock's hidden states
     unpacked: Tensor | None  # the rows in stock's shape, if hidden states were asked for
     hidden_states: tuple[Tensor | None, ...] | None
+    last_inputs: LastInputs | None = None  # where only the selected rows were computed
 
     def first_rows(self, batch: Batch) -> Tensor:
         return batch.rows_at(self.rows, batch.first_entries(), self.selected_only)
@@ -40,24 +50,31 @@ class Encoded(NamedTuple):
 
 
 def forward(self: Stock, arguments: Arguments) -> Any:
-    """Takes and returns what transformers' forward does. Hidden states at padding are zeros."""
-    handover, has_pooler = take_handover(arguments), self._modules.get("pooler") is not None
-    batch = plan_encoder(self, request_of(self, arguments)) if handover is None else handover.plan
-    if isinstance(batch, Batch) and handover is not None and handover.selected_only is not None:
-        return _encode(self, batch, arguments, handover.selected_only)
-    if isinstance(batch, Batch) and has_pooler and batch.summary is not None and batch.summary.padded_starts:
-        batch = PADDING_IS_POOLED
+    """Takes and returns what transformers' forward does, with one more option.
+
+    Args:
+        skip_padding: whether padding is left uncomputed, and its hidden states are zeros.
+    """
+    handover, padding = take_handover(arguments), take_padding(self, arguments, is_returned=True)
+    if handover is None:
+        request = request_of(self, arguments)
+        batch = model_obstacle(self, request) or prepare(self, request, Reads(padding=padding))
+    else:
+        batch = handover.plan
     if isinstance(batch, str):
-        warn_of_stock_path(self, batch, "cu_seq_lens_q" in arguments)
-        return self._stock_class.forward(self, **arguments)
+        warn_of_stock_path(self, batch)
+        return kept_apart(self, arguments, lambda call: self._stock_class.forward(self, **call))
+    if handover is not None and handover.selected_only is not None:
+        return _encode(self, batch, arguments, handover.selected_only)
 
     pooling = None if handover is None else handover.pooling
     encoded = _encode(self, batch, arguments, pooling in (Pooling.FIRST, Pooling.FIRST_UNMASKED))
-    last, pooled = _last_state(encoded, batch, pooling), None
-    if has_pooler:
+    last = _last_state(encoded, batch, pooling)
+    fields = {"last_hidden_state": last, "hidden_states": encoded.hidden_states}
+    if self._modules.get("pooler") is not None:
         is_by_sequence = pooling is not None or batch.given_boundaries is None
-        pooled = family_of(self).pool(self, last if is_by_sequence else encoded.first_states(batch))
-    return _output(self, arguments, last, pooled, encoded.hidden_states)
+        fields["pooler_output"] = family_of(self).pool(self, last if is_by_sequence else encoded.first_states(batch))
+    return as_returned(self, arguments, family_of(self).output_class(**fields))
 
 
 def _last_state(encoded: Encoded, batch: Batch, pooling: Pooling | None) -> Tensor:
@@ -68,21 +85,6 @@ def _last_state(encoded: Encoded, batch: Batch, pooling: Pooling | None) -> Tens
     if pooling is Pooling.EVERY_TOKEN:
         return batch.by_sequence(encoded.rows, encoded.dtype)
     return encoded.first_states(batch)
-
-
-def _output(
-    base: Stock, arguments: Arguments, last: Tensor, pooled: Tensor | None, states: tuple[Tensor | None, ...] | None
-) -> Any:
-    family = family_of(base)
-    fields = {"last_hidden_state": last, "hidden_states": states} | (
-        {} if pooled is None else {"pooler_output": pooled}
-    )
-    output = family.output_class(**fields)
-    if option(base, arguments, "return_dict") is not False:
-        return output
-    if family.names_its_options and pooled is None and hasattr(output, "pooler_output"):
-        return last, None, *output.to_tuple()[1:]  # Its heads count on the place.
-    return output.to_tuple()
 
 
 def _encode(base: Stock, batch: Batch, arguments: Arguments, selected_only: bool) -> Encoded:
@@ -98,6 +100,7 @@ def _encode(base: Stock, batch: Batch, arguments: Arguments, selected_only: bool
     dtype = _stock_dtype(base, batch, embedded)
     if base._prepared_layers is not None:
         return _run_prepared(base, embedded, batch, selected_only, dtype, all_layers=wanted is not False)
+    last_inputs: list[LastInputs] = []
     states: list[Tensor] = []
     unpacked: list[tuple[Tensor, Tensor]] = []
 
@@ -115,20 +118,19 @@ def _encode(base: Stock, batch: Batch, arguments: Arguments, selected_only: bool
         return next((state for packed, state in unpacked if packed is rows), None)
 
     hidden_states: tuple[Tensor | None, ...] | None
+    how = (embedded, batch, selected_only, dtype, after_each, last_inputs, stream_copy)
     if family.names_its_options:
-        last = _run_layers(base, embedded, batch, selected_only, dtype, after_each, stream_copy).last_hidden_state
+        last = _run_layers(base, *how).last_hidden_state
         hidden_states = tuple(states) if wanted else None
     else:
         capture = {"output_hidden_states": wanted, "return_dict": True}
         if "tie_last_hidden_states" in arguments:
             capture["tie_last_hidden_states"] = arguments["tie_last_hidden_states"]
-        output = _run_layers_and_capture(
-            base, embedded, batch, selected_only, dtype, after_each, stream_copy, **capture
-        )
+        output = _run_layers_and_capture(base, *how, **capture)
         last = output.last_hidden_state
         hidden_states = None if output.hidden_states is None else tuple(map(unpacked_form, output.hidden_states))
     assert last is not None
-    return Encoded(last, selected_only, dtype, unpacked_form(last), hidden_states)
+    return Encoded(last, selected_only, dtype, unpacked_form(last), hidden_states, *last_inputs)
 
 
 def _stock_dtype(base: Stock, batch: Batch, embedded: Tensor) -> torch.dtype:
@@ -153,29 +155,33 @@ def _run_layers(
     selected_only: bool,
     dtype: torch.dtype,
     after_each: Callable[[Tensor], Tensor],
+    last_inputs: list[LastInputs],
     stream_copy: StreamCopy | None,
     **capture_options: Any,
 ) -> BaseModelOutput:
-    """Enters each layer through its own call, where FSDP, checkpointing and output capture wait for it."""
+    """Enters each layer through its own call, where FSDP, checkpointing and output capture wait for it.
+
+    With `selected_only`, what the last layer is given is added to `last_inputs`.
+    """
     family = family_of(self)
     positions, layers = family.positions(self, batch, embedded), family.layers(self)
     table = () if positions.table is None else (positions.table,)
     shared = {"packed_batch": batch, "positions": Positions(positions.rotations, None, positions.buckets)}
     hidden, last = after_each(embedded), len(layers) - 1 if selected_only else -1
     for depth, layer in enumerate(layers):
+        if depth == last:
+            last_inputs.append(LastInputs(hidden, positions))
         own = {"depth": depth, "selected_only": depth == last, "stream_copy": copy_through(layer, stream_copy)}
         hidden = after_each(layer(hidden, *table, **own, **shared))
     if family.final_norm(self) is not None:
-        hidden = after_each(_with_final_norm(self, batch, hidden, dtype))
+        hidden = after_each(with_final_norm(family, family.final_norm(self), batch, hidden, dtype))
     return BaseModelOutput(last_hidden_state=hidden)
 
 
 _run_layers_and_capture = capture_outputs(_run_layers)
 
 
-def _with_final_norm(base: Stock, batch: Batch, hidden: Tensor, dtype: torch.dtype) -> Tensor:
-    family = family_of(base)
-    norm: Stock = family.final_norm(base)
+def with_final_norm(family: Family, norm: Stock, batch: Batch, hidden: Tensor, dtype: torch.dtype) -> Tensor:
     if is_plain(norm, family.norm_class) and norm.weight is not None:
         wider = torch.promote_types(norm.weight.dtype, dtype)
         return differentiable.residual_norm(batch.backend, hidden, norm_of(norm), dtype=wider).to(dtype)
@@ -185,21 +191,25 @@ def _with_final_norm(base: Stock, batch: Batch, hidden: Tensor, dtype: torch.dty
 def _run_prepared(
     base: Stock, embedded: Tensor, batch: Batch, selected_only: bool, dtype: torch.dtype, all_layers: bool
 ) -> Encoded:
-    """One native call, or one for each layer if all their states are wanted."""
+    """One native call, unless that would take long or each layer's state is wanted."""
     family, layers = family_of(base), base._prepared_layers
-    positions, depths = family.positions(base, batch, embedded), range(len(layers))
+    positions = family.positions(base, batch, embedded)
     run = partial(
         layers.run,
         packed=batch.packed,
-        selected_only=selected_only,
         rotations=[positions.rotations[name] for name in sorted(positions.rotations)],
         bias=positions.table if positions.buckets is None else None,
         buckets=positions.buckets,
     )
+    if all_layers:
+        calls = [range(depth, depth + 1) for depth in range(len(layers))]
+    else:
+        calls = layers.stretches(len(embedded), batch.every_row.max_seqlen_k)
     states = [embedded]
-    for some_depths in [range(depth, depth + 1) for depth in depths] if all_layers else [depths]:
-        states.append(run(states[-1], some_depths))
+    for depths in calls:
+        state = run(states[-1], depths, selected_only=selected_only and depths.stop == len(layers))
+        states = [*states, state] if all_layers else [state]
     if family.final_norm(base) is not None:
-        states[-1] = _with_final_norm(base, batch, states[-1], dtype)
+        states[-1] = with_final_norm(family, family.final_norm(base), batch, states[-1], dtype)
     hidden_states = tuple(batch.unpack(state, dtype) for state in states) if all_layers else None
     return Encoded(states[-1], selected_only, dtype, hidden_states[-1] if hidden_states else None, hidden_states)

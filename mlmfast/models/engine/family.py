@@ -24,11 +24,11 @@ class EmbeddingParts(NamedTuple):
     positions: nn.Module | None = None
     norm: nn.Module | None = None
     dropout_rate: float = 0.0  # only with a norm
-    first_position: int = 0  # Above 0, positions are numbered as RoBERTa's are, from the padding id + 1.
     width: int | None = None  # of the tables, if it may differ from `hidden_size`
     reweigh: Callable[[Batch, Tensor], Tensor] | None = None
     before_norm: nn.Module | None = None
     only_for_ids: bool = False  # `inputs_embeds` goes straight to the layers.
+    zeroes_masked: bool = False  # The row of a masked token becomes zeros.
 
 
 class Transform(NamedTuple):
@@ -91,6 +91,8 @@ class Family:
     layers: Callable[[Stock], Sequence[nn.Module]]  # in the order in which they run; one may come several times
     blocks: Callable[[Stock], Layer]  # of a layer
     head_parts: Callable[[Stock], HeadParts]  # of a model with a masked-LM head
+    # Of the embeddings module. Above 0, positions are numbered as RoBERTa's are, from the padding id + 1.
+    first_position: Callable[[Stock], int] = lambda embeddings: 0
     widening: Callable[[Stock], nn.Module | None] = lambda base: None  # a linear layer after the embeddings
     positions: Callable[[Stock, Batch, Tensor], Positions] = lambda base, batch, embedded: Positions()
     final_norm: Callable[[Stock], nn.Module | None] = lambda base: None
@@ -103,14 +105,22 @@ class Family:
     head_obstacle: Callable[[Stock, Request], str | None] = lambda model, request: None
 
     norm_class: type[nn.Module] = nn.LayerNorm
-    takes_fillers: bool = True  # A masked position that holds a token is computed as any other query is.
     library_losses: bool = False  # The masked-LM loss is fp32, and the answer loss reads `num_items_in_batch`.
     # Its forwards name `output_attentions`, `output_hidden_states` and `return_dict`, take None for the config's value,
     # pass no other option on, and collect hidden states without hooks.
     names_its_options: bool = False
 
+    # What its published checkpoints hold, and no code of the family reads: the ends of weights' names.
+    unread_weights: tuple[str, ...] = ()
+    # Its published checkpoints name code of their own, which transformers has since taken in. It reads no key of this
+    # mapping, and computes what the function of the config gives for it. None if they name no such code.
+    adopted_settings: Callable[[Any], Mapping[str, Any]] | None = None
+
     def embeddings_of(self, base: Stock) -> EmbeddingParts:
         return self.embedding_parts(base if self.embeddings_class is None else base.embeddings)
+
+    def first_position_of(self, base: Stock) -> int:
+        return 0 if self.embeddings_class is None else self.first_position(base.embeddings)
 
     def some_gain(self, base: Stock) -> Tensor:
         """A parameter that shows the model's device and dtype. Unlike a linear layer, it is never wrapped."""

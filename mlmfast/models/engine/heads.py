@@ -1,130 +1,162 @@
 """The heads for sequences, choices, tokens and answers.
 
 Each packs the call and then runs transformers' own head over the packed encoder, so its layers and its losses
-are stock's. Only what padding would distort is done here.
+are stock's. Only what skipped padding or packed texts would distort is done here.
 """
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from mlmfast.models.engine.apart import Texts, kept_apart
 from mlmfast.models.engine.batch import Batch, Pooling
 from mlmfast.models.engine.family import Stock, Task, family_of
 from mlmfast.models.engine.handover import Handover, with_handover
-from mlmfast.models.engine.planning import Reads, plan_head
-from mlmfast.models.engine.request import Arguments, request_of
-from mlmfast.models.engine.stock_path import is_fast, replaced, warn_of_stock_path, warn_once
-from mlmfast.ops.backend import autocast_dtype
+from mlmfast.models.engine.losses import (
+    NO_ANSWERS,
+    answer_loss,
+    has_answers,
+    mean_loss,
+    never_chosen,
+    summed_cross_entropy,
+)
+from mlmfast.models.engine.padding import Padding, take_padding
+from mlmfast.models.engine.planning import Reads, model_obstacle, prepare
+from mlmfast.models.engine.request import Arguments, as_returned, request_of
+from mlmfast.models.engine.stock_path import has_head_of_its_own, is_fast, replaced, warn_of_stock_path
 
 
-def run_stock(model: Stock, arguments: Arguments, plan: Batch | str, pooling: Pooling | None = None) -> Any:
-    """Stock's forward of the head, over the packed encoder or, given a reason, over stock's."""
-    if is_fast(model.base_model):  # It gives any warning.
-        arguments = with_handover(model, arguments, Handover(plan, pooling))
-    elif isinstance(plan, str):
-        warn_of_stock_path(model, plan, "cu_seq_lens_q" in arguments)
-    return model._stock_class.forward(model, **arguments)
+def run_head(model: Stock, arguments: Arguments, batch: Batch, pooling: Pooling | None = None) -> Any:
+    """Stock's forward of the head, over the packed encoder."""
+    return model._stock_class.forward(model, **with_handover(model, arguments, Handover(batch, pooling)))
 
 
-def wants_dict(model: Stock, arguments: Arguments) -> bool:
-    return model.config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
+def run_stock(model: Stock, arguments: Arguments, reason: str) -> Any:
+    """Stock's forward of the head, over stock's encoder."""
+
+    def run(call: Arguments) -> Any:
+        if is_fast(model.base_model):  # It gives the warning.
+            call = with_handover(model, call, Handover(reason))
+        else:
+            warn_of_stock_path(model, reason)
+        return model._stock_class.forward(model, **call)
+
+    return kept_apart(model, arguments, run)
 
 
-def mean_loss(total: Tensor, count: Tensor | int, dtype: torch.dtype) -> Tensor:
-    """0 for a count of 0. `dtype` is what stock's loss has outside autocast."""
-    loss = total / (count.to(total.device).clamp(min=1) if isinstance(count, Tensor) else max(count, 1))
-    return loss.to(dtype) if autocast_dtype(loss.device) is None else loss
+def _run_own_head(model: Stock, arguments: Arguments, padding: Padding) -> Any:
+    """For a head that may read any position, and mix them. It gets what stock's encoder would give it."""
 
+    def run(call: Arguments) -> Any:
+        request = request_of(model, call)
+        request = request.one_row_per_choice() if model._head.task is Task.CHOICES else request
+        batch = prepare(model.base_model, request, Reads(padding=padding))
+        return run_stock(model, call, batch) if isinstance(batch, str) else run_head(model, call, batch)
 
-def summed_cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int = -100) -> Tensor:
-    wide = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
-    return F.cross_entropy(wide, labels.flatten().long(), ignore_index=ignore_index, reduction="sum")
+    return kept_apart(model, arguments, run)
 
 
 def pooled_forward(self: Stock, arguments: Arguments) -> Any:
     """Takes and returns what transformers' forward does. Packed input gets a result for each of its sequences."""
-    pooling, request = family_of(self).pooling(self), request_of(self, arguments)
-    if self._head.task is Task.CHOICES:
-        request = request.one_row_per_choice()
-    batch = plan_head(self, request, Reads(pooling=pooling))
-    if isinstance(batch, str) or replaced(self, self._head.expected):
-        return run_stock(self, arguments, batch)  # The head gets every position.
+    request = request_of(self, arguments)
+    request = request.one_row_per_choice() if self._head.task is Task.CHOICES else request
+    if reason := model_obstacle(self, request):
+        return run_stock(self, arguments, reason)
+    pooling = family_of(self).pooling(self)
+    if replaced(self, self._head.expected) or (pooling is Pooling.EVERY_TOKEN and has_head_of_its_own(self)):
+        return _run_own_head(self, arguments, take_padding(self, arguments, is_returned=True))
+
+    padding = take_padding(self, arguments, is_returned=False)
+    batch = prepare(self.base_model, request, Reads(pooling=pooling, padding=padding))
+    if isinstance(batch, str):
+        return run_stock(self, arguments, batch)
     if pooling in (Pooling.MEAN, Pooling.EVERY_TOKEN) and batch.given_boundaries is None:
-        return run_stock(self, arguments, batch)  # Its own mask keeps the sequences apart.
+        return run_head(self, arguments, batch)  # Its own mask keeps the sequences apart.
     if pooling is Pooling.EVERY_TOKEN:
         mask = batch.sequence_mask().int()
         mask[:, 0] = 1  # An empty sequence then has the mean of one row of zeros, and not 0 / 0.
         arguments["attention_mask"] = mask
     elif pooling is not Pooling.FIRST:  # Stock pools again, over the one position that it is given.
         arguments["attention_mask"] = torch.ones_like(batch.packed.key_counts)[:, None]
-    return run_stock(self, arguments, batch, pooling)
-
-
-def unmasked_token_forward(self: Stock, arguments: Arguments) -> Any:
-    """Takes and returns what transformers' forward does."""
-    return run_stock(self, arguments, plan_head(self, request_of(self, arguments)))
+    return run_head(self, arguments, batch, pooling)
 
 
 def token_forward(self: Stock, arguments: Arguments) -> Any:
-    """Takes and returns what transformers' forward does. Labels at padding are ignored."""
-    batch = plan_head(
-        self, request_of(self, arguments), Reads(labels=arguments.get("labels"), class_count=self.num_labels)
-    )
+    """Takes and returns what transformers' forward does, and takes `skip_padding`."""
+    request, labels = request_of(self, arguments), arguments.get("labels")
+    if reason := model_obstacle(self, request):
+        return run_stock(self, arguments, reason)
+    if has_head_of_its_own(self):
+        return _run_own_head(self, arguments, take_padding(self, arguments, is_returned=True))
+
+    padding = take_padding(self, arguments, is_returned=labels is None)
+    batch = prepare(self.base_model, request, Reads(labels, self.num_labels, padding=padding))
     if isinstance(batch, str):
         return run_stock(self, arguments, batch)
-    output = run_stock(self, arguments | {"labels": None, "return_dict": True}, batch)
-    if arguments.get("labels") is not None:
-        labels = arguments["labels"].to(output.logits.device).flatten().masked_fill(batch.packed.row_of_entry < 0, -100)
+    output = run_head(self, arguments | {"labels": None, "return_dict": True}, batch)
+    if labels is not None:
+        labels = labels.to(output.logits.device).flatten().masked_fill(batch.packed.row_of_entry < 0, -100)
         total = summed_cross_entropy(output.logits, labels)
         output = type(output)(loss=mean_loss(total, batch.packed.cu_selected[-1], output.logits.dtype), **output)
-    return output if wants_dict(self, arguments) else output.to_tuple()
+    return as_returned(self, arguments, output)
+
+
+def unmasked_token_forward(self: Stock, arguments: Arguments) -> Any:
+    """Takes and returns what transformers' forward does, and takes `skip_padding`."""
+    request = request_of(self, arguments)
+    if reason := model_obstacle(self, request):
+        return run_stock(self, arguments, reason)
+    if has_head_of_its_own(self):
+        return _run_own_head(self, arguments, take_padding(self, arguments, is_returned=True))
+    padding = take_padding(self, arguments, is_returned=not _ignores_masked_tokens(arguments))
+    batch = prepare(self.base_model, request, Reads(padding=padding))
+    return run_stock(self, arguments, batch) if isinstance(batch, str) else run_head(self, arguments, batch)
+
+
+def _ignores_masked_tokens(arguments: Arguments) -> bool:
+    labels, mask = arguments.get("labels"), arguments.get("attention_mask")
+    if labels is None or mask is None or labels.shape != mask.shape:
+        return False
+    return bool(((labels == -100) | (mask.to(labels.device) != 0)).all())
 
 
 def answer_forward(self: Stock, arguments: Arguments) -> Any:
     """Takes and returns what transformers' forward does, with one more option.
 
     Args:
-        skip_padding: whether padding is left uncomputed and gets the lowest logit, and so no probability. By default
-            it is `config.skip_padding`, or else true only in evaluation mode without positions, where no loss is made.
+        skip_padding: whether padding is left uncomputed and gets the lowest logit, and so no probability.
     """
-    has_positions = arguments.get("start_positions") is not None and arguments.get("end_positions") is not None
-    skips = arguments.pop("skip_padding", None)
-    skips = getattr(self.config, "skip_padding", None) if skips is None else skips
-    reads_padding = (self.training or has_positions) if skips is None else not skips
-    batch = plan_head(self, request_of(self, arguments), Reads(padding=reads_padding))
+    request = request_of(self, arguments)
+    if reason := model_obstacle(self, request):
+        return run_stock(self, arguments, reason)
+    padding = take_padding(self, arguments, is_returned=True)
+    if padding is Padding.SKIPPED and _has_masked_answer(arguments):
+        padding = Padding.ASKED_FOR
+    if has_head_of_its_own(self):
+        return _run_own_head(self, arguments, padding)
+    batch = prepare(self.base_model, request, Reads(padding=padding))
     if isinstance(batch, str):
         return run_stock(self, arguments, batch)
-    changes = {"start_positions": None, "end_positions": None, "return_dict": True}
-    output = run_stock(self, arguments | changes, batch)
-    is_padding = (batch.packed.row_of_entry < 0).view(batch.shape)
-    start, end = (
-        logits.masked_fill(is_padding, torch.finfo(logits.dtype).min)
-        for logits in (output.start_logits, output.end_logits)
-    )
+
+    output = run_head(self, arguments | NO_ANSWERS | {"return_dict": True}, batch)
+    has_row = (batch.packed.row_of_entry >= 0).view(batch.shape)
+    start, end = never_chosen(output.start_logits, ~has_row), never_chosen(output.end_logits, ~has_row)
     loss = None
-    if has_positions:
-        count = arguments.get("num_items_in_batch") if family_of(self).library_losses else None
-        pairs = ((start, arguments["start_positions"]), (end, arguments["end_positions"]))
-        loss = sum(_position_loss(self, batch, logits, positions, count) for logits, positions in pairs) / 2
+    if has_answers(arguments) and batch.given_boundaries is None:
+        loss = answer_loss(self, arguments, start, end, has_row)
+    elif has_answers(arguments) and batch.given_boundaries is not None:  # A position counts from its text's start.
+        longest = min(batch.every_row.max_seqlen_k, start.numel())
+        texts = Texts(batch.given_boundaries[:-1], batch.given_boundaries.diff(), longest, batch.shape)
+        loss = answer_loss(self, arguments, texts.padded(start, 0), texts.padded(end, 0), texts.is_token)
     output = type(output)(loss=loss, start_logits=start, end_logits=end, hidden_states=output.hidden_states)
-    return output if wants_dict(self, arguments) else output.to_tuple()
+    return as_returned(self, arguments, output)
 
 
-def _position_loss(model: Stock, batch: Batch, logits: Tensor, positions: Tensor, count: Tensor | int | None) -> Tensor:
-    """As in stock, a position past the end is ignored. In packed input it counts from its own sequence's start."""
-    real = (batch.packed.row_of_entry >= 0).view(batch.shape)
-    if batch.given_boundaries is not None:
-        offsets = torch.arange(min(batch.every_row.max_seqlen_k, logits.numel()), device=logits.device)
-        real = offsets < batch.given_boundaries.diff()[:, None]
-        entries = torch.where(real, batch.given_boundaries[:-1, None] + offsets, 0)
-        logits = logits.flatten()[entries].masked_fill(~real, torch.finfo(logits.dtype).min)
-    positions = positions.to(logits.device).reshape(len(logits)).clamp(min=0)
-    inside = positions < logits.shape[1]
-    counted = inside & real.gather(1, torch.where(inside, positions, 0).long()[:, None])[:, 0]
-    # The warning needs a read, so it is given only where packing has already waited for the device.
-    if batch.summary is not None and batch.given_boundaries is None and (inside & ~counted).any():
-        warn_once(model, "answer positions at padding are ignored; transformers would count them.")
-    total = summed_cross_entropy(logits, torch.where(counted, positions, -100))
-    return mean_loss(total, counted.sum() if count is None else count, logits.dtype)
+def _has_masked_answer(arguments: Arguments) -> bool:
+    mask: Tensor | None = arguments.get("attention_mask")
+    if mask is None or not has_answers(arguments) or arguments.get("cu_seq_lens_q") is not None:
+        return False
+    positions = torch.stack([arguments[name].to(mask.device).flatten() for name in NO_ANSWERS], 1).clamp(min=0)
+    is_answer = positions[:, :, None] == torch.arange(mask.shape[1], device=mask.device)
+    return bool((is_answer & (mask[:, None] == 0)).any())

@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mlmfast.kernels.interface import NO_DISTANCES, NO_DROPOUT, Distances, Dropout
+from mlmfast.kernels.head_layout import heads_in
+from mlmfast.kernels.interface import NO_DISTANCES, NO_DROPOUT, Distances, Dropout, Heads, Sequences
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import AttentionBlock, Disentangled, Layer, Positions, RelativeBias, Rotary
 from mlmfast.models.engine.family import Stock, family_of
 from mlmfast.models.engine.stock_path import is_plain
 from mlmfast.models.engine.submodules import activation_name, norm_of, project, working_dtype
+from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype, compute_dtype
 from mlmfast.ops.embeddings import Lookup, look_up
 from mlmfast.ops.steps.activations import Activate, Gate
@@ -83,8 +85,9 @@ def _attention_steps(call: _Call, layer: Layer) -> Steps:
     block, batch = layer.attention, call.batch
     shape, keep = HeadShape(block.head_dim, block.sharing), Link(Keep(batch.selection))
     window = block.window if batch.is_cut_by(block.window) else None
+    has_even_rows = block.masked_attend_evenly and batch.has_fillers
     # Distances are read from a query's place in its tile, so they need every query.
-    drops_rows_late = call.selected_only and (window is not None or block.has_distance_terms)
+    drops_rows_late = call.selected_only and (window is not None or block.has_distance_terms or has_even_rows)
     drops_queries = call.selected_only and not drops_rows_late
 
     steps: Steps = []
@@ -106,7 +109,8 @@ def _attention_steps(call: _Call, layer: Layer) -> Steps:
 
     sequences = batch.selected_rows if drops_queries else batch.every_row._replace(window=window)
     attend = Attend(shape, sequences, block.scale, call.dropout(0, block.weights_dropout))
-    steps.append(Link(attend, _distances(call, block)))
+    distances = _distances(call, block)
+    steps.append(partial(_attend_or_average, call, attend, distances) if has_even_rows else Link(attend, distances))
     if drops_rows_late:
         steps.append(keep)
 
@@ -115,6 +119,18 @@ def _attention_steps(call: _Call, layer: Layer) -> Steps:
     dtype = call.dtype if layer.norm_first else call.stream_dtype
     dropout = call.dropout(1, block.output_dropout)
     return [*steps, out, add_and_normalize(norm_of(norm), out_bias, dropout, dtype, keeps_total=layer.norm_first)]
+
+
+def _attend_or_average(call: _Call, attend: Attend, distances: Distances, flow: Flow) -> Flow:
+    """A filler's result is attention with a query of zeros and with every row as a key, which keeps its dropout."""
+    kernels, shape, results = call.batch.backend, attend.shape, flow.results
+    attended = run_steps(kernels, call.dtype, Flow(results=results), [Link(attend, distances)])
+    q, k, v = heads_in(results, shape.key_heads(results), shape.head_dim)
+    boundaries, longest = call.batch.packed.cu_seqlens, attend.sequences.max_seqlen_k
+    to_all = Sequences(boundaries, boundaries, None, longest, longest)
+    blank = Heads(torch.zeros_like(q, dtype=call.dtype), k.detach(), v)
+    averaged = differentiable.attention(kernels, blank, to_all, attend.scale, attend.dropout).flatten(1)
+    return Flow(flow.stream, torch.where(call.batch.is_key()[:, None], present(attended.inputs), averaged))
 
 
 def _feed_forward_steps(call: _Call, layer: Layer) -> Steps:

@@ -1,5 +1,6 @@
 """Deciding how a call is served: as a checked, packed batch, or by stock's code. This is its only host read."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from mlmfast.kernels.packing import Limits, Packed, Summary, pack
 from mlmfast.models.engine.batch import Batch, Pooling, first_entries_of
 from mlmfast.models.engine.blocks import Layer
 from mlmfast.models.engine.family import EmbeddingParts, Stock, family_of
+from mlmfast.models.engine.padding import WAY_TO_SKIP, Padding, hint_at_skipping
+from mlmfast.models.engine.probe import probe_obstacle
 from mlmfast.models.engine.request import Request
 from mlmfast.models.engine.request_checks import (
     boundaries_of,
@@ -21,12 +24,9 @@ from mlmfast.models.engine.request_checks import (
     checked_mask,
     checked_shape,
 )
-from mlmfast.models.engine.stock_path import encoder_obstacle, head_obstacle, log_path, unwrapped, warn_once
+from mlmfast.models.engine.stock_path import encoder_obstacle, head_obstacle, log_path, unwrapped
 from mlmfast.models.engine.submodules import working_dtype
-from mlmfast.ops.backend import compute_dtype, select_backend
-
-PADDING_IS_POOLED = "it pools the first position, which is padding here"
-_WAY_TO_SKIP_PADDING = " (its answers' logits include the padding, unless config.skip_padding is True)"
+from mlmfast.ops.backend import compute_dtype, load_backend, select_backend
 
 
 class Reads(NamedTuple):
@@ -37,23 +37,22 @@ class Reads(NamedTuple):
     max_labels: int | None = None
     pooling: Pooling | None = None
     marks: Tensor | None = None  # more entries, beside labels and without pooling; `max_labels` counts them too
-    padding: bool = False  # whether it needs stock's values at padding too
+    padding: Padding = Padding.SKIPPED
 
 
 _EVERY_ROW = Reads()
 
 
-def plan_encoder(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch | str:
-    """The packed call, or the reason why stock's code must run."""
-    return encoder_obstacle(base, request) or prepare(base, request, reads)
-
-
-def plan_head(model: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch | str:
-    """The same, for a model with a head."""
-    batch = head_obstacle(model, request) or plan_encoder(model.base_model, request, reads)
-    if isinstance(batch, Batch) and batch.summary is not None and batch.summary.labels_on_padding:
-        warn_once(model, "labels at padding are ignored; transformers would count them. Set them to -100.")
-    return batch
+def model_obstacle(model: Stock, request: Request) -> str | None:
+    """Why this call of an encoder, or of a model with a head, must run stock's code whatever its values, if it must."""
+    try:
+        reason = None if model._head is None else head_obstacle(model, request)
+        reason = reason or encoder_obstacle(model.base_model, request)
+    except AttributeError as error:
+        return f"its modules are not laid out as mlmfast knows them ({error})"
+    if reason or model._is_owned or model._is_probe:
+        return reason
+    return probe_obstacle(model, torch.is_grad_enabled())
 
 
 def row_count(module: Stock, otherwise: int) -> int:
@@ -67,7 +66,7 @@ def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch |
     """The batch, or the reason why its values send it to stock's code. The model itself is taken to be fit."""
     config, family = base.config, family_of(base)
     parts, gain = family.embeddings_of(base), family.some_gain(base)
-    device, limits = gain.device, _limits(config, parts, reads)
+    device, limits, first_position = gain.device, _limits(config, parts, reads), family.first_position_of(base)
     hidden_dtype = working_dtype(gain, parts.words)
     shape = checked_shape(request.input_ids, request.inputs_embeds, parts.width or config.hidden_size, device)
     mask = checked_mask(request.attention_mask, shape, device)
@@ -77,14 +76,14 @@ def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch |
     if reads.max_labels is not None:
         check_integer("max_labels", reads.max_labels)
 
-    boundaries = boundaries_of(request, position_ids, shape, parts.first_position, device)
+    boundaries = boundaries_of(request, position_ids, shape, first_position, device)
     if boundaries is None:
         return "position_ids jump and there is no attention_mask, which versions of transformers read differently"
     cu_seqlens, max_length = boundaries
-    most_tokens = limits.position_count - parts.first_position
+    most_tokens = limits.position_count - first_position
     if position_ids is None and cu_seqlens is not None:
         max_length = min(max_length, most_tokens)
-    elif position_ids is None and max_length > most_tokens and (request.input_ids is None or not parts.first_position):
+    elif position_ids is None and max_length > most_tokens and (request.input_ids is None or not first_position):
         raise ValueError(f"the input has {max_length} tokens, but the model's limit is {most_tokens}")
 
     capacity, most_selected = (0, 1) if labels is None else (reads.max_labels, max_length)
@@ -99,7 +98,8 @@ def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch |
     waits = not (sizes_known and (cu_seqlens is not None or reads.max_labels is not None))
     # Where packing runs on the host it has waited already, and a read saves sizing tables by a bound that is far off.
     waits = waits or (request.max_length is None and _packs_on_a_copy(str(device)))
-    packed, summary = pack(
+    packed_as_read = partial(
+        pack,
         shape,
         device,
         limits,
@@ -111,23 +111,28 @@ def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch |
         position_ids=position_ids,
         labels=labels,
         also_selected=marks,
-        pad_token_id=_padding_id(config, parts),
-        first_position=parts.first_position,
+        pad_token_id=_padding_id(config, first_position),
+        first_position=first_position,
         max_labels=capacity,
-        keeps_padding=reads.padding,
         read=waits,
     )
+    packed, summary = packed_as_read(keeps_padding=reads.padding is not Padding.SKIPPED)
+    if summary is not None and reads.padding is Padding.SKIPPED and _reaches_padding(base, packed, summary, pooled):
+        packed, summary = packed_as_read(keeps_padding=True)
     longest = max_length
     if summary is not None:
         longest, most_selected = summary.longest, summary.most_selected
-        if reason := _batch_obstacle(base, packed, summary, reads, pooled):
-            return reason + _WAY_TO_SKIP_PADDING * reads.padding
-    backend = select_backend(device, hidden_dtype)
+        if reason := _batch_obstacle(base, packed, summary):
+            return f"{reason}. {WAY_TO_SKIP}" if reads.padding is Padding.RETURNED else reason
+        if reads.padding is Padding.RETURNED:
+            hint_at_skipping(base, summary)
+    backend = load_backend("torch", device) if base._is_probe else select_backend(device, hidden_dtype)
     is_prepared = base._prepared_layers is not None  # Those take any number of rows, and have no dropout.
     if device.type == "cpu" and not (is_prepared or torch.compiler.is_compiling() or _counts_ids(parts)):
         packed = _in_usual_sizes(packed, compute_dtype(device, hidden_dtype))
     drops = not is_prepared and (parts.dropout_rate or any(layer.drops for layer in _layers(base)))
-    log_path("packed path on the %s backend: %d rows from %d×%d", backend.NAME, len(packed.packed_ids), *shape)
+    if not base._is_probe:
+        log_path("packed path on the %s backend: %d rows from %d×%d", backend.NAME, len(packed.packed_ids), *shape)
     return Batch(
         backend=backend,
         shape=shape,
@@ -160,25 +165,35 @@ def _limits(config: Stock, parts: EmbeddingParts, reads: Reads) -> Limits:
     )
 
 
-def _padding_id(config: Stock, parts: EmbeddingParts) -> int:
+def _padding_id(config: Stock, first_position: int) -> int:
     """Where positions pass over an id, that is the one, whatever the config says."""
-    if parts.first_position:
-        return parts.first_position - 1
+    if first_position:
+        return first_position - 1
     return -1 if config.pad_token_id is None else config.pad_token_id
 
 
-def _batch_obstacle(base: Stock, packed: Packed, summary: Summary, reads: Reads, pooled: Tensor | None) -> str | None:
-    if summary.padded_starts and reads.pooling is Pooling.FIRST:
-        return PADDING_IS_POOLED
+def _reaches_padding(base: Stock, packed: Packed, summary: Summary, pooled: Tensor | None) -> bool:
+    """Whether the loss, a pooler or a masked token would read the padding that was skipped."""
+    if summary.labels_on_padding:
+        return True
+    if summary.padded_starts and base._modules.get("pooler") is not None:
+        return True
     if summary.padded_starts and pooled is not None and (packed.row_of_entry[pooled[pooled >= 0]] < 0).any():
-        return PADDING_IS_POOLED  # A row of the batch is all padding, and so has no unmasked position to pool.
-    if summary.fillers and not family_of(base).takes_fillers:
-        return "attention_mask hides tokens that are not padding, which this family treats in a way of its own"
+        return True
+    return summary.fillers > 0 and any(layer.attention.masked_attend_evenly for layer in _layers(base))
+
+
+def _batch_obstacle(base: Stock, packed: Packed, summary: Summary) -> str | None:
     if summary.displaced and any(
         layer.attention.window is not None or layer.attention.has_distance_terms for layer in _layers(base)
     ):
-        return "attention_mask has holes, and packing would change the distances that its attention reads"
-    if summary.fillers and base.config._attn_implementation == "eager" and _has_blind_fillers(base, packed):
+        return "a masked position comes before a token, and packing would change the distances that its attention reads"
+    if not summary.fillers:
+        return None
+    implementation = base.config._attn_implementation or ""
+    if implementation.startswith("flash_attention"):
+        return "masked positions are read, and under FlashAttention they attend to nothing"
+    if implementation == "eager" and _has_blind_fillers(base, packed):
         return "a masked token has no key within its reach, where eager attention looks evenly at every position"
     return None
 

@@ -3,7 +3,8 @@
 That is safe only where nobody else holds the model, as in `Encoder`. Afterwards it can be neither trained nor saved.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from mlmfast.errors import UsageError
 from mlmfast.kernels import processor
 from mlmfast.kernels.cpu_backend import prepared_weights
+from mlmfast.kernels.cpu_backend.outliers import outlier_channels
 from mlmfast.kernels.cpu_backend.prepared_layers import (
     PreparedAttention,
     PreparedFeedForward,
@@ -22,16 +24,27 @@ from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import Disentangled, Layer, Positions, RelativeBias, Rotary
 from mlmfast.models.engine.embeddings import embed
 from mlmfast.models.engine.family import Stock, family_of
+from mlmfast.models.engine.padded import narrow_products
 from mlmfast.models.engine.planning import prepare
 from mlmfast.models.engine.request import Request
+from mlmfast.models.engine.stock_path import is_fast
 from mlmfast.models.engine.submodules import activation_name, norm_of
 from mlmfast.ops.backend import backend_name
 
 
 @torch.no_grad()
-def prepare_for_inference(model: Stock, dtype: torch.dtype) -> None:
-    """The model is in fp32, on its device. Its layers will multiply in `dtype`, and all else is left as it is."""
+def prepare_for_inference(model: Stock, dtype: torch.dtype, samples: Iterable[Sequence[int]] = ()) -> None:
+    """The model is in fp32, on its device. Its layers will multiply in `dtype`, and all else stays in fp32.
+
+    For int8, the ids of a few texts show which channels hold outliers.
+    """
     base = model.eval().requires_grad_(False).base_model
+    if not is_fast(model):
+        if dtype == torch.int8:
+            raise UsageError("int8 cannot be used, because it needs the packed path; choose another precision")
+        if dtype != torch.float32:
+            narrow_products(model, dtype)
+        return
     family = family_of(base)
     # ALBERT's layers come several times.
     blocks_of: dict[Stock, Layer] = {layer: family.blocks(layer) for layer in family.layers(base)}
@@ -43,7 +56,8 @@ def prepare_for_inference(model: Stock, dtype: torch.dtype) -> None:
             layer._kept_blocks = _cast_and_joined(blocks, dtype)
         return
     positions = _trial_positions(base)
-    prepared = {layer: _laid_out(blocks, positions, dtype) for layer, blocks in blocks_of.items()}
+    inputs = _sample_inputs(base, samples) if dtype == torch.int8 else {}
+    prepared = {layer: _laid_out(blocks, positions, dtype, inputs) for layer, blocks in blocks_of.items()}
     base._prepared_layers = PreparedLayers([prepared[layer] for layer in family.layers(base)])
 
 
@@ -92,11 +106,33 @@ def _trial_positions(base: Stock) -> Positions:
     return family_of(base).positions(base, batch, embed(base, batch))
 
 
-def _laid_out(layer: Layer, positions: Positions, dtype: torch.dtype) -> PreparedLayer:
+def _sample_inputs(base: Stock, samples: Iterable[Sequence[int]]) -> dict[nn.Module, Tensor]:
+    """What each linear module is given, as rows. Stock's forward runs, because it calls them."""
+    seen: dict[nn.Module, list[Tensor]] = defaultdict(list)
+
+    def note(linear: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        if arguments[0].shape[:-1] == ids.shape:  # DeBERTa gives the same modules its distances too.
+            seen[linear].append(arguments[0][0])
+
+    hooks = [module.register_forward_pre_hook(note) for module in base.modules() if isinstance(module, nn.Linear)]
+    for sample in samples:
+        ids = torch.tensor([sample], device="cpu")
+        base._stock_class.forward(base, input_ids=ids, attention_mask=torch.ones_like(ids))
+    for hook in hooks:
+        hook.remove()
+    return {linear: torch.cat(rows) for linear, rows in seen.items()}
+
+
+def _laid_out(layer: Layer, positions: Positions, dtype: torch.dtype, inputs: dict[nn.Module, Tensor]) -> PreparedLayer:
     """This takes the linear layers' weights from them, so that they are held once."""
 
     def taken(*linears: Stock) -> prepared_weights.PreparedWeight:
-        prepared = prepared_weights.prepared_weight(*_joined(linears), dtype)
+        (weight, bias), sample = _joined(linears), inputs.get(linears[0])
+        if sample is None:
+            prepared = prepared_weights.prepared_weight(weight, bias, dtype)
+        else:
+            outliers = outlier_channels(weight, sample)
+            prepared = prepared_weights.prepared_weight(weight, bias, dtype, outliers, sample.mean(0))
         for linear in linears:
             linear.weight = None
         return prepared

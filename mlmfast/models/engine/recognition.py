@@ -1,17 +1,14 @@
-"""Whether a module's class still has the code that the packed path was tested against, and does in its place.
+"""Whether the code that the packed path skips is patched. What transformers' own code computes is probe.py's to judge.
 
-A class's `forward` is followed into the methods and functions that it names. Those of a model's own file must have a
-fingerprint in known_code.json. Any other must be torch's or transformers' own, and so not a patch. That is worked out
-once. Afterwards a call only checks that each name still leads to the same object.
+A class's `forward` is followed into the methods and functions that it names, as far as the models' own files go. Each
+must be a library's own. That is worked out once. Afterwards a call only checks that each name still leads to the same
+object.
 """
 
 import functools
 import inspect
-import json
 import sys
-from collections.abc import Callable, Iterator
-from importlib import metadata
-from pathlib import Path
+from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -20,24 +17,12 @@ from torch import nn
 from transformers.loss import loss_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from mlmfast.models.engine.fingerprints import read
+from mlmfast.models.engine.names_read import DottedName, names_read
 
-KNOWN_CODE = Path(__file__).with_name("known_code.json")
-_FINGERPRINTS: dict[str, list[str]] = json.loads(KNOWN_CODE.read_text())["fingerprints"]
-_LIBRARIES = ("torch", "transformers", "kernels")  # transformers wraps some functions in classes of `kernels`.
+_LIBRARIES = ("torch", "transformers", "kernels", "numpy")  # transformers wraps some functions in classes of `kernels`.
+_FOLLOWED_HOMES = ("transformers.models.", "transformers.activations", "transformers.loss.")
+_MAKERS_OF_PATCHES = ("functools", "unittest")  # of the standard library
 _INLINED = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Dropout, nn.Identity, nn.SiLU, nn.CrossEntropyLoss)
-
-
-def _helper_methods() -> dict[str, list[str]]:
-    helpers: dict[str, list[str]] = {}
-    for key in _FINGERPRINTS:
-        _, *owner, name = key.split(".")
-        if owner and name != "forward":
-            helpers.setdefault(owner[0], []).append(name)
-    return helpers
-
-
-HELPER_METHODS = _helper_methods()  # by the name of a class, those that its forward calls
 
 
 class Watch(NamedTuple):
@@ -47,12 +32,13 @@ class Watch(NamedTuple):
 
 
 class Inspection:
-    """Of one class or function. `is_known` judges a fingerprint, or gives None for a name that it has none for."""
+    """Of one class or function."""
 
-    def __init__(self, is_known: Callable[[str, str | None], bool | None]) -> None:
-        self._is_known, self._seen = is_known, set[int]()
+    def __init__(self) -> None:
+        self._seen = set[int]()
         self.watches: list[Watch] = []
-        self.changed: str | None = None  # the first name that is not recognised
+        self.helpers: list[str] = []  # the methods that a forward calls
+        self.patched: str | None = None  # the first name that leads to no library's code
 
     def is_current(self) -> bool:
         for owner, name, value in self.watches:  # noqa: SIM110 (a generator takes twice as long)
@@ -78,31 +64,29 @@ class Inspection:
         if inspect.ismethod(value) or not callable(value):  # A class method is a new object at each look.
             return
         self.watches.append(Watch(owner, name, value))
-        key = f"{_short(home.__module__)}.{home.__name__}.{name}"
+        if name not in ("forward", "__call__"):
+            self.helpers.append(name)
+        key = f"{home.__name__}.{name}"
         writer = getattr(inspect.unwrap(value), "__qualname__", "").partition(".")[0]
         if name == "forward" and writer not in ("forward", *(ancestor.__name__ for ancestor in kind.__mro__)):
-            self.changed = self.changed or key
+            self.patched = self.patched or key
         self._callable(key, value, (kind, home), is_followed)
 
     def _callable(self, key: str, value: Any, classes: tuple[type, type] | None, is_followed: bool) -> None:
         *wrappers, inner = _layers_of(value)
         functions = [layer for layer in (*wrappers, inner) if isinstance(layer, FunctionType)]
         self.watches += [Watch(function, "__code__", function.__code__) for function in functions]
-        reading, is_known = None, self._is_known(key, None)
-        if isinstance(inner, FunctionType) and (is_followed or is_known is not None):
-            reading = read(inner.__code__, inner.__code__.co_filename)
-        if is_known is not None and reading is not None:
-            is_known = self._is_known(key, reading.fingerprint)
-        elif is_known is None or not isinstance(inner, FunctionType):
-            is_known = _is_a_librarys(inner)
-        if not (is_known and all(map(_is_a_librarys, wrappers))):
-            self.changed = self.changed or key
-        elif reading is not None and id(inner) not in self._seen:
+        if not all(map(_is_a_librarys, (*wrappers, inner))):
+            self.patched = self.patched or key
+            return
+        if not isinstance(inner, FunctionType) or id(inner) in self._seen:
+            return
+        if is_followed or inner.__globals__.get("__name__", "").startswith(_FOLLOWED_HOMES):
             self._seen.add(id(inner))
-            for dotted in reading.names:
+            for dotted in names_read(inner.__code__, inner.__code__.co_filename):
                 self._follow(dotted, inner, classes)
 
-    def _follow(self, dotted: tuple[str, ...], function: FunctionType, classes: tuple[type, type] | None) -> None:
+    def _follow(self, dotted: DottedName, function: FunctionType, classes: tuple[type, type] | None) -> None:
         if dotted[0] == "self":
             if classes is not None and len(dotted) > 1:
                 self._method(*classes, dotted[1], is_followed=False)
@@ -158,39 +142,61 @@ def _is_a_librarys(value: Any) -> bool:
         return True
     if isinstance(value, FunctionType):
         package = value.__globals__.get("__name__", "").partition(".")[0]
-        return package in _LIBRARIES or package in ("contextlib", "typing")
+        return package in _LIBRARIES or _is_standard(package)
+    if isinstance(value, type) and value.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return True
     package = (value if isinstance(value, type) else type(value)).__module__.partition(".")[0]
     is_plumbing = package in ("builtins", "typing", "collections") and not inspect.ismethod(value)
     return package in _LIBRARIES or is_plumbing or isinstance(value, functools._lru_cache_wrapper)
 
 
-def _is_in_table(key: str, fingerprint: str | None) -> bool | None:
-    return fingerprint in _FINGERPRINTS[key] if key in _FINGERPRINTS else None
+def _is_standard(package: str) -> bool:
+    return package in sys.stdlib_module_names and package not in _MAKERS_OF_PATCHES
 
 
-_inspections: dict[Any, Inspection] = {}
+class _Inspections:
+    def __init__(self) -> None:
+        self._kept: dict[Any, Inspection] = {}
+        self.generation = 0
+
+    def of(self, subject: Any, name: str | None = None) -> Inspection:
+        """Of a class, or with its `name` of a function."""
+        inspection = self._kept.get(subject)
+        if inspection is None or not inspection.is_current():
+            self.generation += inspection is not None
+            inspection = Inspection().of_class(subject) if name is None else Inspection().of_function(name, subject)
+            self._kept[subject] = inspection
+        return inspection
+
+    def last_of(self, kind: type) -> Inspection:
+        return self._kept[kind]
 
 
-def _reason(key: str) -> str:
-    name = key.partition(".")[2] if key.count(".") > 1 else key
-    return f"{name} is patched, or in transformers {_release()} is not the code that mlmfast was tested against"
+_inspections = _Inspections()
 
 
-@functools.cache
-def _release() -> str:
-    return metadata.version("transformers")
+def generation() -> int:
+    """It rises whenever code that was inspected turns out to have changed."""
+    return _inspections.generation
+
+
+def _reason(inspection: Inspection) -> str | None:
+    return None if inspection.patched is None else f"{inspection.patched} is patched"
 
 
 @torch.compiler.assume_constant_result  # So a compiled model is checked as it is traced.
 def unrecognised(*kinds: type) -> str | None:
-    """The reason, if one of these classes has other code than the packed path knows."""
+    """The reason, if one of these classes is patched."""
     for kind in kinds:
-        inspection = _inspections.get(kind)
-        if inspection is None or not inspection.is_current():
-            inspection = _inspections[kind] = Inspection(_is_in_table).of_class(kind)
-        if inspection.changed is not None:
-            return _reason(inspection.changed)
+        if reason := _reason(_inspections.of(kind)):
+            return reason
     return None
+
+
+@torch.compiler.assume_constant_result
+def helper_methods(*kinds: type) -> tuple[str, ...]:
+    """Those that the forwards of these classes call, which `unrecognised` has just passed."""
+    return tuple({name: None for kind in kinds for name in _inspections.last_of(kind).helpers})
 
 
 @torch.compiler.assume_constant_result
@@ -202,23 +208,16 @@ def only_wraps_ours(kind: Any) -> bool:
     return False
 
 
-def _unrecognised_function(key: str, function: Any) -> str | None:
-    inspection = _inspections.get(function)
-    if inspection is None or not inspection.is_current():
-        inspection = _inspections[function] = Inspection(_is_in_table).of_function(key, function)
-    return inspection.changed and _reason(inspection.changed)
-
-
 @torch.compiler.assume_constant_result
 def unrecognised_attention(implementation: str | None) -> str | None:
     """A model looks its attention up by name, and another function may have been registered under that name."""
     if implementation not in ALL_ATTENTION_FUNCTIONS:
         return None
-    return _unrecognised_function(f"the attention {implementation!r}", ALL_ATTENTION_FUNCTIONS[implementation])
+    return _reason(_inspections.of(ALL_ATTENTION_FUNCTIONS[implementation], f"the attention {implementation!r}"))
 
 
 @torch.compiler.assume_constant_result
 def unrecognised_loss(name: str | None) -> str | None:
     """The same for a loss."""
     function = loss_utils.LOSS_MAPPING.get(name)
-    return None if function is None else _unrecognised_function(f"loss_utils.{name}Loss", function)
+    return None if function is None else _reason(_inspections.of(function, f"loss_utils.{name}Loss"))

@@ -18,6 +18,7 @@ class Request(NamedTuple):
     position_ids: Tensor | None = None
     boundaries: Tensor | None = None  # of input that comes packed
     max_length: Tensor | int | None = None  # of such input
+    text_numbers: Tensor | None = None  # for each token of such input
     wants_attentions: bool = False
     is_causal: bool = False
     has_decoder_inputs: bool = False
@@ -48,6 +49,18 @@ def option(model: Any, arguments: Arguments, name: str) -> Any:
     return arguments[name]
 
 
+def as_returned(model: Any, arguments: Arguments, output: Any) -> Any:
+    """The output, or the tuple that stock would make of it for this call."""
+    if model._head is not None:
+        wants_dict = model.config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
+        return output if wants_dict else output.to_tuple()
+    if option(model, arguments, "return_dict") is not False:
+        return output
+    if model._family.names_its_options and getattr(output, "pooler_output", False) is None:
+        return output[0], None, *output.to_tuple()[1:]  # Its heads count on the place.
+    return output.to_tuple()
+
+
 def request_of(model: Any, arguments: Arguments) -> Request:
     return Request(
         input_ids=arguments.get("input_ids"),
@@ -57,6 +70,7 @@ def request_of(model: Any, arguments: Arguments) -> Request:
         position_ids=arguments.get("position_ids"),
         boundaries=arguments.get("cu_seq_lens_q"),
         max_length=arguments.get("max_length_q"),
+        text_numbers=arguments.get("seq_idx"),
         wants_attentions=bool(option(model, arguments, "output_attentions")),
         is_causal=bool(arguments.get("is_causal")),
         has_decoder_inputs=any(arguments.get(name) is not None for name in _FOR_DECODERS),

@@ -63,15 +63,27 @@ def boundaries_of(
         max_length = int(max_length) if isinstance(max_length, Tensor) else max_length
         check_integer("max_length_q", max_length, least=1)
         return cu_seqlens, max_length
-    if request.attention_mask is not None or position_ids is None:
+    if request.attention_mask is not None:
+        return None, shape[1]
+    text_numbers = broadcast_ids("seq_idx", request.text_numbers, shape, device)
+    if text_numbers is not None:
+        return _split_at(text_numbers.cpu().diff() != 0, device)
+    if position_ids is None:
         return None, shape[1]
     positions = position_ids.cpu()
     jumps = positions.diff() != 1
     if not jumps.any():
-        return None, shape[1]
+        # One row that counts from 0, where the model does not, is a flattening collator's batch of one text.
+        is_one_text = first_position > 0 and shape[0] == 1 and positions[0, 0] == 0
+        return _split_at(jumps, device) if is_one_text else (None, shape[1])
     restarts = positions[:, 1:][jumps]  # A flattening collator restarts at 0, or at the model's first position.
     if (restarts.any() and (restarts != first_position).any()) or (positions == restarts[0]).all():
         return None
-    starts = torch.nn.functional.pad(jumps, (1, 0), value=True).flatten().nonzero()[:, 0]
-    cu_seqlens = torch.nn.functional.pad(starts, (0, 1), value=positions.numel())
+    return _split_at(jumps, device)
+
+
+def _split_at(jumps: Tensor, device: torch.device) -> tuple[Tensor, int]:
+    """`jumps` says, for each two neighbours in a row, whether a text ends between them."""
+    is_start = torch.nn.functional.pad(jumps, (1, 0), value=True).flatten()
+    cu_seqlens = torch.nn.functional.pad(is_start.nonzero()[:, 0], (0, 1), value=len(is_start))
     return cu_seqlens.to(device), int(cu_seqlens.diff().max())

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mlmfast.kernels.interface import Kernels
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.submodules import norm_of, project
 from mlmfast.ops import differentiable
@@ -62,16 +63,13 @@ class SpanBoundaryHead(nn.Module):
         for name, parameter in self.linears.named_parameters():
             nn.init.normal_(parameter, std=0.02 if name.endswith("weight") else 0.0)
 
-    def forward(self, batch: Batch, selected: Tensor, spans: Spans) -> Tensor:
-        """What the word embeddings then project, with `bias`."""
-        outside = rows_of(batch, selected, spans.outside).flatten(1)
+    def forward(self, kernels: Kernels, outside: Tensor, spans: Spans) -> Tensor:
+        """From the rows at `spans.outside` to what the word embeddings then project, with `bias`."""
         # A product, because on a card the gradient of so small a table would be summed by atomics, in any order.
         one_hot = spans.offsets[:, None] == torch.arange(SPAN_TARGETS, device=outside.device)
         positions = one_hot.to(self.positions.weight.dtype) @ self.positions.weight
-        features = torch.cat([outside, positions.to(outside.dtype)], 1)
+        features = torch.cat([outside.flatten(1), positions.to(outside.dtype)], 1)
         for linear, norm in zip(self.linears, self.norms, strict=True):
-            activated = differentiable.bias_activation(
-                batch.backend, project(batch.backend, linear, features), None, "gelu"
-            )
-            features = differentiable.residual_norm(batch.backend, activated, norm_of(norm))
+            activated = differentiable.bias_activation(kernels, project(kernels, linear, features), None, "gelu")
+            features = differentiable.residual_norm(kernels, activated, norm_of(norm))
         return features

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
-from mlmfast.models.engine.family import Expected, Stock, family_of
-from mlmfast.models.engine.recognition import HELPER_METHODS, only_wraps_ours, unrecognised, unrecognised_attention
+from mlmfast.kernels.memory import is_in_memory
+from mlmfast.models.engine.alterations import edited_buffer, is_foreign, is_position_wise, mixing_module
+from mlmfast.models.engine.family import Expected, Stock, Task, family_of
+from mlmfast.models.engine.recognition import helper_methods, only_wraps_ours, unrecognised, unrecognised_attention
 from mlmfast.models.engine.request import Request
 from mlmfast.ops.packed_attention import MAX_HEAD_DIM
 from mlmfast.ops.tracing import is_traced
@@ -44,10 +46,11 @@ def log_path(message: str, *values: Any) -> None:
         _log.debug(message, *values)
 
 
-def warn_of_stock_path(model: nn.Module, reason: str, packed_input: bool = False) -> None:
+def warn_of_stock_path(model: nn.Module, reason: str) -> None:
+    if getattr(model, "_is_probe", False):
+        raise RuntimeError(reason)  # It would compare stock with itself.
     log_path("stock path, because %s", reason)
-    danger = ". It may let packed sequences attend to each other" if packed_input else ""
-    warn_once(model, f"running transformers' own forward pass, because {reason}{danger}")
+    warn_once(model, f"running transformers' own forward pass, because {reason}")
 
 
 def is_fast(module: nn.Module) -> bool:
@@ -82,7 +85,10 @@ def is_plain(module: nn.Module, stock: Any) -> bool:
     """Whether skipping the module's call, and reading its parameters instead, changes nothing."""
     if type(module) is not stock or "forward" in module.__dict__ or _hooks(module):
         return False
-    return all(own is None or type(own) in (nn.Parameter, Tensor) for own in module._parameters.values())
+    for own in module._parameters.values():
+        if own is not None and not (type(own) in (nn.Parameter, Tensor) and is_in_memory(own)):
+            return False
+    return True
 
 
 def unwrapped(module: Stock) -> Stock:
@@ -134,21 +140,31 @@ def _hooked(modules: Sequence[nn.Module]) -> str | None:
     return None
 
 
-def _patched(modules: Sequence[nn.Module]) -> str | None:
+def _kinds_of(modules: Sequence[nn.Module]) -> list[type]:
     kinds = []
     for module in modules:
-        kind = type(module)
-        if kind not in kinds:
-            kinds.append(kind)
-        for name in HELPER_METHODS.get(kind.__name__, ()):
-            if name in module.__dict__:
-                return f"{name} is patched on its {kind.__name__}"
-    return unrecognised(*kinds)
+        if type(module) not in kinds:
+            kinds.append(type(module))
+    return kinds
 
 
-def code_obstacle(base: Stock, inside: Sequence[nn.Module]) -> str | None:
-    """Why the code that the packed path skips in this encoder is not what it was tested against, if it is not."""
-    return _patched([base, *inside]) or unrecognised_attention(base.config._attn_implementation)
+def _patched(modules: Sequence[nn.Module], kinds: Sequence[type]) -> str | None:
+    if reason := unrecognised(*kinds):
+        return reason
+    for name in helper_methods(*kinds):
+        for module in modules:
+            if name in module.__dict__ and hasattr(type(module), name):
+                return f"{name} is patched on its {type(module).__name__}"
+    return None
+
+
+def _altered(model: Stock, modules: Sequence[nn.Module]) -> str | None:
+    """Which of these modules, of an encoder or of a head, would not do on rows what it does in stock's code."""
+    kinds = _kinds_of(modules)
+    reason = _patched(modules, kinds)
+    if reason is None and any(is_foreign(kind) and not hasattr(kind, "_stock_class") for kind in kinds):
+        return mixing_module(model)
+    return reason
 
 
 def _own_forward(module: Stock) -> bool:
@@ -197,7 +213,12 @@ def encoder_obstacle(base: Stock, request: Request) -> str | None:
         return f"its heads are wider than {MAX_HEAD_DIM}"
     inside = modules_in_encoder(base)
     _warn_of_hub_kernels(base, inside)
-    return _hooked(inside) or (None if base._is_owned else code_obstacle(base, inside))
+    if reason := _hooked(inside):
+        return reason
+    if base._is_owned:
+        return None
+    reason = _altered(base, [base, *inside]) or unrecognised_attention(base.config._attn_implementation)
+    return reason or (None if base._is_probe else edited_buffer(base))
 
 
 def _warn_of_hub_kernels(base: Stock, modules: Sequence[nn.Module]) -> None:
@@ -213,10 +234,24 @@ def head_obstacle(model: Stock, request: Request) -> str | None:
     """Why a head cannot hand its encoder a packed call, if it cannot."""
     if not _own_forward(model.base_model) or has_user_hook(model.base_model):
         return "its encoder is replaced, wrapped or hooked"
-    return family_of(model).head_obstacle(model, request)
+    reason = family_of(model).head_obstacle(model, request)
+    if reason is not None or model._head.task not in (Task.MASKED_LM, Task.PRE_TRAINING):
+        return reason
+    inside = _modules_in_head(model)  # These heads take packed rows back from the encoder.
+    reason = replaced(model, model._head.expected) or _hooked(inside)
+    return reason or (None if model._is_owned else _altered(model, inside))
 
 
-def rows_obstacle(model: Stock) -> str | None:
-    """Why a head cannot take packed rows back from its encoder, if it cannot."""
-    inside = _modules_under([module for module in model._modules.values() if module is not model.base_model])
-    return replaced(model, model._head.expected) or _hooked(inside) or (None if model._is_owned else _patched(inside))
+def _modules_in_head(model: Stock) -> list[nn.Module]:
+    return _modules_under([module for module in model._modules.values() if module is not model.base_model])
+
+
+def has_head_of_its_own(model: Stock) -> bool:
+    """Whether the head has code that may mix positions, as an LSTM in the classifier's place does."""
+    if model._is_owned:
+        return False
+    inside = _modules_in_head(model)
+    for module in inside:
+        if not is_position_wise(module) or "forward" in module.__dict__:
+            return True
+    return (_hooked(inside) or _patched(inside, _kinds_of(inside))) is not None

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import activations
 
 from mlmfast.kernels.interface import Kernels, Norm
+from mlmfast.kernels.memory import in_memory
 from mlmfast.models.engine.blocks import Activation
 from mlmfast.models.engine.family import Stock
 from mlmfast.models.engine.stock_path import is_plain
@@ -26,8 +27,9 @@ ACTIVATIONS: dict[type, str] = {
 def norm_of(module: Stock) -> Norm:
     """Of torch's LayerNorm, or of an RMSNorm as transformers writes them."""
     if isinstance(module, nn.LayerNorm):
-        return Norm(module.weight, module.bias, module.eps)
-    return Norm(module.weight, None, module.variance_epsilon, centered=False)
+        shift = module.bias
+        return Norm(in_memory(module.weight), None if shift is None else in_memory(shift), module.eps)
+    return Norm(in_memory(module.weight), None, module.variance_epsilon, centered=False)
 
 
 def working_dtype(gain: Tensor, module: Stock) -> torch.dtype:

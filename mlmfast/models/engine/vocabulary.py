@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from mlmfast.kernels.memory import in_memory
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.family import HeadParts, Stock, family_of
 from mlmfast.models.engine.stock_path import is_plain
@@ -40,11 +41,12 @@ def transform(batch: Batch, head: HeadParts, hidden: Tensor) -> Tensor:
 def decoder_weights(head: HeadParts) -> DecoderWeights | None:
     """None if the decoder must be called."""
     decoder: Stock = head.decoder
+    own_bias = None if head.bias is None else in_memory(head.bias)
     if head.reads_table:
-        return DecoderWeights(decoder.weight, head.bias)
-    if not is_plain(decoder, nn.Linear) or (head.bias is not None and decoder.bias is not None):
+        return DecoderWeights(in_memory(decoder.weight), own_bias)
+    if not is_plain(decoder, nn.Linear) or (own_bias is not None and decoder.bias is not None):
         return None
-    return DecoderWeights(decoder.weight, decoder.bias if head.bias is None else head.bias)
+    return DecoderWeights(decoder.weight, decoder.bias if own_bias is None else own_bias)
 
 
 def decode(head: HeadParts, features: Tensor) -> Tensor:

@@ -34,6 +34,13 @@ def family_named(module: str) -> Family:
         raise UnknownLayout(f"this release of transformers has other classes than mlmfast knows ({error})") from error
 
 
+def family_or_none(model_type: str) -> Family | None:
+    try:
+        return family_named(MODEL_TYPES[model_type]) if model_type in MODEL_TYPES else None
+    except UnknownLayout:
+        return None
+
+
 def family_of_class(stock: type) -> Family | None:
     """The family of the nearest ancestor that has one."""
     homes = (ancestor.__module__ for ancestor in stock.__mro__ if "_stock_class" not in vars(ancestor))

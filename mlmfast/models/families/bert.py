@@ -11,14 +11,13 @@ from mlmfast.models.engine.blocks import AttentionBlock, FeedForwardBlock, Layer
 from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadParts, PairHead, Stock, Task, Transform
 
 
-def embedding_parts(embeddings: Stock, first_position: int = 0) -> EmbeddingParts:
+def embedding_parts(embeddings: Stock) -> EmbeddingParts:
     return EmbeddingParts(
         words=embeddings.word_embeddings,
         types=embeddings._modules.get("token_type_embeddings"),
         positions=embeddings._modules.get("position_embeddings"),
         norm=embeddings.LayerNorm,
         dropout_rate=active_rate(embeddings.dropout),
-        first_position=first_position,
         width=embeddings.LayerNorm.normalized_shape[0],
     )
 

@@ -22,6 +22,7 @@ def _embedding_parts(embeddings: Stock) -> EmbeddingParts:
         dropout_rate=active_rate(embeddings.dropout),
         width=embeddings.embedding_size,
         before_norm=embeddings.embed_proj,
+        zeroes_masked=True,
     )
 
 
@@ -49,6 +50,7 @@ def _blocks(layer: Stock) -> Layer:
         weights_dropout=active_rate(attention.dropout),
         output_dropout=active_rate(output.dropout),
         positions=_disentangled(attention),
+        masked_attend_evenly=True,
     )
     return Layer(block, bert.feed_forward_block(layer))
 
@@ -137,6 +139,6 @@ FAMILY = Family(
     positions=_positions,
     obstacle=_obstacle,
     head_obstacle=_head_obstacle,
-    takes_fillers=False,  # Stock zeroes them, and has them attend evenly to every column of the padded batch.
     names_its_options=True,
+    unread_weights=("position_embeddings.weight", "_embeddings._weight"),
 )

@@ -40,4 +40,5 @@ FAMILY = bert.family_like_bert(
     widening=lambda base: base._modules.get("embeddings_project"),
     head_parts=_head_parts,
     head_obstacle=_head_obstacle,
+    unread_weights=("embeddings_project.weight", "embeddings_project.bias"),
 )

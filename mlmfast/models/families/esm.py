@@ -33,10 +33,14 @@ def _embedding_parts(embeddings: Stock) -> EmbeddingParts:
         words=embeddings.word_embeddings,
         positions=embeddings.position_embeddings if is_absolute else None,
         norm=embeddings.layer_norm,
-        first_position=embeddings.padding_idx + 1 if is_absolute else 0,
         reweigh=partial(_without_mask_tokens, embeddings.mask_token_id) if embeddings.token_dropout else None,
         only_for_ids=True,
+        zeroes_masked=True,
     )
+
+
+def _first_position(embeddings: Stock) -> int:
+    return embeddings.padding_idx + 1 if embeddings.position_embedding_type == "absolute" else 0
 
 
 def _blocks(layer: Stock) -> Layer:
@@ -106,10 +110,11 @@ FAMILY = Family(
         "output.dropout": nn.Dropout,
     },
     embedding_parts=_embedding_parts,
+    first_position=_first_position,
     layers=lambda base: base.encoder.layer,
     blocks=_blocks,
     head_parts=_head_parts,
     positions=_positions,
     final_norm=lambda base: base.encoder.emb_layer_norm_after,
-    takes_fillers=False,  # Stock zeroes their embeddings.
+    unread_weights=("position_embeddings.weight",),
 )

@@ -56,4 +56,5 @@ FAMILY = Family(
     head_obstacle=common.library_loss_obstacle,
     norm_class=stock.EuroBertRMSNorm,
     library_losses=True,
+    adopted_settings=lambda config: {},
 )

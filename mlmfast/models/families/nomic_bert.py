@@ -1,5 +1,7 @@
 """NomicBERT: post-norm layers with rotary positions and SwiGLU, whose linear layers have no biases."""
 
+from typing import Any
+
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.nomic_bert import modeling_nomic_bert as stock
@@ -28,6 +30,20 @@ def _head_parts(model: Stock) -> HeadParts:
     predictions = model.cls.predictions
     transform = predictions.transform
     return HeadParts(Transform(transform.dense, transform.transform_act_fn, transform.layer_norm), predictions.decoder)
+
+
+def _adopted_settings(config: Any) -> dict[str, Any]:
+    rope = config.rope_parameters
+    switches = ("prenorm", "parallel_block", "use_rms_norm", "causal", "rotary_emb_interleaved", "moe_every_n_layers")
+    return dict.fromkeys(switches, False) | {
+        "activation_function": {"silu": "swiglu", "gelu": "geglu"}.get(config.hidden_act),
+        "layer_norm_epsilon": config.layer_norm_eps,
+        "n_head": config.num_attention_heads,
+        "rotary_emb_base": rope["rope_theta"],
+        "rotary_emb_fraction": 1,
+        "rotary_emb_scale_base": None,
+        "rotary_scaling_factor": rope.get("factor") if rope["rope_type"] == "dynamic" else None,
+    }
 
 
 _PREDICTIONS = {
@@ -66,4 +82,5 @@ FAMILY = Family(
     head_parts=_head_parts,
     positions=common.rotary_positions,
     obstacle=common.rotary_obstacle,
+    adopted_settings=_adopted_settings,
 )

@@ -5,12 +5,12 @@ from types import ModuleType
 from torch import nn
 from transformers.models.roberta import modeling_roberta as stock
 
-from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadParts, Stock, Task, Transform
+from mlmfast.models.engine.family import Family, Head, HeadParts, Stock, Task, Transform
 from mlmfast.models.families import bert
 
 
-def embedding_parts(embeddings: Stock) -> EmbeddingParts:
-    return bert.embedding_parts(embeddings, first_position=embeddings.padding_idx + 1)
+def first_position(embeddings: Stock) -> int:
+    return embeddings.padding_idx + 1
 
 
 def head_parts(model: Stock) -> HeadParts:
@@ -32,8 +32,14 @@ def heads_like_robertas(module: ModuleType, prefix: str, encoder: str) -> dict[t
 
 
 def family_like_roberta(module: ModuleType, prefix: str) -> Family:
-    heads = heads_like_robertas(module, prefix, "roberta")
-    return bert.family_like_bert(module, prefix, heads=heads, embedding_parts=embedding_parts, head_parts=head_parts)
+    return bert.family_like_bert(
+        module,
+        prefix,
+        heads=heads_like_robertas(module, prefix, "roberta"),
+        embedding_parts=bert.embedding_parts,
+        first_position=first_position,
+        head_parts=head_parts,
+    )
 
 
 FAMILY = family_like_roberta(stock, "Roberta")

@@ -12,8 +12,12 @@ import torch
 import transformers
 
 from mlmfast.errors import UsageError
+from mlmfast.models.families import family_or_none
 from mlmfast.models.loading.hub_kernels import WITHOUT_HUB_KERNELS
+from mlmfast.models.loading.settings_check import check_config
 from mlmfast.models.loading.source import ADAPTER_CONFIG, Checkpoint
+from mlmfast.models.loading.tokenizer_files import saved_tokenizer
+from mlmfast.models.loading.weights import check_all_are_read
 
 _HEADS = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
@@ -46,7 +50,8 @@ def merge_adapter(checkpoint: Checkpoint, folder: Path) -> None:
     with ExitStack() as stack, torch.random.fork_rng(devices=[]):
         base = checkpoint.base or _without_adapter(checkpoint, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         model, lacking = _base_model(checkpoint, base, settings, weights)
-        tokenizer = _tokenizer(checkpoint if any(map(checkpoint.own_file, _TOKENIZER_FILES)) else base)
+        tokenizer = saved_tokenizer(checkpoint if any(map(checkpoint.own_file, _TOKENIZER_FILES)) else base)
+        _make_room_for_added_tokens(checkpoint, model, settings, weights)
         adapted = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
         places = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
         if unplaced := sorted({key for key in weights.keys() ^ places if ".lora_" in key}):
@@ -71,23 +76,38 @@ def _without_adapter(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     return Checkpoint(str(folder))
 
 
-def _tokenizer(checkpoint: Checkpoint) -> Any:
-    return transformers.AutoTokenizer.from_pretrained(checkpoint.name, **checkpoint.options)
-
-
 def _base_model(
     checkpoint: Checkpoint, base: Checkpoint, settings: Any, weights: dict[str, Any]
 ) -> tuple[Any, set[str]]:
     """With the head that the adapter was trained under, and the names of the weights that the base lacks for it."""
     described = checkpoint if checkpoint.own_file("config.json") else base
     config = transformers.AutoConfig.from_pretrained(described.name, **described.options)
+    family = family_or_none(config.model_type)
+    check_config(described.name, config, family)
+    if described is not base and base.own_file("config.json"):  # The adapter's own may count its added tokens.
+        config.vocab_size = base.json("config.json").get("vocab_size", config.vocab_size)
     for name in _CLASSIFIERS:
         if (classifier := weights.get(_PEFT_PREFIX + name)) is not None and len(classifier) != config.num_labels:
             config.num_labels = len(classifier)
     options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
     kind = _model_class(settings, config, weights)
     model, report = kind.from_pretrained(base.name, config=config, **options, **WITHOUT_HUB_KERNELS, **base.options)
+    check_all_are_read(base.name, model, report["unexpected_keys"], family, runs_head=False)
     return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+
+
+def _make_room_for_added_tokens(checkpoint: Checkpoint, model: Any, settings: Any, weights: dict[str, Any]) -> None:
+    """PEFT saves a table that has grown whole, or else the rows that were trained."""
+    table = model.get_input_embeddings()
+    place = _PEFT_PREFIX + next(name for name, module in model.named_modules() if module is table)
+    saved = [weights[key] for key in weights if key.startswith(place) and key.endswith(".weight")]
+    indices = getattr(settings, "trainable_token_indices", None) or getattr(settings, "token_indices", None) or []
+    trained = {index for own in (indices.values() if isinstance(indices, dict) else [indices]) for index in own}
+    rows = len(saved[0]) if saved else max([len(table.weight) - 1, *trained]) + 1
+    if not saved and (untrained := set(range(len(table.weight), rows)) - trained):
+        raise UsageError(f"{checkpoint}: its adapter holds no vector for the added token {min(untrained)}")
+    if rows != len(table.weight):
+        model.resize_token_embeddings(rows, mean_resizing=False)
 
 
 def _model_class(settings: Any, config: Any, weights: dict[str, Any]) -> Any:
@@ -99,4 +119,8 @@ def _model_class(settings: Any, config: Any, weights: dict[str, Any]) -> Any:
     if not any(key.startswith(prefix) for key in weights):
         return transformers.AutoModel
     saved = (config.architectures or [""])[0]
-    return getattr(transformers, saved) if "For" in saved else transformers.AutoModelForMaskedLM
+    return (
+        getattr(transformers, saved)
+        if "For" in saved and hasattr(transformers, saved)
+        else transformers.AutoModelForMaskedLM
+    )

@@ -14,34 +14,41 @@ from mlmfast import aliases
 from mlmfast.models.engine.stock_path import is_fast
 from mlmfast.models.families import UnknownLayout
 from mlmfast.models.loading.hub_kernels import leave_out_hub_kernels, loading_options
-from mlmfast.models.swap import fast_class
+from mlmfast.models.sentence_readers import skip_padding_under_pooling
+from mlmfast.models.swap import swap_class
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
-def optimize(module: AnyModule) -> AnyModule:
+def optimize(module: AnyModule, *, skip_padding: bool | None = None) -> AnyModule:
     """Speeds up every supported encoder inside `module`, in place, and returns `module`.
 
     Parameters, module tree and `state_dict` keys stay as they are. Calling it twice is harmless.
+
+    Args:
+        skip_padding: whether these models leave padding uncomputed, where a call does not say. Unlike the same key of
+            a config, it is not saved with a checkpoint.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
     found, cause = False, ""
     for name, submodule in module.named_modules():
         try:
-            replacement = fast_class(submodule.__class__)
+            is_swapped = swap_class(submodule)
         except UnknownLayout as error:
-            replacement, cause = None, f", because {error}"
-        if replacement is not None:
-            submodule.__class__ = replacement
-            if "forward" in vars(submodule):
-                warnings.warn(
-                    f"mlmfast: {name or 'the model'} has a `forward` attribute of its own, which hides the fast one. "
-                    "Call optimize before whatever set it.",
-                    stacklevel=2,
-                )
-        found |= is_fast(submodule) and isinstance(submodule, transformers.PreTrainedModel)
+            is_swapped, cause = False, f", because {error}"
+        if is_swapped and "forward" in vars(submodule):
+            warnings.warn(
+                f"mlmfast: {name or 'the model'} has a `forward` attribute of its own, which hides the fast one. "
+                "Call optimize before whatever set it.",
+                stacklevel=2,
+            )
+        if is_fast(submodule) and isinstance(submodule, transformers.PreTrainedModel):
+            found = True
+            if skip_padding is not None:
+                vars(submodule)["_skips_padding"] = skip_padding
     leave_out_hub_kernels(module)
+    skip_padding_under_pooling(module)
     if not found:
         warnings.warn(
             f"mlmfast: found no supported encoder in {type(module).__name__}{cause}; it runs as before", stacklevel=2
@@ -100,6 +107,7 @@ class _StandIn(ABCMeta):
 def _optimizing_loader(stock: Any, name: str) -> Any:
     @functools.wraps(getattr(stock, name).__func__)
     def load(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        skip_padding = kwargs.pop("skip_padding", None)
         if name == "from_pretrained":
             kwargs |= loading_options(cls, args[0] if args else kwargs.get("pretrained_model_name_or_path"), kwargs)
         is_users_subclass = issubclass(stock, nn.Module) and "_stands_for" not in vars(cls)
@@ -108,7 +116,8 @@ def _optimizing_loader(stock: Any, name: str) -> Any:
             leave_out_hub_kernels(_model_in(loaded))
         else:
             loaded = getattr(stock, name)(*args, **kwargs)
-            optimize(_model_in(loaded))
+        if skip_padding is not None or not is_users_subclass:
+            optimize(_model_in(loaded), skip_padding=skip_padding)
         return loaded
 
     return classmethod(load)

@@ -1,28 +1,34 @@
-"""Loading a checkpoint for the commands and `Encoder`, which need the packed path and errors of one line."""
+"""Loading a checkpoint for the commands and `Encoder`: its own model and tokenizer, or an error of one line."""
 
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
-from mlmfast.checks import INT32_MAX
 from mlmfast.errors import UsageError, first_line
-from mlmfast.models.engine.family import EmbeddingParts, Family, family_of
+from mlmfast.models.engine.family import Family
+from mlmfast.models.engine.planning import model_obstacle
+from mlmfast.models.engine.recognition import unrecognised
 from mlmfast.models.engine.request import Request
-from mlmfast.models.engine.stock_path import code_obstacle, encoder_obstacle, warn_once
-from mlmfast.models.families import MODEL_TYPES, family_named
+from mlmfast.models.engine.stock_path import is_fast, log_path, warn_once
+from mlmfast.models.families import MODEL_TYPES, UnknownLayout, family_named, family_or_none
 from mlmfast.models.loading.adapters import merge_adapter
-from mlmfast.models.loading.auto import optimize
 from mlmfast.models.loading.hub_kernels import WITHOUT_HUB_KERNELS
+from mlmfast.models.loading.settings_check import check_config, check_keys_are_read, check_own_code
 from mlmfast.models.loading.source import Checkpoint
+from mlmfast.models.loading.tokenizer_files import saved_tokenizer
+from mlmfast.models.loading.weights import check_all_are_read, head_by_weights, weight_names
 from mlmfast.models.sentence_modules import sentence_files
+from mlmfast.models.swap import restore_classes, swap_class
 
 # Heads that transformers keeps inside the bare encoder. Some classifiers read a pooler; no command reads the other.
 _POOLER, _CONTACT_HEAD = "pooler", "contact_head"
+_SETFIT_HEAD = "model_head.pkl"
 
 
 class EmbeddingLayout(NamedTuple):
@@ -31,6 +37,19 @@ class EmbeddingLayout(NamedTuple):
     positions_follow_padding: bool  # They start after the config's padding id.
     fixed_padding_id: int | None  # where the model has one of its own, whatever the config says
     type_count: int  # 0 where the model ignores type ids
+
+
+class Use(Enum):
+    """What a model is loaded for."""
+
+    ENCODING = auto()
+    ANSWERS = auto()  # from the head for a task that it was saved with
+    TRAINING = auto()
+    FROM_SCRATCH = auto()
+
+
+class NoTokenizer(UsageError):
+    """The checkpoint has none of a tokenizer's files."""
 
 
 class Loaded(NamedTuple):
@@ -77,62 +96,111 @@ def _plain(checkpoint: Checkpoint) -> Checkpoint:
     return Checkpoint(str(checkpoint.scratch))
 
 
-def load_config(checkpoint: Checkpoint) -> Any:
+def load_config(checkpoint: Checkpoint, from_scratch: bool = False) -> Any:
     plain = _plain(checkpoint)
     if Path(plain.name).is_dir() and not Path(plain.name, plain.subfolder, "config.json").exists():
         raise UsageError(f"{checkpoint}: the folder holds no config.json, so it is not a checkpoint")
     with _loading(checkpoint, "config"):
+        saved = plain.json(plain.beside_model("config.json"))
+        if saved.get("model_type") not in transformers.CONFIG_MAPPING:
+            check_own_code(checkpoint.name, saved.get("auto_map"), "config.json")
         config = transformers.AutoConfig.from_pretrained(plain.name, **plain.options)
-    if config.model_type not in MODEL_TYPES:
-        raise UsageError(
-            f"{checkpoint}: its family is {config.model_type}, but must be one of {', '.join(MODEL_TYPES)}"
-        )
+        check_config(checkpoint.name, config, family_or_none(config.model_type))
+        if from_scratch:
+            check_keys_are_read(checkpoint.name, config, saved)
+    if config._attn_implementation not in (None, "eager", "sdpa"):
+        config._attn_implementation = None  # The others compute the same, and need packages of their own.
+    config.id2label = {number: str(label) for number, label in config.id2label.items()}
+    if config.label2id:
+        config.label2id = {str(label): number for label, number in config.label2id.items()}
     return config
 
 
+def saved_architecture(checkpoint: Checkpoint, config: Any) -> str:
+    """The name of its class. A subclass is saved under a name of its own, and then the weights tell its head."""
+    name = (config.architectures or [""])[0]
+    if "For" in name and (hasattr(transformers, name) or name.endswith("Classification")):
+        return name
+    with _loading(checkpoint, "weights"):
+        return head_by_weights(checkpoint.name, config, weight_names(_plain(checkpoint))) or name
+
+
+def refuse_setfit_head(checkpoint: Checkpoint) -> None:
+    if checkpoint.modules and checkpoint.file(_SETFIT_HEAD) is not None:
+        raise UsageError(
+            f"{checkpoint}: its head is SetFit's {_SETFIT_HEAD}, a pickle that is never run and would be lost. Use "
+            "setfit, or for the encoder alone a copy of the folder without that file"
+        )
+
+
 def family_for(config: Any) -> Family:
-    return family_named(MODEL_TYPES[config.model_type])
+    """For what stock's forward cannot stand in for."""
+    family = family_or_none(config.model_type)
+    if family is None:
+        raise UsageError(
+            f"{config.name_or_path}: its family is {config.model_type}, but for a new tokenizer or for mlm+nsp it must "
+            f"be one of {', '.join(MODEL_TYPES)}"
+        )
+    return family
 
 
 def embedding_layout(config: Any) -> EmbeddingLayout:
     """Only the modules can tell, so the encoder is built under two padding ids, without memory for its weights."""
+    family = family_for(config)
 
-    def parts_under(padding_id: int) -> EmbeddingParts:
+    def encoder_under(padding_id: int) -> Any:
         trial = copy.deepcopy(config)
         trial.update({"pad_token_id": padding_id, "vocab_size": 2})
         with _loading(config.name_or_path, "config"), torch.device("meta"):
-            return family_for(config).embeddings_of(transformers.AutoModel.from_config(trial))
+            return family.base_class(trial)
 
-    parts, shifted = parts_under(0), parts_under(1)
-    follows = parts.first_position != shifted.first_position
+    encoder = encoder_under(0)
+    first_position = family.first_position_of(encoder)
+    follows = first_position != family.first_position_of(encoder_under(1))
     return EmbeddingLayout(
         positions_follow_padding=follows,
-        fixed_padding_id=parts.first_position - 1 if parts.first_position and not follows else None,
-        type_count=0 if parts.types is None else config.type_vocab_size,
+        fixed_padding_id=first_position - 1 if first_position and not follows else None,
+        type_count=0 if family.embeddings_of(encoder).types is None else config.type_vocab_size,
     )
 
 
 def load_tokenizer(checkpoint: Checkpoint, config: Any = None) -> Any:
+    """A config that has no padding id is given one, by which a decoder's classifier finds each text's end."""
     plain = _plain(checkpoint)
     with _loading(checkpoint, "tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(plain.name, **plain.options)
+        tokenizer = saved_tokenizer(plain)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes up where the files are missing
-        raise UsageError(
+        raise NoTokenizer(
             f"{checkpoint}: holds no tokenizer; save one there, or train one with --from-scratch --vocab-size"
         )
-    if config is not None and config.vocab_size is not None and len(tokenizer) > config.vocab_size:
-        raise UsageError(
-            f"{checkpoint}: its tokenizer has {len(tokenizer)} tokens, but its model only {config.vocab_size}"
-        )
+    vocab_size = getattr(config, "vocab_size", None)
+    if vocab_size is not None and len(tokenizer) > vocab_size:
+        raise UsageError(f"{checkpoint}: its tokenizer has {len(tokenizer)} tokens, but its model only {vocab_size}")
+    if config is not None and config.model_type not in MODEL_TYPES and getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     return tokenizer
 
 
-def load_model(checkpoint: Checkpoint, kind: Any, config: Any, from_scratch: bool = False) -> Loaded:
+def encoder_class(checkpoint: Checkpoint, config: Any) -> Any:
+    """For a checkpoint without a head for a task. It has the masked-LM head where the family has one."""
+    kind, has_decoder = type(config), getattr(config, "is_encoder_decoder", False)
+    if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not has_decoder:
+        return transformers.AutoModelForMaskedLM
+    if kind in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+        return transformers.AutoModelForTextEncoding
+    if has_decoder or not hasattr(config, "vocab_size"):
+        raise UsageError(f"{checkpoint}: its family is {config.model_type}, which has no encoder of text alone")
+    return transformers.AutoModel
+
+
+def load_model(checkpoint: Checkpoint, kind: Any, config: Any, use: Use) -> Loaded:
     """In fp32, on the CPU. A head that is missing, or of another size, is made afresh."""
+    if use in (Use.TRAINING, Use.FROM_SCRATCH):
+        refuse_setfit_head(checkpoint)
     missing: list[str] = []
-    if from_scratch:
+    if use is Use.FROM_SCRATCH:
         with _loading(checkpoint, "config"):
-            model = kind.from_config(config, dtype=torch.float32)
+            model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
     else:
         options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
         options |= WITHOUT_HUB_KERNELS
@@ -142,54 +210,45 @@ def load_model(checkpoint: Checkpoint, kind: Any, config: Any, from_scratch: boo
         buffers = dict(model.named_buffers())  # The config gives those that a checkpoint lacks.
         missing = [key for key in report["missing_keys"] if key not in buffers]
         missing += [key for key, *_ in report["mismatched_keys"]]
-    encoder = f"{model.base_model_prefix}."
+    encoder = "" if model.base_model is model else f"{model.base_model_prefix}."
     missing = [key for key in missing if not key.startswith(f"{encoder}{_CONTACT_HEAD}.")]
     inside = [key for key in missing if key.startswith(encoder) and not key.startswith(f"{encoder}{_POOLER}.")]
     if inside:
         raise UsageError(
             f"{checkpoint}: its weights lack {min(inside)}, or hold it in another shape than its config gives"
         )
-    _take_over(checkpoint, model)
-    return Loaded(model, not missing)
+    if use is not Use.FROM_SCRATCH:
+        family = family_or_none(config.model_type)
+        check_all_are_read(checkpoint.name, model, report["unexpected_keys"], family, runs_head=use is Use.ANSWERS)
+    _take_over(model, is_trained=use in (Use.TRAINING, Use.FROM_SCRATCH))
+    return Loaded(model, not missing and model.base_model is not model)
 
 
-def _take_over(checkpoint: Checkpoint, model: Any) -> None:
-    """Packed batches have no other path to take, so code that is not recognised gets a warning and no more."""
-    with _loading(checkpoint, "family"):
-        family_for(model.config)
-    base = optimize(model).base_model
-    model._is_owned = base._is_owned = True
-    if reason := encoder_obstacle(base, Request()):
-        raise UsageError(f"{checkpoint}: the packed engine cannot run it, because {reason}")
-    if reason := code_obstacle(base, list(model.modules())):
-        warn_once(model, f"{reason}. `Encoder` and the commands compute what the tested code does")
+def _take_over(model: Any, is_trained: bool) -> None:
+    """Only we hold it, so it is judged once. Unless the packed path can serve it, it keeps stock's classes."""
+    with torch.set_grad_enabled(is_trained):
+        reason = _obstacle(model)
+    if reason is None:
+        model._is_owned = model.base_model._is_owned = True
+        return
+    restore_classes(model)
+    log_path("stock path, because %s", reason)
+    warn_once(model, f"running transformers' own forward pass on padded batches, which is slower, because {reason}")
 
 
-def _configured_length(model: Any) -> int:
-    base = model.base_model
-    return model.config.max_position_embeddings - family_of(base).embeddings_of(base).first_position
-
-
-def position_limit(model: Any) -> int:
-    """A model without a table of positions has none, unless a longer text would change its rotary frequencies."""
-    base, configured = model.base_model, _configured_length(model)
-    if family_of(base).embeddings_of(base).positions is not None:
-        return configured
-    longer = Request(input_ids=torch.empty(1, configured + 1, dtype=torch.int64, device="meta"))
-    return INT32_MAX if encoder_obstacle(base, longer) is None else configured
-
-
-def length_limit(model: Any, tokenizer: Any, asked: int | None, usual: int | None = None) -> int:
-    """What was asked for, within the model's positions. By default, the least of every limit there is."""
-    most = position_limit(model)
-    if asked is not None and asked > most:
-        raise UsageError(f"--max-length is {asked}, but the model's limit is {most}")
-    return asked or int(min(_configured_length(model), tokenizer.model_max_length, usual or most))
-
-
-def saved_length_limit(model: Any, tokenizer: Any, asked: int | None, saved: int | None) -> int:
-    """The same, where sentence-transformers' limit, if one is saved, overrules the tokenizer's."""
-    return length_limit(model, tokenizer, asked or (saved and min(saved, position_limit(model))))
+def _obstacle(model: Any) -> str | None:
+    model_type = model.config.model_type
+    if model_type not in MODEL_TYPES:
+        return f"its family, {model_type}, has no packed path"
+    try:
+        family_named(MODEL_TYPES[model_type])
+    except UnknownLayout as error:
+        return str(error)
+    for module in model.modules():
+        swap_class(module)
+    if not is_fast(model):
+        return f"{type(model).__name__} has no packed path"
+    return unrecognised(*{type(module): None for module in model.modules()}) or model_obstacle(model, Request())
 
 
 def set_dropout(config: Any, rate: float | None) -> None:

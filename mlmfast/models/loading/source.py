@@ -6,16 +6,26 @@ import shutil
 import tempfile
 import weakref
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-from transformers.utils import cached_file
+import huggingface_hub as hub
+from huggingface_hub.errors import (
+    HFValidationError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 
-from mlmfast.errors import UsageError
+from mlmfast.errors import UsageError, first_line
 from mlmfast.settings import ModelSettings
 
 MODULES, ADAPTER_CONFIG = "modules.json", "adapter_config.json"
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json")
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json", "pytorch_model.bin.index.json")
+
+
+class HubFailure(UsageError, OSError):
+    """The hub did not say whether a file exists, or did not send it."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,7 @@ class Checkpoint:
     name: str
     revision: str | None = None
     token: str | bool | None = field(default=None, repr=False)
+    _fetched: dict[str, str | None] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.revision is not None and Path(self.name).is_dir():
@@ -40,8 +51,47 @@ class Checkpoint:
         return self.own_file(path) or (self.base.file(path) if self.base else None)
 
     def own_file(self, path: str) -> str | None:
-        quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        return cached_file(self.name, path, revision=self.revision, token=self.token, **quiet)
+        """None only on the hub's word that there is no such file, or in offline mode if the cache lacks it."""
+        if Path(self.name).is_dir():
+            return str(Path(self.name, path)) if Path(self.name, path).is_file() else None
+        if path not in self._fetched:
+            self._fetched[path] = self._fetch(path)
+        return self._fetched[path]
+
+    def _fetch(self, path: str) -> str | None:
+        try:
+            return hub.hf_hub_download(self.name, path, revision=self.revision, token=self.token)
+        except RemoteEntryNotFoundError:
+            return None
+        except (RepositoryNotFoundError, RevisionNotFoundError, HFValidationError) as error:
+            what = (
+                "a model on the hub" if self.revision is None else f"a model on the hub with revision {self.revision}"
+            )
+            raise UsageError(
+                f"{self.name}: it is neither a folder nor {what}; for a private one, set HF_TOKEN"
+            ) from error
+        except Exception as error:  # Each client library has its own classes for a failed transfer.
+            cached = hub.try_to_load_from_cache(self.name, path, revision=self.revision)
+            if cached is not None or hub.is_offline_mode():
+                return cached if isinstance(cached, str) else None
+            raise HubFailure(
+                f"{self.name}: could not fetch its {path}, without which it may give other results: "
+                f"{first_line(error.__cause__ or error)}. Try again, or set HF_HUB_OFFLINE=1 to use what is cached"
+            ) from error
+
+    def may_be_uncached(self, path: str) -> bool:
+        """Offline, of a file that is not in the cache: whether the hub was asked for others and never for this one.
+
+        The cache lists what the hub did not have, unless the whole checkpoint was downloaded at once.
+        """
+        config = None if Path(self.name).is_dir() or not hub.is_offline_mode() else self.own_file("config.json")
+        if config is None or hub.try_to_load_from_cache(self.name, path, revision=self.revision) is not None:
+            return False
+        snapshot = Path(config).parent
+        return (snapshot.parent.parent / ".no_exist" / snapshot.name).is_dir()
+
+    def beside_model(self, file: str) -> str:
+        return str(PurePosixPath(self.subfolder, file))
 
     def json(self, path: str) -> Any:
         """Empty if the checkpoint lacks the file."""
@@ -67,6 +117,8 @@ class Checkpoint:
         base = Checkpoint(name, None if Path(name).is_dir() else settings.get("revision"), self.token)
         try:
             is_adapter_alone = base.has_adapter and base.own_weights is None
+        except HubFailure:
+            raise
         except (OSError, ValueError) as error:
             raise UsageError(f"{self.name}: its adapter's base model, {name}, is not to be found") from error
         if is_adapter_alone:
@@ -99,8 +151,8 @@ class Checkpoint:
 
     @property
     def options(self) -> dict[str, Any]:
-        """For transformers' `from_pretrained`."""
-        return {"revision": self.revision, "token": self.token, "subfolder": self.subfolder}
+        """For transformers' `from_pretrained`, which would otherwise ask whether to run the checkpoint's code."""
+        return {"revision": self.revision, "token": self.token, "subfolder": self.subfolder, "trust_remote_code": False}
 
 
 def _parsed(path: str | None) -> Any:

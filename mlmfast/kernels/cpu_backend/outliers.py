@@ -1,0 +1,28 @@
+"""Which of a layer's input channels are multiplied in fp32 beside an int8 product.
+
+In a trained encoder a few channels hold values, or meet weights, that are tens of times as large as the rest. They set
+the scale of a whole row, and leave few steps for the others. They are the same channels for any text, so a small
+sample of inputs shows them.
+"""
+
+import torch
+from torch import Tensor
+
+_CHANNELS_FOR_EACH_OUTLIER = 48  # A channel in fp32 costs as much as four in int8, so this adds a twelfth.
+_LEAST_GAIN = 1.5  # by which the product's error must shrink, for that to be paid
+
+
+def outlier_channels(weight: Tensor, sample: Tensor) -> Tensor:
+    """`weight` is [columns, depth], and `sample` some [rows, depth] of its inputs."""
+    weights = weight.abs().amax(0)
+    sizes = sample.abs().amax(0) * (weights / weights.median().clamp(min=1e-30)).clamp(min=1)
+    channels = sizes.topk(weight.shape[1] // _CHANNELS_FOR_EACH_OUTLIER).indices.sort().values
+    remaining = _rounding_error(weight.index_fill(1, channels, 0), sample.index_fill(1, channels, 0))
+    return channels if _rounding_error(weight, sample) > _LEAST_GAIN * remaining else channels[:0]
+
+
+def _rounding_error(weight: Tensor, sample: Tensor) -> Tensor:
+    """In proportion to the product's: each factor's steps, times the size of the other factor."""
+    value_steps = sample.amax(1).clamp(min=0) - sample.amin(1).clamp(max=0)
+    weight_steps = 2 * weight.abs().amax(1)
+    return torch.hypot(value_steps.norm() * weight.norm(), weight_steps.norm() * sample.norm())

@@ -1,0 +1,103 @@
+"""What a user may have put into a model that the packed path would read differently. Only values can tell."""
+
+from collections.abc import Iterator
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from mlmfast.kernels.opaque import has_data
+from mlmfast.models.engine.family import Stock
+from mlmfast.models.engine.later import copy_of
+from mlmfast.models.engine.untraced import untraced
+
+# Where the modules are written that treat each position alone, and the exceptions among them.
+_POSITION_WISE_HOMES = (
+    *(f"torch.nn.modules.{name}" for name in ("linear", "sparse", "dropout", "activation", "normalization", "loss")),
+    *("torch.nn.modules.container", "torch.distributed.", "transformers.activations", "transformers.models.", "peft."),
+)
+_MIXING = (nn.MultiheadAttention, nn.Softmax, nn.LogSoftmax, nn.GroupNorm, GradientCheckpointingLayer)
+_TRIAL_SHAPE = (3, 5)
+_ROUNDING = 0.02  # in 16 bits
+
+_checked_versions = WeakTensorKeyDictionary()
+_mixes: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+
+
+def is_position_wise(module: nn.Module) -> bool:
+    """By its class alone, and apart from its submodules."""
+    return type(module).__module__.startswith(_POSITION_WISE_HOMES) and not isinstance(module, _MIXING)
+
+
+def is_foreign(kind: type) -> bool:
+    return not kind.__module__.startswith(_POSITION_WISE_HOMES)
+
+
+@untraced
+def edited_buffer(base: Stock) -> str | None:
+    """Stock takes positions and token types from two buffers where a call gives none."""
+    embeddings = base._modules.get("embeddings")
+    for name in ("position_ids", "token_type_ids"):
+        buffer = getattr(embeddings, name, None)
+        if isinstance(buffer, Tensor) and has_data(buffer) and not _is_as_made(name, buffer):
+            return f"the buffer {name} of its embeddings was edited"
+    return None
+
+
+def _is_as_made(name: str, buffer: Tensor) -> bool:
+    """A card's buffer is read again only after torch has seen it change."""
+    version = None if buffer.is_inference() else buffer._version
+    if not buffer.is_cpu and _checked_versions.get(buffer, -1) == version:
+        return True
+    values = buffer.cpu().flatten()
+    is_as_made = values.equal(torch.arange(len(values), device="cpu")) if name == "position_ids" else not values.any()
+    if is_as_made and not buffer.is_cpu:
+        _checked_versions[buffer] = version
+    return is_as_made
+
+
+@untraced
+def mixing_module(model: Stock) -> str | None:
+    """A module of the user's own in a linear layer's or a table's place is given rows, which must not change it.
+
+    Those of a model's head are looked at, or those of a bare encoder.
+    """
+    roots = [child for name, child in model._modules.items() if name != "pooler" and child is not model.base_model]
+    for module in _outermost_foreign(roots):
+        if module not in _mixes:
+            _mixes[module] = _mixes_positions(module)
+        if _mixes[module]:
+            return f"its {type(module).__name__} does not treat each position alone"
+    return None
+
+
+def _outermost_foreign(modules: list[nn.Module | None]) -> Iterator[nn.Module]:
+    for module in modules:
+        if module is not None and is_foreign(type(module)) and not hasattr(module, "_stock_class"):
+            yield module
+        elif module is not None:
+            yield from _outermost_foreign(list(module._modules.values()))
+
+
+@torch.no_grad()
+def _mixes_positions(module: nn.Module) -> bool:
+    """A copy of it is tried once on a small batch, and on the same values as rows."""
+    inner = next((own for own in module.modules() if isinstance(own, nn.Linear | nn.Embedding)), None)
+    if inner is None or not (type(inner.weight) in (nn.Parameter, Tensor) and has_data(inner.weight)):
+        return False
+    trial, device = copy_of(module).eval(), inner.weight.device
+    if isinstance(inner, nn.Embedding):
+        batch = torch.arange(torch.Size(_TRIAL_SHAPE).numel(), device=device).view(_TRIAL_SHAPE) % len(inner.weight)
+    else:
+        drawn = torch.randn(*_TRIAL_SHAPE, inner.in_features, generator=torch.Generator("cpu"), device="cpu")
+        batch = drawn.to(device, inner.weight.dtype)
+    try:
+        expected = trial(batch).flatten(0, 1).float()
+    except Exception:  # It needs more than a guessed input, so nothing was learnt.
+        return False
+    try:
+        return bool((trial(batch.flatten(0, 1)) - expected).norm() > _ROUNDING * expected.norm())
+    except Exception:
+        return True

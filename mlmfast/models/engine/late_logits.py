@@ -1,0 +1,142 @@
+"""The logits of a training call. Its loss needed only the labelled rows, so the others wait until they are read."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlmfast.models.engine import layer
+from mlmfast.models.engine.batch import Batch
+from mlmfast.models.engine.blocks import Positions
+from mlmfast.models.engine.encoder import Encoded, with_final_norm
+from mlmfast.models.engine.family import Family, HeadParts, Stock, Transform, family_of
+from mlmfast.models.engine.later import can_run_later, computed_later
+from mlmfast.models.engine.stock_path import unwrapped
+from mlmfast.models.engine.vocabulary import decode, decoder_weights, transform
+from mlmfast.ops import differentiable
+from mlmfast.ops.backend import compute_dtype
+from mlmfast.ops.steps.rows import RowMap
+
+
+class Tail(nn.Module):
+    """All that lies between the last layer's input and the logits."""
+
+    def __init__(self, model: Stock) -> None:
+        super().__init__()
+        family, base = family_of(model), model.base_model
+        head, layers = family.head_parts(model), family.layers(base)
+        self.depth = len(layers) - 1
+        self.last_layer = unwrapped(layers[-1]) if len(layers) else None
+        self.final_norm = family.final_norm(base)
+        parts: Any = head.transform or (None, None, None)
+        self.dense, self.activation, self.norm = parts
+        self.decoder, self.reads_table = head.decoder, head.reads_table
+        self._parameters["bias"] = head.bias  # type: ignore[assignment]
+
+    def head(self: Any) -> HeadParts:
+        parts = None if self.dense is None else Transform(self.dense, self.activation, self.norm)
+        return HeadParts(parts, self.decoder, self.bias, self.reads_table)
+
+
+def can_finish_later(model: Stock) -> bool:
+    """Whether the last layer's other rows can wait. Inside one compiled graph they can, and are dropped if unread."""
+    return torch.compiler.is_dynamo_compiling() or can_run_later(Tail(model))
+
+
+def logits_in_graph(model: Stock, batch: Batch, encoded: Encoded, features: Tensor) -> Tensor:
+    """For torch.compile, which cannot make a lazy tensor."""
+    family = family_of(model)
+    if encoded.last_inputs is not None and not _is_sparse(model):
+        rows, positions = encoded.last_inputs
+        layers, head = family.layers(model.base_model), family.head_parts(model)
+        rows = _last_layer(unwrapped(layers[-1]), len(layers) - 1, batch, positions, rows, positions.table)
+        features = _joined(family, family.final_norm(model.base_model), head, batch, encoded.dtype, rows, features)
+    return logits_of(model, batch, features)
+
+
+def logits_of(model: Stock, batch: Batch, features: Tensor) -> Tensor:
+    """`features` are those of all rows, or under ModernBERT's `sparse_prediction` those of the selected ones."""
+    return decode(family_of(model).head_parts(model), _in_stocks_shape(_is_sparse(model), batch, features))
+
+
+def late_logits(model: Stock, batch: Batch, encoded: Encoded, features: Tensor, loss: Tensor) -> Tensor:
+    """`features` are those of the rows that `encoded` has."""
+    tail, is_sparse = Tail(model), _is_sparse(model)
+    head = tail.head()
+    dtype = compute_dtype(features.device, features.dtype)
+    dtype = dtype if head.bias is None else torch.promote_types(dtype, head.bias.dtype)
+    rows = (int((batch.packed.selected_labels >= 0).sum()),) if is_sparse else batch.shape
+    later = partial(computed_later, shape=(*rows, class_count(model, head)), dtype=dtype, loss=loss)
+
+    if not can_run_later(tail):  # The last layer has computed every row, and the decoder's weights are copied now.
+        weights = decoder_weights(head)
+        assert weights is not None
+        copies = [own.clone() for own in weights if own is not None]
+        return later(partial(_from_weights, is_sparse, batch, dtype), nn.Module(), [features, *copies])
+    if encoded.last_inputs is None or is_sparse:
+        return later(partial(_from_features, is_sparse, batch, dtype), tail, [features])
+    hidden, positions = encoded.last_inputs
+    table = [] if positions.table is None else [positions.table]
+    finish = partial(_from_last_inputs, family_of(model), batch, positions._replace(table=None), encoded.dtype, dtype)
+    return later(finish, tail, [features, hidden, *table])
+
+
+def class_count(model: Stock, head: HeadParts) -> int:
+    """An adapter or a shard may not show the decoder's rows."""
+    decoder: Stock = head.decoder
+    if type(decoder) in (nn.Embedding, nn.Linear) and decoder.weight.ndim == 2:
+        return decoder.weight.shape[0]
+    return getattr(decoder, "out_features", None) or getattr(decoder, "num_embeddings", model.config.vocab_size)
+
+
+def _is_sparse(model: Stock) -> bool:
+    return getattr(model, "sparse_prediction", False)
+
+
+def _in_stocks_shape(is_sparse: bool, batch: Batch, features: Tensor) -> Tensor:
+    return features[batch.packed.selected_labels >= 0] if is_sparse else batch.unpack(features)
+
+
+def _from_weights(
+    is_sparse: bool, batch: Batch, dtype: torch.dtype, nothing: nn.Module, features: Tensor, *weights: Tensor
+) -> Tensor:
+    return nn.functional.linear(_in_stocks_shape(is_sparse, batch, features), *weights).to(dtype)
+
+
+def _from_features(is_sparse: bool, batch: Batch, dtype: torch.dtype, tail: Tail, features: Tensor) -> Tensor:
+    return decode(tail.head(), _in_stocks_shape(is_sparse, batch, features)).to(dtype)
+
+
+def _from_last_inputs(
+    family: Family,
+    batch: Batch,
+    positions: Positions,
+    hidden_dtype: torch.dtype,
+    dtype: torch.dtype,
+    tail: Tail,
+    selected_features: Tensor,
+    hidden: Tensor,
+    table: Tensor | None = None,
+) -> Tensor:
+    rows = _last_layer(tail.last_layer, tail.depth, batch, positions, hidden, table)
+    features = _joined(family, tail.final_norm, tail.head(), batch, hidden_dtype, rows, selected_features)
+    return _from_features(False, batch, dtype, tail, features)
+
+
+def _last_layer(
+    module: Stock, depth: int, batch: Batch, positions: Positions, hidden: Tensor, table: Tensor | None
+) -> Tensor:
+    tables = [] if table is None else [table]
+    return layer.forward(module, hidden, *tables, packed_batch=batch, depth=depth, positions=positions)
+
+
+def _joined(
+    family: Family, final_norm: Stock, head: HeadParts, batch: Batch, dtype: torch.dtype, rows: Tensor, selected: Tensor
+) -> Tensor:
+    """The features of all rows. The selected ones are kept, so that under dropout the logits still give the loss."""
+    if final_norm is not None:
+        rows = with_final_norm(family, final_norm, batch, rows, dtype)
+    slots = RowMap(batch.packed.slot_of_row, batch.packed.row_of_slot)
+    in_their_rows = differentiable.gather(batch.backend, selected, slots, selected.dtype)
+    return torch.where((slots.sources >= 0)[:, None], in_their_rows, transform(batch, head, rows))

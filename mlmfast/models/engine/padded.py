@@ -1,0 +1,81 @@
+"""The way out for `Encoder` and the commands: stock's forward on padded batches, with the results as packed rows."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mlmfast.models.engine.apart import Texts
+from mlmfast.models.engine.family import Stock
+from mlmfast.models.engine.request import Arguments
+
+_MOST_LOGITS = 2**27  # in one batch of a masked LM
+
+
+class Placed(NamedTuple):
+    """Some rows of a result, and for each a number that orders it among all."""
+
+    places: Tensor
+    rows: Tensor
+
+
+class Group(NamedTuple):
+    """Texts of about one length."""
+
+    numbers: Tensor
+    texts: Texts
+
+    def each_text(self, values: Tensor) -> Placed:
+        return Placed(self.numbers, values)
+
+    def each_token(self, values: Tensor, chosen: Tensor | None = None) -> Placed:
+        """`chosen` marks some entries of the packed batch."""
+        wanted = self.texts.is_token if chosen is None else self.texts.padded(chosen, False)
+        return Placed(self.texts.entries[wanted], values[wanted])
+
+
+def run_padded(model: Stock, call: Arguments, read: Callable[[Group, Any], list[Placed]]) -> list[Tensor]:
+    """`read` takes results from a group's output. Each is returned for the whole call, in the call's order."""
+    config = model.config
+    if "token_type_ids" not in inspect.signature(model.forward).parameters:
+        call = {name: value for name, value in call.items() if name != "token_type_ids"}
+    if getattr(config, "use_cache", False):
+        call = call | {"use_cache": False}
+    has_vocabulary = model.get_output_embeddings() is not None
+    most_entries = _MOST_LOGITS // config.vocab_size if has_vocabulary else call["input_ids"].numel()
+    padding_id = getattr(config, "pad_token_id", None) or 0
+    found = [read(group, model(**group.texts.padded_call(call, padding_id))) for group in _groups(call, most_entries)]
+    return [_in_order(parts) for parts in zip(*found, strict=True)]
+
+
+def _groups(call: Arguments, most_entries: int) -> Iterator[Group]:
+    """No text is padded to more than twice its length."""
+    boundaries = call["cu_seq_lens_q"]
+    starts, lengths = boundaries[:-1], boundaries.diff()
+    sizes = [max(length, 1) for length in lengths.tolist()]
+    order = sorted(range(len(sizes)), key=lambda number: -sizes[number])
+    while order:
+        longest = sizes[order[0]]
+        members = [number for number in order[: max(most_entries // longest, 1)] if 2 * sizes[number] >= longest]
+        order, numbers = order[len(members) :], torch.tensor(members, device=boundaries.device)
+        yield Group(numbers, Texts(starts[numbers], lengths[numbers], longest, call["input_ids"].shape))
+
+
+def _in_order(parts: tuple[Placed, ...]) -> Tensor:
+    return torch.cat([part.rows for part in parts])[torch.cat([part.places for part in parts]).argsort()]
+
+
+class LinearIn16Bits(nn.Linear):
+    """Only the product is narrow. As on the packed path, what comes before and after it stays in fp32."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return super().forward(values.to(self.weight.dtype)).float()
+
+
+def narrow_products(model: Stock, dtype: torch.dtype) -> None:
+    """Of the encoder's layers. The heads stay in fp32."""
+    for name, module in model.base_model.named_modules():
+        if type(module) is nn.Linear and not name.startswith("pooler"):
+            module.to(dtype).__class__ = LinearIn16Bits

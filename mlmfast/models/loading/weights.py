@@ -1,0 +1,90 @@
+"""What the names of a checkpoint's weights say: which head it has, and whether a part of it would go unread."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+
+from mlmfast.errors import UsageError
+from mlmfast.models.engine.family import Family
+from mlmfast.models.loading.source import Checkpoint
+
+# The first parts of the names of transformers' heads. One of the first kind may lie unused beside any other.
+PRE_TRAINING_HEADS = (
+    *("cls", "lm_head", "predictions", "lm_predictions", "mask_predictions", "decoder", "sop_classifier", "pooler"),
+    *("vocab_transform", "vocab_layer_norm", "vocab_projector", "contact_head", "head"),
+    *("generator_predictions", "generator_lm_head", "discriminator_predictions"),
+)
+TASK_HEADS = ("classifier", "pre_classifier", "classification_head", "dense", "score", "qa_outputs", "sequence_summary")
+_MADE_FROM_THE_CONFIG = ("position_ids", "token_type_ids", "inv_freq")
+_MEANINGS = {
+    r"distance_embedding": "holds relative positions",
+    r"^linear\.": "is a projection of each token, as ColBERT has",
+    r"^crf\.": "belongs to a CRF",
+    r"\blayers?\.\d+\.": "belongs to a layer, or to a part of one, that its config does not build",
+}
+_SEQUENCES, _TOKENS = "ForSequenceClassification", "ForTokenClassification"
+
+
+def check_all_are_read(name: str, model: Any, unread: Iterable[str], family: Family | None, runs_head: bool) -> None:
+    """With `runs_head`, the model's head for a task is used as it was saved."""
+    spare_heads = PRE_TRAINING_HEADS if runs_head else PRE_TRAINING_HEADS + TASK_HEADS
+    spare_ends = _MADE_FROM_THE_CONFIG + (() if family is None else family.unread_weights)
+    for key in sorted(unread):
+        inner = key.removeprefix(f"{model.base_model_prefix}.")
+        if inner.partition(".")[0] not in spare_heads and not inner.endswith(spare_ends):
+            meanings = (meaning for pattern, meaning in _MEANINGS.items() if re.search(pattern, inner))
+            raise UsageError(
+                f"{name}: its weight {key} {next(meanings, 'belongs to code of its own')}, and transformers' "
+                f"{type(model).__name__} never reads it, so it would run as another model. To go on without it, load "
+                "the checkpoint with transformers and save it again"
+            )
+
+
+def weight_names(checkpoint: Checkpoint) -> set[str]:
+    path = checkpoint.own_weights
+    if path is None:
+        return set()
+    if path.endswith(".json"):
+        return set(json.loads(Path(path).read_bytes())["weight_map"])
+    if path.endswith(".safetensors"):
+        with safe_open(path, "pt") as file:
+            return set(file.keys())
+    return set(torch.load(path, map_location="meta", weights_only=True))
+
+
+def head_by_weights(name: str, config: Any, weights: set[str]) -> str | None:
+    """The class of transformers that has this checkpoint's head for sequences or tokens, if there is one."""
+    mappings = {
+        _SEQUENCES: transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+        _TOKENS: transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    }
+    classes = {head: mapping[type(config)] for head, mapping in mappings.items() if type(config) in mapping}
+    if not any(key.partition(".")[0] in TASK_HEADS for key in weights):
+        return None
+    needed = {head: _head_weights(kind, config) for head, kind in classes.items()}
+    fitting = [head for head in classes if needed[head] <= weights]
+    if len(fitting) < 2:
+        return classes[fitting[0]].__name__ if fitting else None
+
+    has_tags = any(str(label).startswith(("B-", "I-")) for label in config.id2label.values())
+    if config.problem_type is None and has_tags:
+        return classes[_TOKENS].__name__
+    if config.problem_type is not None or needed[_SEQUENCES] > needed[_TOKENS]:  # Only the first has a pooler.
+        return classes[_SEQUENCES].__name__
+    raise UsageError(
+        f"{name}: its weights fit a head for texts and one for tokens alike; set architectures in its config.json to "
+        f"{classes[_SEQUENCES].__name__} or {classes[_TOKENS].__name__}"
+    )
+
+
+def _head_weights(kind: Any, config: Any) -> set[str]:
+    with torch.device("meta"):
+        model = kind(config)
+    encoder = f"{model.base_model_prefix}."
+    return {key for key in model.state_dict() if not key.startswith(encoder) or key.startswith(f"{encoder}pooler.")}
