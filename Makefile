@@ -23,7 +23,7 @@ test-floor: $(FLOOR_VENV)/installed
 
 # What most depends on torch's, Triton's and transformers' versions.
 test-floor-short: $(FLOOR_VENV)/installed
-	$(FLOOR_VENV)/bin/python $(PYTEST) tests/test_heads.py tests/test_recognition.py tests/test_imports.py \
+	$(FLOOR_VENV)/bin/python $(PYTEST) tests/test_heads.py tests/test_probe.py tests/test_imports.py \
 		tests/test_trainer.py tests/test_step.py -k "not test_heads or test_outputs_loss and not torch" $(ARGS)
 
 # The CPU kernels' tests, on a copy of the package whose native module has AddressSanitizer and UBSan. Python has

@@ -98,11 +98,9 @@ class Steps:
         return self.padded(mlmfast.optimize(copy.deepcopy(self.weights)), compiled=compiled)
 
     def encoder_only(self, packing: bool) -> Contender:
-        """mlmfast's encoder under stock's head. With no padding id, no position is dropped."""
+        """mlmfast's encoder under stock's head."""
         model = copy.deepcopy(self.weights)
-        mlmfast.optimize(model.base_model)
-        if not packing:
-            model.config.pad_token_id = None
+        mlmfast.optimize(model.base_model, skip_padding=packing)
         return self.padded(model)
 
     def padded(self, model: Any, loss: Loss = _models_own_loss, compiled: bool = False) -> Contender:

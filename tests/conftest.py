@@ -1,7 +1,6 @@
 """The suite runs on a card where there is one. Otherwise the CPU kernels run, and Triton's in its interpreter."""
 
 import os
-import threading
 from collections import Counter
 
 import pytest
@@ -58,13 +57,11 @@ def triton_backend(monkeypatch):
 
 @pytest.fixture
 def launched(monkeypatch):
-    """Counts the Triton kernels, native jobs and CPU kernels that run, by name. The last begin with "cpu::".
-
-    The probe's tiny batch is left out, since only the first test of a process that needs it would see it.
-    """
+    """Counts the Triton kernels, native jobs and CPU kernels that run, by name. The last begin with "cpu::"."""
     from mlmfast.kernels import native
     from mlmfast.kernels.cpu_backend import calls
     from mlmfast.kernels.triton_backend import launch
+    from tests.support import is_probing
 
     counts, run_kernel, run_job, run_on_cpu = Counter(), launch.run, native.run, calls.call
 
@@ -73,7 +70,7 @@ def launched(monkeypatch):
         return run_kernel(kernel, *args)
 
     def counting_job(job, *args, **kwargs):
-        if threading.current_thread().name != "mlmfast-probe":
+        if not is_probing():
             counts[job] += 1
         return run_job(job, *args, **kwargs)
 

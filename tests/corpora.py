@@ -31,6 +31,10 @@ def checkpoint(folder, kind=transformers.BertForMaskedLM, **changes):
     return str(folder)
 
 
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def esm_tokenizer(folder, vocabulary=ESM_VOCABULARY):
     folder.mkdir(exist_ok=True)
     (folder / "vocab.txt").write_text("\n".join(vocabulary))

@@ -5,6 +5,7 @@ import os
 import statistics
 import subprocess
 import sys
+import threading
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ import transformers
 
 import mlmfast
 from mlmfast.kernels.cpu_backend.calls import usable_instruction_sets
+from mlmfast.models.engine.batch import Batch
 from mlmfast.models.loading.hub_kernels import WITHOUT_HUB_KERNELS
 from mlmfast.reference.tolerance import gradient_shares, output_share, share_of_tolerance
 
@@ -189,6 +191,24 @@ def fast_path_only():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "mlmfast")
         yield
+
+
+def is_probing():
+    """Whether this is the probe's tiny model, which only the first test of a process that needs it would see."""
+    return threading.current_thread().name == "mlmfast-probe"
+
+
+def noted_dropouts(monkeypatch):
+    """The site and the rate of each dropout from now on."""
+    seen, dropout = [], Batch.dropout
+
+    def note(batch, site, rate):
+        if not is_probing():
+            seen.append((site, rate))
+        return dropout(batch, site, rate)
+
+    monkeypatch.setattr(Batch, "dropout", note)
+    return seen
 
 
 def use_instruction_set(name, monkeypatch):

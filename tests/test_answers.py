@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+import mlmfast
+from tests.heads import KINDS, labelled
 from tests.support import (
     assert_same_gradients,
     assert_same_output,
@@ -16,10 +18,9 @@ from tests.support import (
     with_ours,
     without,
 )
-from tests.test_heads import KINDS, labelled
 
 BERT = transformers.BertForQuestionAnswering
-ANSWERERS = [kind for kind in KINDS if "Answering" in kind.__name__ and "Deberta" not in kind.__name__]
+ANSWERERS = [kind for kind in KINDS if "Answering" in kind.__name__]
 
 
 @pytest.mark.parametrize("left", [False, True], ids=["right", "left"])
@@ -35,7 +36,7 @@ def test_a_loss_of_the_users_own_reads_stocks_logits_at_padding(kind, left, recw
         assert_same_output(outputs[0][side], outputs[1][side])
     assert_same_gradients(ours, stock)
     took_stocks_path = any("mlmfast" in str(own.message) for own in recwarn)
-    assert not took_stocks_path or (left and kind.__name__.startswith(("ModernBert", "MPNet")))
+    assert not took_stocks_path or (left and kind.__name__.startswith(("ModernBert", "MPNet", "Deberta")))
     assert launched["pack"] == 1
 
 
@@ -45,16 +46,10 @@ def test_the_loss_in_evaluation_mode_is_stocks_and_counts_positions_at_padding()
     assert_same_step(stock, ours, without(ragged_batch(), "labels") | positions)
 
 
-def test_deberta_runs_stocks_code_for_its_padding_and_names_the_faster_way():
-    kind = transformers.DebertaV2ForQuestionAnswering
-    (stock, ours), batch = with_ours(tiny_stock(kind)), labelled(kind, ragged_batch())
-    with pytest.warns(UserWarning, match="unless config.skip_padding is True"):
-        assert torch.equal(ours(**batch).loss, stock(**batch).loss)
-
-
-@pytest.mark.parametrize("way", ["evaluation", "argument", "config"])
+@pytest.mark.parametrize("way", ["optimize", "argument", "config"])
 def test_skipped_padding_is_not_computed_and_is_never_an_answer(way, caplog):
-    ours, batch = with_ours(tiny_stock(BERT).train(way != "evaluation"))[1], without(ragged_batch(), "labels")
+    ours, batch = with_ours(tiny_stock(BERT))[1], without(ragged_batch(), "labels")
+    mlmfast.optimize(ours, skip_padding=True if way == "optimize" else None)
     if way == "config":
         ours.config.skip_padding = True
     with fast_path_only(), caplog.at_level("DEBUG", "mlmfast"):
@@ -64,10 +59,7 @@ def test_skipped_padding_is_not_computed_and_is_never_an_answer(way, caplog):
     assert [message.partition(": ")[2] for message in caplog.messages] == ["37 rows from 4×19", "76 rows from 4×19"]
 
 
-def test_a_position_at_skipped_padding_is_ignored_with_a_warning():
-    ours, batch = with_ours(tiny_stock(BERT))[1], without(ragged_batch(), "labels")
-    positions = dict.fromkeys(["start_positions", "end_positions"], integers([[3], [9], [500], [-1]], torch.int64))
-    with pytest.warns(UserWarning, match="answer positions at padding are ignored"):
-        output = ours(**batch, **positions, skip_padding=True)
-    expected = [-own.log_softmax(1)[[0, 3], [3, 0]].mean() for own in (output.start_logits, output.end_logits)]
-    assert_same_output(output.loss, sum(expected) / 2)
+def test_an_answer_at_padding_gets_stocks_loss_even_where_padding_is_to_be_skipped():
+    (stock, ours), batch = with_ours(tiny_stock(BERT)), without(ragged_batch(), "labels")
+    batch |= dict.fromkeys(["start_positions", "end_positions"], integers([[3], [9], [500], [-1]], torch.int64))
+    assert_same_step(stock, ours, batch, batch | {"skip_padding": True})

@@ -6,6 +6,7 @@ import transformers
 
 import mlmfast
 from mlmfast.kernels import native
+from tests.heads import labelled
 from tests.support import (
     DEVICE,
     FAMILIES,
@@ -21,7 +22,6 @@ from tests.support import (
     too_large_to_emulate,
     with_ours,
 )
-from tests.test_heads import labelled
 
 pytestmark = pytest.mark.gpu
 

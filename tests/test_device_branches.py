@@ -82,6 +82,10 @@ TAKEN_BY = {
         "kernels/torch_backend/dropout.py:factors",
         "kernels/torch_backend/dropout.py:replacing_default_generator",
     ],
+    "test_late_logits.py::test_a_cuda_graph_has_them_only_if_they_were_read_in_it": [
+        "models/engine/later.py:_is_capturing"
+    ],
+    "test_alterations.py::test_an_edited_buffer_is_read": ["models/engine/alterations.py:_is_as_made"],
     "test_hub_kernels.py::test_loading_onto_a_card_fetches_nothing": ["models/loading/hub_kernels.py:_leaves_the_cpu"],
     "test_cli.py::test_check_proves_every_kernel_in_every_precision": [
         "cli/check.py:check",

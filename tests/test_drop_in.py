@@ -21,7 +21,6 @@ from tests.support import (
     ragged_batch,
     tiny_stock,
     with_ours,
-    without,
 )
 
 
@@ -153,7 +152,7 @@ def test_a_users_hook_sees_stocks_shapes_and_removing_it_restores_the_fast_path(
         assert_same_output(ours(**batch).loss, stock(**batch).loss)
     assert [shape[-2] for shape in shapes] == [19]
     hook.remove()
-    assert list(ours(**batch)) == ["loss"]
+    assert_same_step(stock, ours, batch)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -207,12 +206,6 @@ def test_other_calls_run_stocks_code_and_warn_once(changes, extra, reason):
     assert torch.equal(output.logits, stock(**batch | extra(batch)).logits)
     with fast_path_only():
         ours(**batch | extra(batch))
-
-
-def test_pooling_a_padded_position_runs_stocks_code():
-    (stock, ours), batch = with_ours(tiny_stock(transformers.BertModel)), without(ragged_batch(left=True), "labels")
-    with pytest.warns(UserWarning, match="pools the first position"):
-        assert torch.equal(ours(**batch).pooler_output, stock(**batch).pooler_output)
 
 
 class Logits(nn.Module):

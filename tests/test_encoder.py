@@ -207,7 +207,8 @@ def test_a_sentence_checkpoints_own_settings_are_followed_in_its_old_and_new_for
 def test_what_an_encoder_refuses(model, tmp_path):
     encoder = Encoder.from_pretrained(model)
     other = sentence_checkpoint(tmp_path / "a", ("Transformer", "CNN", "Pooling"))
-    transformers.GPT2Config().save_pretrained(tmp_path / "c")
+    transformers.ViTConfig().save_pretrained(tmp_path / "c")
+    corpora.tokenizer().save_pretrained(tmp_path / "c")
     for call, message in [
         (lambda: encoder.fill("ba be"), r"no mask; write \[MASK\]"),
         (lambda: encoder.fill("ba " * 70 + "[MASK]"), "71 tokens, but the limit is 62"),
@@ -217,7 +218,7 @@ def test_what_an_encoder_refuses(model, tmp_path):
         (lambda: Encoder.from_pretrained(other).embed(["ba"]), "its modules are Transformer, CNN, Pooling"),
         (lambda: encoder.rerank("ba", ["be"]), "it has no head for classes, scores or tags"),
         (lambda: Encoder.from_pretrained(other).fill("[MASK]"), "no masked-language-model head"),
-        (lambda: Encoder.from_pretrained(tmp_path / "c"), "its family is gpt2"),
+        (lambda: Encoder.from_pretrained(tmp_path / "c"), "its family is vit, which has no encoder of text alone"),
     ]:
         with pytest.raises(UsageError, match=message):
             call()

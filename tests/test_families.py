@@ -17,7 +17,7 @@ from transformers import (
     RobertaForMaskedLM,
 )
 
-from mlmfast.models.engine.batch import Batch
+from tests.heads import labelled
 from tests.support import (
     DEVICE,
     FAMILIES,
@@ -28,6 +28,7 @@ from tests.support import (
     fast_path_only,
     integers,
     loss_after_backward,
+    noted_dropouts,
     packed_form,
     ragged_batch,
     shares_in_low_precision,
@@ -36,7 +37,6 @@ from tests.support import (
     with_ours,
     without,
 )
-from tests.test_heads import labelled
 
 MODERN_DROPOUT = {"embedding_dropout": 0.1, "attention_dropout": 0.2, "mlp_dropout": 0.3}
 
@@ -107,7 +107,7 @@ def test_modernbert_with_a_hole_in_its_mask():
     batch = ragged_batch()
     batch["attention_mask"][0, 4:7] = 0
     stock, ours = with_ours(tiny_stock(ModernBertForMaskedLM))
-    with pytest.warns(UserWarning, match="attention_mask has holes"):
+    with pytest.warns(UserWarning, match="a masked position comes before a token"):
         assert torch.equal(ours(**batch).logits, stock(**batch).logits)
     assert_same_step(*with_ours(tiny_stock(ModernBertForMaskedLM, global_attn_every_n_layers=1)), batch)
 
@@ -127,7 +127,7 @@ def test_modernberts_last_hidden_state_is_the_normalised_one(backend):
     batch = without(ragged_batch(), "labels")
     expected, output = (model(**batch, output_hidden_states=True) for model in with_ours(tiny_stock(ModernBertModel)))
     for state, wanted in zip(output.hidden_states, expected.hidden_states, strict=True):
-        assert_same_output(state, wanted * batch["attention_mask"][..., None])
+        assert_same_output(state, wanted)
 
 
 @pytest.mark.parametrize(("autocast", "dtype"), [(True, torch.bfloat16), (False, torch.float16)], ids=str)
@@ -162,8 +162,7 @@ def test_the_fused_pre_norm_layer_drops_what_its_separate_kernels_drop(triton_ba
     ],
 )
 def test_each_dropout_has_stocks_rate(monkeypatch, kind, changes, rates):
-    seen, dropout = [], Batch.dropout
-    monkeypatch.setattr(Batch, "dropout", lambda *args: seen.append(args[1:]) or dropout(*args))
+    seen = noted_dropouts(monkeypatch)
     with_ours(tiny_stock(kind, **changes))[1](**ragged_batch())
     assert seen == list(enumerate(rates))
 

@@ -23,8 +23,8 @@ from transformers import (
 
 from benchmarks import configs
 from benchmarks.footprint import footprint
-from mlmfast.models.engine.batch import Batch
 from mlmfast.models.families import MODEL_TYPES, family_named
+from tests.heads import KINDS, assert_same_results, labelled, results
 from tests.support import (
     DEVICE,
     FAMILIES,
@@ -36,6 +36,7 @@ from tests.support import (
     fast_path_only,
     gradients,
     loss_after_backward,
+    noted_dropouts,
     packed_form,
     ragged_batch,
     tiny_stock,
@@ -43,7 +44,6 @@ from tests.support import (
     with_ours,
     without,
 )
-from tests.test_heads import KINDS, assert_same_results, labelled, results
 
 MASKED_LMS = [getattr(transformers, f"{family}ForMaskedLM") for family in FAMILIES]
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}}
@@ -84,6 +84,7 @@ def test_the_registry_has_each_familys_model_type_and_every_head():
     ids=named,
 )
 @pytest.mark.parametrize("left", [False, True], ids=["right", "left"])
+@pytest.mark.filterwarnings("ignore:mlmfast.*a masked position comes before a token")
 def test_config_switches(kind, changes, left):
     (stock, ours), batch = with_ours(tiny_stock(kind, **changes)), labelled(kind, ragged_batch((45, 5, 2, 12), left))
     assert_same_step(stock, ours, batch)
@@ -91,7 +92,7 @@ def test_config_switches(kind, changes, left):
     with torch.no_grad():
         found, expected = (model(**batch, output_hidden_states=True).hidden_states for model in (ours, stock))
     for state, wanted in zip(found, expected, strict=True):
-        assert_same_output(state, wanted * batch["attention_mask"][..., None])
+        assert_same_output(state, wanted)
 
 
 @pytest.mark.parametrize(
@@ -203,8 +204,7 @@ def test_a_model_cut_short_by_its_config(kind):
     ids=named,
 )
 def test_each_dropout_has_stocks_rate(monkeypatch, kind, rates):
-    seen, dropout = [], Batch.dropout
-    monkeypatch.setattr(Batch, "dropout", lambda *args: seen.append(args[1:]) or dropout(*args))
+    seen = noted_dropouts(monkeypatch)
     with_ours(tiny_stock(kind, hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.3))[1](**ragged_batch())
     assert seen == [(site, rate) for site, rate in enumerate(rates) if rate is not None]
 

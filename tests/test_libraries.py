@@ -67,7 +67,7 @@ def test_a_question_answering_checkpoint(launched):
     )
     expected, output = (model(**batch) for model in with_ours(stock))
     for side in ("start_logits", "end_logits"):
-        assert_same_output(*(own[side][batch.attention_mask.bool()] for own in (output, expected)))
+        assert_same_output(output[side], expected[side])
     assert tokenizer.decode(
         batch.input_ids[0, output.start_logits[0].argmax() : output.end_logits[0].argmax() + 1]
     ).endswith("London")
@@ -122,5 +122,5 @@ def test_two_processes_equal_one(tmp_path):
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "tests.two_ranks", str(tmp_path)]
     output_of("-m", "torch.distributed.run", *options, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     shares = json.loads((tmp_path / "shares.json").read_text())
-    assert len(shares) == 15
+    assert len(shares) == 18
     assert_within_tolerance(shares)

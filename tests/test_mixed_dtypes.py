@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from tests.heads import labelled
 from tests.support import (
     FAMILIES,
     assert_within_tolerance,
@@ -14,7 +15,6 @@ from tests.support import (
     tiny_stock,
     with_ours,
 )
-from tests.test_heads import labelled
 
 
 def check(family, dtype, kept, autocast_dtype=None):

@@ -20,6 +20,7 @@ from tests.support import (
     gradients,
     integers,
     loss_after_backward,
+    noted_dropouts,
     ragged_batch,
     tiny_stock,
     with_ours,
@@ -85,15 +86,14 @@ def test_products_that_are_not_torchs(monkeypatch, activation, multiplier, event
 
 def test_the_bare_encoder_with_its_pooler_and_hidden_states(backend):
     (stock, ours), batch = with_ours(tiny_stock(transformers.BertModel)), without(ragged_batch(), "labels")
-    real = batch["attention_mask"].bool()
     with fast_path_only():
         expected, output = (model(**batch, output_hidden_states=True) for model in (stock, ours))
     assert list(output) == list(expected)
     assert_same_output(output.pooler_output, expected.pooler_output)
     for state, wanted in zip(output.hidden_states, expected.hidden_states, strict=True):
-        assert_same_output(state, wanted * real[..., None])
+        assert_same_output(state, wanted)
     for result in (expected, output):
-        (result.pooler_output.sum() + result.last_hidden_state[real].sin().sum() + result[2][1][real].sum()).backward()
+        (result.pooler_output.sum() + result.last_hidden_state.sin().sum() + result[2][1].sum()).backward()
     assert_same_gradients(ours, stock)
 
 
@@ -141,12 +141,9 @@ def test_no_labels_give_a_loss_of_zero_and_gradients_of_zeros(backend, emptied):
     assert all(not parameter.grad.any() for parameter in ours.parameters())
 
 
-def test_labels_at_padding_are_ignored_with_one_warning():
-    (stock, ours), batch = with_ours(tiny_stock()), ragged_batch()
-    careless = batch | {"labels": batch["labels"].masked_fill(batch["attention_mask"] == 0, 0)}
-    with pytest.warns(UserWarning, match="labels at padding are ignored"):
-        ours(**careless)
-    assert_same_step(stock, ours, batch, careless)
+def test_labels_at_padding_count_as_in_stock(backend):
+    batch = ragged_batch()
+    assert_same_step(*with_ours(tiny_stock()), batch | {"labels": batch["input_ids"]})
 
 
 @pytest.mark.parametrize("how", ["boundaries", "boundaries without a read", "boundaries alone", "positions"])
@@ -194,24 +191,6 @@ def test_packed_input_is_pooled_for_each_sequence(backend):
     assert_same_output(output.pooler_output, stock(batch["input_ids"], batch["attention_mask"]).pooler_output)
 
 
-def test_logits_are_left_out_only_in_training_and_say_so(backend):
-    (stock, ours), batch = with_ours(tiny_stock()), ragged_batch()
-    real, expected = batch["attention_mask"].bool(), stock(**batch)
-    with fast_path_only():
-        output = ours(**batch)
-        assert "loss" in repr(output)
-    with pytest.warns(UserWarning, match="return_logits=True") as caught:
-        assert output.logits is None and output["logits"] is None and output[1] is None
-    assert len(caught) == 1
-    assert_same_output(ours(**batch, return_logits=True).logits[real], expected.logits[real])
-    assert_same_output(ours(**batch, return_dict=False)[1][real], expected.logits[real])
-    assert_same_output(ours(**without(batch, "labels"))[0][real], expected.logits[real])
-    assert_same_output(ours.eval()(**batch).logits[real], expected.logits[real])
-    loss, logits = ours(**batch, return_logits=False, return_dict=False)
-    assert logits is None
-    assert_same_output(loss, expected.loss)
-
-
 def test_accumulation_with_num_items_in_batch_equals_one_step(backend):
     (stock, ours), batch = with_ours(tiny_stock()), ragged_batch()
     count = (batch["labels"] != -100).sum()
@@ -257,10 +236,7 @@ def test_the_fused_layer_drops_what_its_separate_kernels_drop(backend, launched)
 
 
 def test_every_dropout_has_a_mask_of_its_own_and_its_own_rate(triton_backend, monkeypatch):
-    from mlmfast.models.engine.batch import Batch
-
-    seen, dropout = [], Batch.dropout
-    monkeypatch.setattr(Batch, "dropout", lambda *args: seen.append(args[1:]) or dropout(*args))
+    seen = noted_dropouts(monkeypatch)
     with_ours(tiny_stock(hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.3))[1](**ragged_batch())
     assert seen == list(enumerate([0.2] + [0.3, 0.2, 0.2] * 2))
 

@@ -21,10 +21,10 @@ from mlmfast.kernels.torch_backend import grouped_attention, packed_attention
 from mlmfast.ops.backend import backend_name
 from mlmfast.training import ranks
 from tests import corpora
+from tests.heads import labelled
 from tests.support import ROOT, assert_same_step, ragged_batch, tiny_stock, with_ours
 from tests.test_encoder import sentence_checkpoint
 from tests.test_finetune import phrases, tagged_file
-from tests.test_heads import labelled
 from tests.test_project import WITH_OUR_TOOLS
 
 pytestmark = pytest.mark.host

@@ -9,6 +9,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from mlmfast.kernels import native
 from mlmfast.models.engine import planning
 from mlmfast.models.engine.request import request_of
+from tests.heads import labelled
 from tests.support import (
     DEVICE,
     VOCAB,
@@ -23,7 +24,6 @@ from tests.support import (
     with_ours,
     without,
 )
-from tests.test_heads import labelled
 from tests.test_recognition import assert_stocks_step_with_one_warning, halved
 
 
@@ -103,7 +103,7 @@ def test_choices_padded_on_the_left(lengths, is_packed, recwarn):
     stock, ours = with_ours(tiny_stock(kind, classifier_pooling="cls"))
     batch = labelled(kind, ragged_batch(lengths, left=True))
     assert_same_output(ours(**batch).logits, stock(**batch).logits)
-    assert any("pools the first position" in str(own.message) for own in recwarn) != is_packed
+    assert any("a masked position comes before" in str(own.message) for own in recwarn) != is_packed
 
 
 @pytest.mark.parametrize(("keys", "fillers", "is_packed"), [(3, 4, True), (3, 5, False), (0, 1, False)])
@@ -136,13 +136,6 @@ def test_is_causal_runs_stocks_code(where):
     stock, batch = tiny_stock(**{"is_causal": True} if where == "config" else {}), ragged_batch()
     batch |= {"is_causal": True} if where == "call" else {}
     assert_stocks_step_with_one_warning(*with_ours(stock), batch, "is_causal is set")
-
-
-def test_only_packed_input_on_stocks_path_is_warned_of_attending_across_sequences():
-    for batch, is_packed in ((ragged_batch(), False), (packed_form(ragged_batch()), True)):
-        with pytest.warns(UserWarning, match="used as a decoder") as caught:
-            with_ours(tiny_stock(is_decoder=True))[1](**batch)
-        assert any("attend to each other" in str(own.message) for own in caught) == is_packed
 
 
 @pytest.mark.parametrize("path", ["bert.encoder.layer.0.output.dense", "cls.predictions.transform.dense"])

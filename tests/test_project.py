@@ -103,7 +103,7 @@ def test_a_wheel_built_without_nvcc_works_outside_the_checkout(tmp_path):
     subprocess.run(build, check=True, env=os.environ | {"MLMFAST_CUDA": "OFF", "PATH": WITH_OUR_TOOLS})
     zipfile.ZipFile(next(tmp_path.glob("mlmfast-*.whl"))).extractall(site)
     assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"mlmfast"}
-    for data in ("kernels/triton_backend/tables/sm_90.json", "models/engine/known_code.json", "py.typed"):
+    for data in ("kernels/triton_backend/tables/sm_90.json", "py.typed"):
         assert (site / "mlmfast" / data).exists()
     script = """
 import mlmfast, torch

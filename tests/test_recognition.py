@@ -1,11 +1,7 @@
-"""The packed path skips only code that it was tested against. For any other, stock's runs, with one warning."""
+"""The packed path skips no code that is patched. Under a patch, stock's runs, with one warning."""
 
 import functools
-import importlib.util
-import inspect
-import json
 import sys
-import textwrap
 import warnings
 
 import pytest
@@ -18,22 +14,19 @@ from transformers.models.bert import modeling_bert as bert
 from transformers.models.modernbert import modeling_modernbert as modernbert
 
 import mlmfast
-from mlmfast.models.engine import fingerprints, recognition
+from mlmfast.models.engine import recognition
 from mlmfast.models.engine.stock_path import modules_in_encoder
-from tests.known_code import installed_fingerprints
+from tests.heads import labelled
 from tests.support import (
     FAMILIES,
-    SMALL_MODEL,
     assert_same_gradients,
     assert_same_output,
     assert_same_step,
-    downloading,
     loss_after_backward,
     ragged_batch,
     tiny_stock,
     with_ours,
 )
-from tests.test_heads import labelled
 
 pytestmark = pytest.mark.host
 
@@ -60,12 +53,6 @@ def assert_stocks_step_with_one_warning(stock, ours, batch, reason):
     assert_same_gradients(ours, stock)
     (message,) = [str(own.message) for own in caught if "mlmfast" in str(own.message)]
     assert reason in message
-
-
-def test_the_installed_release_is_known():
-    known = json.loads(recognition.KNOWN_CODE.read_text())["fingerprints"]
-    changed = [key for key, own in installed_fingerprints().items() if own not in known.get(key, ())]
-    assert not changed, "read these, then run `python -m tests.known_code`"
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -140,40 +127,6 @@ def test_another_attention_under_a_known_name(monkeypatch):
     assert_stocks_step_with_one_warning(*with_ours(tiny_stock()), ragged_batch(), "the attention 'sdpa'")
 
 
-def released(method, folder, monkeypatch):
-    """Makes `method` the forward of BertIntermediate, as a release would: written in a file, with no wrapper."""
-    path = folder / "modeling_bert.py"
-    path.write_text("class BertIntermediate:\n" + textwrap.indent(textwrap.dedent(method), "    "))
-    names = {}
-    exec(compile(path.read_text(), path, "exec"), vars(bert), names)
-    monkeypatch.setattr(bert.BertIntermediate, "forward", names["BertIntermediate"].forward)
-
-
-def test_a_release_that_changes_only_formatting_keeps_the_packed_path(tmp_path, monkeypatch):
-    method = '''
-        def forward(
-            self,
-            hidden_states: "torch.FloatTensor",
-        ) -> "torch.FloatTensor":
-            """Widens the rows."""
-            hidden_states: torch.Tensor = self.dense(
-                hidden_states,  # a comment
-            )
-
-            hidden_states = (self.intermediate_act_fn(hidden_states))
-            return hidden_states
-    '''
-    released(method, tmp_path, monkeypatch)
-    assert_same_step(*with_ours(tiny_stock()), ragged_batch())
-
-
-def test_a_release_that_changes_the_arithmetic_runs_stocks_code(tmp_path, monkeypatch):
-    method = inspect.getsource(bert.BertIntermediate.forward).replace("return hidden", "return 2 * hidden")
-    released(method, tmp_path, monkeypatch)
-    reason = f"BertIntermediate.forward is patched, or in transformers {transformers.__version__} is not the code"
-    assert_stocks_step_with_one_warning(*with_ours(tiny_stock()), ragged_batch(), reason)
-
-
 def test_a_release_without_a_class_that_a_family_names_runs_as_before(monkeypatch):
     stock, batch = tiny_stock(transformers.EuroBertForMaskedLM), ragged_batch()
     monkeypatch.delitem(sys.modules, "mlmfast.models.families.eurobert", raising=False)
@@ -189,34 +142,3 @@ def test_code_is_read_once_and_not_at_each_call(monkeypatch):
     ours(**batch)
     monkeypatch.setattr(recognition, "Inspection", None)
     assert ours(**batch).loss > 0
-
-
-def test_an_encoder_which_has_no_other_path_warns_and_computes_the_tested_code(monkeypatch):
-    with downloading(SMALL_MODEL):
-        expected = mlmfast.Encoder.from_pretrained(SMALL_MODEL).embed(["A text."])
-    monkeypatch.setattr(bert.BertIntermediate, "forward", halved(bert.BertIntermediate.forward))
-    with pytest.warns(UserWarning, match="BertIntermediate.forward is patched.*compute what the tested code does"):
-        assert (mlmfast.Encoder.from_pretrained(SMALL_MODEL).embed(["A text."]) == expected).all()
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "is_same"),
-    [
-        ("if x: raise ValueError('a')", "if x: raise ValueError(f'{x} is bad')", True),
-        ("return 'a'", 'return "a"', True),
-        ("return x + 1", "return x + 1.0", False),
-        ("return x + 1", "return x - 1", False),
-        ("return g(x, a=1)", "return g(x, b=1)", False),
-        ("return x[1:]", "return x[:1]", False),
-        ("return None", "return", False),
-        ("if x: raise ValueError", "if not x: raise ValueError", False),
-    ],
-)
-def test_fingerprints(first, second, is_same, tmp_path):
-    found = []
-    for name, body in (("first", first), ("second", second)):
-        (path := tmp_path / f"{name}.py").write_text(f"def f(x):\n    {body}\n")
-        specification = importlib.util.spec_from_file_location(name, path)
-        specification.loader.exec_module(module := importlib.util.module_from_spec(specification))
-        found.append(fingerprints.read(module.f.__code__, str(path)).fingerprint)
-    assert (found[0] == found[1]) == is_same

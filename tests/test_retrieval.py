@@ -4,6 +4,8 @@ import csv
 import json
 import shutil
 import threading
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -169,7 +171,7 @@ def test_an_encoder_predicts_what_the_command_does(tmp_path, table, kind):
     assert encoder.embed(TEXTS).shape == (6, 48)
     mlmfast.predict(model, table, tmp_path / "answers.csv", id_column="key")
     assert rows_of(tmp_path / "answers.csv")[0]["id"] == "007"
-    with pytest.raises(UsageError, match="it must give one score for a pair"):
+    with pytest.raises(UsageError, match="it must give one score or two classes for a pair"):
         encoder.rerank(QUERY, TEXTS)
     with pytest.raises(UsageError, match="text 1"):
         encoder.predict(["ba", ("ba", "be")])
@@ -262,7 +264,12 @@ def test_the_revision_and_the_token_reach_every_request(tmp_path, table, capsys,
 
         return answer
 
-    monkeypatch.setattr(source, "cached_file", from_the_folder(source.cached_file))
+    def download(name, file):
+        if not Path(name, file).exists():
+            raise source.HfHubHTTPError("no such file", response=Mock(status_code=404))
+        return str(Path(name, file))
+
+    monkeypatch.setattr(source.hub, "hf_hub_download", from_the_folder(download))
     for kind in ("AutoConfig", "AutoTokenizer", "AutoModelForSequenceClassification", "AutoModelForMaskedLM"):
         loader = getattr(transformers, kind)
         monkeypatch.setattr(loader, "from_pretrained", from_the_folder(loader.from_pretrained))

@@ -17,6 +17,7 @@ from mlmfast import Encoder
 from mlmfast.data.tokens import Framer
 from mlmfast.errors import UsageError
 from tests import corpora
+from tests.corpora import edit
 from tests.support import tiny_stock
 
 pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore:mlmfast. . of . texts")]
@@ -32,10 +33,6 @@ def saved(folder, *later, pooling=None, text=None, **general):
         parameter.data += 0.1 * torch.randn_like(parameter)
     model.save(str(folder / "model"), create_model_card=False)
     return folder / "model"
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def assert_same_vectors(model, reference=None, **options):

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from mlmfast import MaskSampler, ops
+from tests.heads import labelled
 from tests.support import (
     DEVICE,
     MASK_ID,
@@ -21,7 +22,6 @@ from tests.support import (
     with_ours,
     without,
 )
-from tests.test_heads import labelled
 
 # Inductor cannot run its own kernels in Triton's interpreter, and on the CPU it would only add a C++ build.
 pytestmark = pytest.mark.filterwarnings("error:mlmfast")

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mlmfast.kernels import native
 from mlmfast.kernels.triton_backend import launch
+from mlmfast.models.engine.probe import probe_obstacle
 from mlmfast.reference.tolerance import gradient_shares, output_share
 from mlmfast.settings import Objective
 from mlmfast.training.objectives import MaskedLoss
@@ -60,6 +62,7 @@ def share_of_one_step(distribute, kind, backend):
     os.environ["MLMFAST_BACKEND"] = backend
     torch.manual_seed(0)
     (stock, ours), batch = with_ours(tiny_stock(kind, num_hidden_layers=2)), ragged_batch()
+    probe_obstacle(ours, True)  # Its own batch is not to be counted below.
     expected, model = loss_after_backward(stock, batch), distribute(ours)
     own = {name: value[dist.get_rank() :: 2] for name, value in batch.items()}
     with (
@@ -72,6 +75,24 @@ def share_of_one_step(distribute, kind, backend):
     dist.all_reduce(loss := loss.detach())
     found = dict(zip(gradients(stock), whole(model, lambda: gradients(model).values()), strict=True))
     return max(output_share(loss, expected), *gradient_shares(found, gradients(stock)).values())
+
+
+def share_with_a_loss_on_the_logits(distribute, kind):
+    """They are not computed for the wrappers, get their gradients through them, and outlast the weights."""
+    os.environ["MLMFAST_BACKEND"] = "cpu"
+    torch.manual_seed(0)
+    (stock, ours), batch = with_ours(tiny_stock(kind, num_hidden_layers=2)), ragged_batch((7, 7, 7, 7))
+    own, model = {name: value[dist.get_rank() :: 2].clone() for name, value in batch.items()}, distribute(ours)
+    stock(**batch).logits.sin().mean().backward()
+    output = model(**own)
+    assert not output.logits._value.is_computed
+    output.logits.sin().mean().backward()
+    found = dict(zip(gradients(stock), whole(model, lambda: gradients(model).values()), strict=True))
+
+    output = model(**own)
+    output.loss.backward()
+    torch.optim.SGD(model.parameters(), 1.0).step()
+    return max(output_share(output.logits, stock(**own).logits), *gradient_shares(found, gradients(stock)).values())
 
 
 def share_in_16_bit_shards():
@@ -156,6 +177,11 @@ def main(folder):
         "FSDP 2, distances": share_of_one_step(sharded, transformers.DebertaV2ForMaskedLM, "cpu"),
         "FSDP 2, no embeddings module": share_of_one_step(sharded, transformers.EuroBertForMaskedLM, "cpu"),
         "DDP, shared layers": share_of_one_step(DistributedDataParallel, transformers.AlbertForMaskedLM, "cpu"),
+        "DDP, logits": share_with_a_loss_on_the_logits(
+            partial(DistributedDataParallel, find_unused_parameters=True), bert
+        ),
+        "FSDP 2, logits": share_with_a_loss_on_the_logits(sharded, bert),
+        "FSDP 1, logits": share_with_a_loss_on_the_logits(wrapped, modern),
         "FSDP 2, bf16": share_in_16_bit_shards(),
         "FSDP 1": share_of_one_step(wrapped, modern, "torch"),
         "FSDP 1, kernels": share_of_one_step(wrapped, bert, "triton"),

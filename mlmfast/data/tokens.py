@@ -14,6 +14,7 @@ from mlmfast.data.pieces import PIECE_CHARACTERS, Tokens, by_pieces
 from mlmfast.errors import UsageError
 from mlmfast.sampling.words import continuations
 
+_SPREAD_TOKENS = 32
 _SAMPLES = [
     "The river flows into the sea, and the boats follow it.",
     "Who wrote this letter in 1987? Nobody knows.",
@@ -146,10 +147,11 @@ class Framer:
         return [np.array(ids, np.int32) for ids in lists]
 
     def sample_ids(self) -> Iterator[list[int]]:
-        """Of a few framed texts, which are the same for every model."""
-        for ids in self.ids(_SAMPLES):
-            if len(framed := self.frame(ids).input_ids):
-                yield framed.tolist()
+        """Of a few framed texts, without what the model does not know, and of tokens from all over its vocabulary."""
+        spread = np.linspace(0, self.vocab_size - 1, _SPREAD_TOKENS).astype(np.int32)
+        for ids in (*self.ids(_SAMPLES), spread):
+            if len(known := ids[~np.isin(ids, self.tokenizer.all_special_ids)]):
+                yield self.frame(known).input_ids.tolist()
 
     def ids_with_masks(self, text: str) -> np.ndarray:
         """Even from a tokenizer that would split its special tokens."""

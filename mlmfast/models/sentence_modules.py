@@ -51,6 +51,8 @@ class SentenceDefaults(NamedTuple):
     after_pooling: tuple[nn.Module, ...] = ()  # without a last Normalize, which `normalize` stands for
     truncate_dim: int | None = None
     activation: nn.Module | None = None  # of a cross-encoder's logits, if one is saved
+    uses_chat: bool = False  # whether texts go through the tokenizer's chat template
+    answer_tokens: tuple[int, ...] = ()  # A decoder's score is the first one's logit, less any second one's.
 
 
 class _Kind(NamedTuple):
@@ -64,6 +66,8 @@ class _Kind(NamedTuple):
 
 _EMBEDDER = _Kind("SentenceTransformer", "feature-extraction", "last_hidden_state", "token_embeddings")
 _CROSS_ENCODER = _Kind("CrossEncoder", "sequence-classification", "logits", "scores")
+_POOLING_CROSS_ENCODER = _EMBEDDER._replace(model_type=_CROSS_ENCODER.model_type)
+_ANSWERING_DECODER = _Kind("CrossEncoder", "text-generation", "logits", "causal_logits")
 
 
 def sentence_defaults(checkpoint: Checkpoint) -> SentenceDefaults:
@@ -117,20 +121,34 @@ def cross_encoder_defaults(checkpoint: Checkpoint, config: Any) -> SentenceDefau
         or getattr(config, "sbert_ce_default_activation_function", None)
     )
     try:
-        if has_scoring_modules(checkpoint):
-            defaults = _with_pooling(checkpoint, defaults, output_name=_CROSS_ENCODER.module_output_name)
-            _check_settings(general, text, _EMBEDDER._replace(model_type=_CROSS_ENCODER.model_type))
-            if not (defaults.after_pooling and isinstance(defaults.after_pooling[-1], Dense)):
-                raise Unsupported("its last module is not a Dense one")
-            if defaults.prefix and not defaults.pools_prompt:
-                raise Unsupported("its Pooling module leaves the prompt out")
-        elif has_files and (kinds := _module_kinds(checkpoint)) != ["Transformer"]:
-            raise Unsupported(f"its modules are {', '.join(kinds)}")
-        else:
+        kinds = _module_kinds(checkpoint) if has_files else ["Transformer"]
+        if kinds == ["Transformer"]:
             _check_settings(general, text, _CROSS_ENCODER)
+        elif kinds == ["Transformer", "LogitScore"]:
+            _check_settings(general, text, _ANSWERING_DECODER)
+            defaults = defaults._replace(answer_tokens=_answer_tokens(checkpoint))
+        else:
+            defaults = _with_pooled_head(checkpoint, defaults)
+            _check_settings(general, text, _POOLING_CROSS_ENCODER)
         return defaults._replace(activation=activation and torch_activation(activation))
     except Unsupported as reason:
         return defaults._replace(unsupported=str(reason))
+
+
+def _answer_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
+    settings = checkpoint.json(_inside(checkpoint.modules[1], "config.json"))
+    if settings.get("true_token_id") is None:
+        raise Unsupported("its LogitScore module has no true_token_id")
+    return tuple(settings[key] for key in ("true_token_id", "false_token_id") if settings.get(key) is not None)
+
+
+def _with_pooled_head(checkpoint: Checkpoint, defaults: SentenceDefaults) -> SentenceDefaults:
+    pooled = _with_pooling(checkpoint, defaults, output_name=_CROSS_ENCODER.module_output_name)
+    if not (pooled.after_pooling and isinstance(pooled.after_pooling[-1], Dense)):
+        raise Unsupported("its last module is not a Dense one")
+    if pooled.prefix and not pooled.pools_prompt:
+        raise Unsupported("its Pooling module leaves the prompt out")
+    return pooled
 
 
 def is_embedder(checkpoint: Checkpoint) -> bool:
@@ -164,6 +182,7 @@ def _shared_defaults(general: dict[str, Any], text: dict[str, Any]) -> SentenceD
         lower_case=bool(text.get("do_lower_case")),
         prefix=prompts.get(general.get("default_prompt_name"), ""),
         prompts=prompts,
+        uses_chat="message" in (text.get("modality_config") or {}),
     )
 
 
@@ -172,10 +191,12 @@ def _check_settings(general: dict[str, Any], text: dict[str, Any], kind: _Kind) 
         raise Unsupported(f"its model_type is {general['model_type']}")
     if general.get("default_prompt_name") not in (None, "query", "document", *(general.get("prompts") or {})):
         raise Unsupported(f"its default_prompt_name, {general['default_prompt_name']!r}, is not among its prompts")
+    method = {"method": "forward", "method_output_name": kind.method_output_name}
+    chat = {"message": method | {"format": "flat"}} if "message" in (text.get("modality_config") or {}) else {}
     usual = {
         "transformer_task": kind.transformer_task,
         "module_output_name": kind.module_output_name,
-        "modality_config": {"text": {"method": "forward", "method_output_name": kind.method_output_name}},
+        "modality_config": {"text": method} | chat,
     }
     for key, value in text.items():
         if isinstance(value, dict):

@@ -93,11 +93,11 @@ class Cutter:
     def __init__(self, framer: Framer) -> None:
         self.framer, self.texts, self.cut = framer, 0, 0
 
-    def __call__(self, texts: list[str], pairs: Sequence[str | None] = ()) -> list[Example]:
+    def __call__(self, texts: list[str], pairs: Sequence[str | None] = (), prompt: str = "") -> list[Example]:
         given = iter(self.framer.ids([pair for pair in pairs if pair is not None]) if pairs else [])
         seconds = [None if pair is None else next(given) for pair in pairs or [None] * len(texts)]
         examples = []
-        for first, second in zip(self.framer.ids(texts), seconds, strict=True):
+        for first, second in zip(self.framer.ids([prompt + text for text in texts]), seconds, strict=True):
             examples.append(self.framer.frame(first, second))
             self.cut += (
                 len(first) > self.framer.room(1) if second is None else len(first) + len(second) > self.framer.room(2)

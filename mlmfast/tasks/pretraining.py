@@ -1,7 +1,6 @@
 """`mlmfast.train`: masked-language-model training on users' text."""
 
 import logging
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,6 @@ from mlmfast.data.tokens import Framer
 from mlmfast.data.vocabulary import complete_config, fit_config, new_tokenizer
 from mlmfast.errors import UsageError
 from mlmfast.models.loading.checkpoints import (
-    NoTokenizer,
     Use,
     family_for,
     load_config,
@@ -27,7 +25,7 @@ from mlmfast.models.loading.checkpoints import (
     writer_of,
 )
 from mlmfast.models.loading.lengths import length_limit, record_length
-from mlmfast.models.loading.source import Checkpoint
+from mlmfast.models.loading.source import Checkpoint, HubFailure
 from mlmfast.settings import Data, Masking, Objective, PathLike, TrainSettings
 from mlmfast.training.evaluation import make_sampler, masked_scores
 from mlmfast.training.loop import Job, Loop
@@ -117,9 +115,12 @@ def _tokenizer(checkpoint: Checkpoint, settings: TrainSettings, run: Run, config
         return load_tokenizer(Checkpoint(str(settings.output)))
     if settings.vocab_size is None:
         return load_tokenizer(checkpoint, config)
-    like = None
-    with suppress(NoTokenizer):  # A folder may hold a config alone.
+    try:
         like = load_tokenizer(checkpoint)
+    except HubFailure:
+        raise
+    except UsageError:  # A folder may hold a config alone.
+        like = None
     _log.info("Training a tokenizer%s", f" with the rules of {settings.model}" if has_backend(like) else "")
     return new_tokenizer(like, run.data.inputs, settings, settings.vocab_size, config)
 

@@ -51,6 +51,8 @@ def load_for_answers(checkpoint: Checkpoint, config: Any, task: Task | None) -> 
     """Without a task, the head is the masked LM's."""
     if task is None:
         return load_model(checkpoint, encoder_class(checkpoint, config), config, Use.ENCODING)
+    if has_scoring_modules(checkpoint) and cross_encoder_defaults(checkpoint, config).answer_tokens:
+        return load_model(checkpoint, transformers.AutoModelForCausalLM, config, Use.ANSWERS)
     if has_scoring_modules(checkpoint):
         return Loaded(load_for_answers(checkpoint, config, None).model, has_head=True)
     return load_model(checkpoint, auto_class(task), config, Use.ANSWERS)

@@ -20,6 +20,7 @@ from mlmfast.data.words import Words, found_words, given_words, spans_in, tagged
 from mlmfast.devices import autocast, dtype_of, inference_device, resolve_device
 from mlmfast.errors import UsageError
 from mlmfast.models.engine.packed import as_call, task_logits
+from mlmfast.models.engine.padded import next_token_logits
 from mlmfast.models.engine.preparation import prepare_for_inference
 from mlmfast.models.engine.request import Arguments
 from mlmfast.models.loading.checkpoints import load_config, load_tokenizer
@@ -27,7 +28,8 @@ from mlmfast.models.loading.lengths import saved_length_limit
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.sentence_modules import SentenceDefaults, cross_encoder_defaults
 from mlmfast.settings import ModelSettings, Precision, Task
-from mlmfast.tasks.inference import Cutter, each_result, stretches
+from mlmfast.tasks.chat_texts import cutter_for
+from mlmfast.tasks.inference import each_result, stretches
 from mlmfast.tasks.pooling import pooled_last_layer
 from mlmfast.tasks.saved_heads import load_for_answers, no_head, task_of
 
@@ -48,7 +50,8 @@ class TaskModel:
         word_rules: WordRules | None = None,
     ) -> None:
         self.name, self.model, self.framer, self.task, self.dtype = name, model, framer, task, dtype
-        self.saved, self.word_rules, self.cutter = saved or SentenceDefaults(), word_rules, Cutter(framer)
+        self.saved, self.word_rules = saved or SentenceDefaults(), word_rules
+        self.cutter = cutter_for(framer, self.saved.uses_chat)
 
     @functools.cached_property
     def labels(self) -> list[str]:
@@ -180,7 +183,7 @@ class TaskModel:
         if takes_pairs not in (None, records[0].pair is not None):
             kind, remedy = ("pairs", "give --pair-column") if takes_pairs else ("single texts", "leave one column out")
             raise UsageError(f"{records[0].place}: the model is trained on {kind}, and this is not one; {remedy}")
-        examples = self.cutter([self.saved.prefix + own.text for own in records], [own.pair for own in records])
+        examples = self.cutter([own.text for own in records], [own.pair for own in records], self.saved.prefix)
         return [
             [example._replace(label=self._target(record))] for example, record in zip(examples, records, strict=True)
         ]
@@ -207,6 +210,9 @@ class TaskModel:
         return [np.concatenate([next(results) for _ in group]) for group in groups]
 
     def _head_output(self, call: Arguments) -> torch.Tensor:
+        if self.saved.answer_tokens:
+            yes, *no = next_token_logits(self.model, call, self.saved.answer_tokens).split(1, dim=1)
+            return yes - no[0] if no else yes
         if not self.saved.after_pooling:
             return task_logits(self.model, call, by_token=self.task is Task.TAG)
         values = pooled_last_layer(self.model, call, self.saved.pooling.split())

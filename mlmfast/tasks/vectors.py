@@ -16,7 +16,8 @@ from mlmfast.models.engine.packed import as_call, layer_count, layer_rows
 from mlmfast.models.sentence_modules import SentenceDefaults
 from mlmfast.settings import Combine, choice
 from mlmfast.settings import Pooling as PoolingOption
-from mlmfast.tasks.inference import Cutter, checked_text, each_result, one_ahead, stretches
+from mlmfast.tasks.chat_texts import cutter_for
+from mlmfast.tasks.inference import checked_text, each_result, one_ahead, stretches
 from mlmfast.tasks.pooling import pooled, pooled_last_layer
 
 _ALWAYS_KNOWN_PROMPTS = ("query", "document")  # sentence-transformers takes them for empty where they are not saved.
@@ -69,7 +70,7 @@ class Embedder:
         asked = options.pooling
         self._modes = saved.pooling.split() if asked is None else [choice(PoolingOption, "pooling", asked)]
         self._prompt = _prompt(name, saved, options)
-        self._skipped = self._prompt_tokens() if self._prompt and not saved.pools_prompt else 0
+        self._skipped = self._prompt_tokens() if self._prompt and not (saved.pools_prompt or saved.uses_chat) else 0
 
         whole_width = self._width_after_modules(name, self._rows.width * len(self._modes))
         if options.truncate_dim is not None:
@@ -100,10 +101,10 @@ class Embedder:
 
     def blocks(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
         """The vectors of one stretch of the texts after another."""
-        cutter = Cutter(self._framer)
+        cutter = cutter_for(self._framer, self._saved.uses_chat)
 
         def framed(stretch: list[str]) -> list[Example]:
-            return cutter([self._prompt + text for text in stretch])
+            return cutter(stretch, prompt=self._prompt)
 
         for examples in one_ahead(framed, stretches(texts)):
             yield np.stack(each_result(examples, self._options.batch_tokens, self._device, self._vectors))

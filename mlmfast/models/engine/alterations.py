@@ -94,7 +94,7 @@ def _mixes_positions(module: nn.Module) -> bool:
         drawn = torch.randn(*_TRIAL_SHAPE, inner.in_features, generator=torch.Generator("cpu"), device="cpu")
         batch = drawn.to(device, inner.weight.dtype)
     try:
-        expected = trial(batch).flatten(0, 1).float()
+        expected = trial(batch.clone()).flatten(0, 1).float()
     except Exception:  # It needs more than a guessed input, so nothing was learnt.
         return False
     try:

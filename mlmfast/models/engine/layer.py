@@ -21,7 +21,7 @@ from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import AttentionBlock, Disentangled, Layer, Positions, RelativeBias, Rotary
 from mlmfast.models.engine.family import Stock, family_of
 from mlmfast.models.engine.stock_path import is_plain
-from mlmfast.models.engine.submodules import activation_name, norm_of, project, working_dtype
+from mlmfast.models.engine.submodules import activation_name, call_linear, norm_of, project, working_dtype
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype, compute_dtype
 from mlmfast.ops.embeddings import Lookup, look_up
@@ -224,7 +224,7 @@ def _product_without_bias(
 
 def _call_linear(linear: nn.Module, dtype: torch.dtype, reads_stream: bool, passes_inputs_on: bool, flow: Flow) -> Flow:
     values = present(flow.stream if reads_stream else flow.inputs)
-    result = linear(values.to(dtype) if autocast_dtype(values.device) is None else values)
+    result = call_linear(linear, values.to(dtype) if autocast_dtype(values.device) is None else values)
     return Flow(flow.stream, flow.inputs if passes_inputs_on else None, (result, *flow.results))
 
 

@@ -1,7 +1,7 @@
 """The way out for `Encoder` and the commands: stock's forward on padded batches, with the results as packed rows."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +36,12 @@ class Group(NamedTuple):
         return Placed(self.texts.entries[wanted], values[wanted])
 
 
-def run_padded(model: Stock, call: Arguments, read: Callable[[Group, Any], list[Placed]]) -> list[Tensor]:
+def run_padded(
+    model: Stock,
+    call: Arguments,
+    read: Callable[[Group, Any], list[Placed]],
+    options: Callable[[Group], Arguments] = lambda group: {},
+) -> list[Tensor]:
     """`read` takes results from a group's output. Each is returned for the whole call, in the call's order."""
     config = model.config
     if "token_type_ids" not in inspect.signature(model.forward).parameters:
@@ -46,8 +51,25 @@ def run_padded(model: Stock, call: Arguments, read: Callable[[Group, Any], list[
     has_vocabulary = model.get_output_embeddings() is not None
     most_entries = _MOST_LOGITS // config.vocab_size if has_vocabulary else call["input_ids"].numel()
     padding_id = getattr(config, "pad_token_id", None) or 0
-    found = [read(group, model(**group.texts.padded_call(call, padding_id))) for group in _groups(call, most_entries)]
+    found = [
+        read(group, model(**group.texts.padded_call(call, padding_id), **options(group)))
+        for group in _groups(call, most_entries)
+    ]
     return [_in_order(parts) for parts in zip(*found, strict=True)]
+
+
+def next_token_logits(model: Stock, call: Arguments, tokens: Sequence[int]) -> Tensor:
+    """A decoder's, for these tokens after each text. Only the columns in which a text ends reach the vocabulary."""
+
+    def ends(group: Group) -> tuple[Tensor, Tensor]:
+        return (group.texts.is_token.sum(1) - 1).unique(return_inverse=True)
+
+    def read(group: Group, output: Any) -> list[Placed]:
+        columns, own_column = ends(group)
+        logits = output.logits if output.logits.shape[1] == len(columns) else output.logits[:, columns]
+        return [group.each_text(logits[torch.arange(len(logits), device=logits.device), own_column][:, list(tokens)])]
+
+    return run_padded(model, call, read, lambda group: {"logits_to_keep": ends(group)[0]})[0]
 
 
 def _groups(call: Arguments, most_entries: int) -> Iterator[Group]:

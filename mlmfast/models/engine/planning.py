@@ -50,7 +50,8 @@ def model_obstacle(model: Stock, request: Request) -> str | None:
         reason = reason or encoder_obstacle(model.base_model, request)
     except AttributeError as error:
         return f"its modules are not laid out as mlmfast knows them ({error})"
-    if reason or model._is_owned or model._is_probe:
+    given = request.inputs_embeds if request.input_ids is None else request.input_ids
+    if reason or model._is_owned or model._is_probe or getattr(given, "is_meta", False):
         return reason
     return probe_obstacle(model, torch.is_grad_enabled())
 

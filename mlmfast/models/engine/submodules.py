@@ -68,9 +68,15 @@ def activate(backend: Kernels, activation: Activation, values: Tensor) -> Tensor
     return activation(values)
 
 
+def call_linear(module: Stock, rows: Tensor) -> Tensor:
+    """torch multiplies a batch by a sparse weight, as stock gives it, but not a matrix."""
+    weight = module._parameters.get("weight")
+    return module(rows[None])[0] if weight is not None and weight.is_sparse else module(rows)
+
+
 def project(backend: Kernels, module: Stock, values: Tensor) -> Tensor:
     if not is_plain(module, nn.Linear):
-        return module(values)
+        return call_linear(module, values)
     weight = module.weight
     return differentiable.linear(backend, values, weight, module.bias, compute_dtype(weight.device, weight.dtype))
 

@@ -9,7 +9,7 @@ from mlmfast.kernels.memory import in_memory
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.family import HeadParts, Stock, family_of
 from mlmfast.models.engine.stock_path import is_plain
-from mlmfast.models.engine.submodules import activate, norm_of
+from mlmfast.models.engine.submodules import activate, call_linear, norm_of
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype, compute_dtype
 
@@ -31,7 +31,7 @@ def transform(batch: Batch, head: HeadParts, hidden: Tensor) -> Tensor:
         bias = None if dense.bias is None else dense.bias.to(dtype)
         projected = nn.functional.linear(hidden.to(dtype), dense.weight.to(dtype), bias)
     else:
-        projected = dense(hidden)
+        projected = call_linear(dense, hidden)
     activated = activate(batch.backend, head.transform.activation, projected)
     features = differentiable.residual_norm(batch.backend, activated, norm_of(head.transform.norm))
     # An fp32 norm gives fp32, which a 16-bit decoder takes only under autocast.
@@ -52,7 +52,7 @@ def decoder_weights(head: HeadParts) -> DecoderWeights | None:
 def decode(head: HeadParts, features: Tensor) -> Tensor:
     """The logits as stock makes them, in its dtype."""
     decoder: Stock = head.decoder
-    logits = nn.functional.linear(features, decoder.weight) if head.reads_table else decoder(features)
+    logits = nn.functional.linear(features, decoder.weight) if head.reads_table else call_linear(decoder, features)
     return logits if head.bias is None else logits + head.bias
 
 

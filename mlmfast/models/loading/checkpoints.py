@@ -48,10 +48,6 @@ class Use(Enum):
     FROM_SCRATCH = auto()
 
 
-class NoTokenizer(UsageError):
-    """The checkpoint has none of a tokenizer's files."""
-
-
 class Loaded(NamedTuple):
     model: Any
     has_head: bool  # whether the checkpoint held it, or it was made afresh
@@ -170,7 +166,7 @@ def load_tokenizer(checkpoint: Checkpoint, config: Any = None) -> Any:
     with _loading(checkpoint, "tokenizer"):
         tokenizer = saved_tokenizer(plain)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # What transformers makes up where the files are missing
-        raise NoTokenizer(
+        raise UsageError(
             f"{checkpoint}: holds no tokenizer; save one there, or train one with --from-scratch --vocab-size"
         )
     vocab_size = getattr(config, "vocab_size", None)

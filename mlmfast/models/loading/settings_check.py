@@ -66,10 +66,17 @@ def check_keys_are_read(name: str, config: Any, saved: dict[str, Any]) -> None:
     for key, value in saved.items():
         if key in known or key.startswith("_") or key.endswith("_token_id") or _LEFT_OVER.match(key):
             continue
-        alike = difflib.get_close_matches(key, [own for own in known if hasattr(config, own)], 1, cutoff=0.7)
-        if not is_published or (alike and _contradicts(value, getattr(config, alike[0]))):
-            advice = f"; write {alike[0]}" if alike else "; remove it"
+        meant = _key_meant(key, sorted(own for own in known if hasattr(config, own)))
+        if not is_published or (meant is not None and _contradicts(value, getattr(config, meant))):
+            advice = "; remove it" if meant is None else f"; write {meant}"
             raise UsageError(f"{name}: its config sets {key}, which {config.model_type} never reads{advice}")
+
+
+def _key_meant(key: str, keys: list[str]) -> str | None:
+    """One that has the same words and one more, or else nearly the same letters."""
+    words = set(key.split("_"))
+    longer = [own for own in keys if len(words) > 1 and words < set(own.split("_"))]
+    return next(iter(longer or difflib.get_close_matches(key, keys, 1, cutoff=0.8)), None)
 
 
 def _contradicts(value: Any, other: Any) -> bool:

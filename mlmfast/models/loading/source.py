@@ -6,13 +6,14 @@ import shutil
 import tempfile
 import weakref
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 import huggingface_hub as hub
 from huggingface_hub.errors import (
+    HfHubHTTPError,
     HFValidationError,
-    RemoteEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
@@ -61,8 +62,6 @@ class Checkpoint:
     def _fetch(self, path: str) -> str | None:
         try:
             return hub.hf_hub_download(self.name, path, revision=self.revision, token=self.token)
-        except RemoteEntryNotFoundError:
-            return None
         except (RepositoryNotFoundError, RevisionNotFoundError, HFValidationError) as error:
             what = (
                 "a model on the hub" if self.revision is None else f"a model on the hub with revision {self.revision}"
@@ -71,6 +70,8 @@ class Checkpoint:
                 f"{self.name}: it is neither a folder nor {what}; for a private one, set HF_TOKEN"
             ) from error
         except Exception as error:  # Each client library has its own classes for a failed transfer.
+            if _is_not_found(error) or _is_not_found(error.__cause__):  # A mirror's answer comes as the cause.
+                return None
             cached = hub.try_to_load_from_cache(self.name, path, revision=self.revision)
             if cached is not None or hub.is_offline_mode():
                 return cached if isinstance(cached, str) else None
@@ -153,6 +154,10 @@ class Checkpoint:
     def options(self) -> dict[str, Any]:
         """For transformers' `from_pretrained`, which would otherwise ask whether to run the checkpoint's code."""
         return {"revision": self.revision, "token": self.token, "subfolder": self.subfolder, "trust_remote_code": False}
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    return isinstance(error, HfHubHTTPError) and error.response.status_code == HTTPStatus.NOT_FOUND
 
 
 def _parsed(path: str | None) -> Any:

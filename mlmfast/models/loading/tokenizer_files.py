@@ -9,7 +9,6 @@ from typing import Any
 import transformers
 from tokenizers import Tokenizer, normalizers
 
-from mlmfast.data.backends import has_backend
 from mlmfast.models.loading.settings_check import check_own_code
 from mlmfast.models.loading.source import Checkpoint
 
@@ -35,7 +34,7 @@ def saved_tokenizer(checkpoint: Checkpoint) -> Any:
         return transformers.AutoTokenizer.from_pretrained(checkpoint.name, **checkpoint.options, **switches)
 
     tokenizer = load()
-    if not has_backend(tokenizer):
+    if not hasattr(tokenizer, "backend_tokenizer"):
         return tokenizer
     saved = None if pipeline is None else _with_settings(Tokenizer.from_file(pipeline), settings)
     if isinstance(tokenizer.backend_tokenizer.normalizer, normalizers.BertNormalizer):
