@@ -57,7 +57,7 @@ def commands(stage: str, output: Path, emulated: bool) -> list[Command]:
             return bench("benchmarks/test_step.py::test_whole_step", "--model=large", "--peers=transformers")
         case "families":
             chosen = [f"benchmarks/test_step.py::test_{name}" for name in ("each_family", "deberta_on_long_texts")]
-            return bench(*chosen, "benchmarks/test_trainer.py")
+            return bench(*chosen, "benchmarks/test_trainer.py", "benchmarks/test_padding.py")
         case "tasks":
             files = (f"benchmarks/test_{name}.py" for name in ("train", "finetune", "inference"))
             return bench(*files, "-k", "not base and not int8", f"--rounds={1 if emulated else 3}")

@@ -88,11 +88,12 @@ def share_with_a_loss_on_the_logits(distribute, kind):
     assert not output.logits._value.is_computed
     output.logits.sin().mean().backward()
     found = dict(zip(gradients(stock), whole(model, lambda: gradients(model).values()), strict=True))
+    shares = gradient_shares(found, gradients(stock))
 
     output = model(**own)
     output.loss.backward()
     torch.optim.SGD(model.parameters(), 1.0).step()
-    return max(output_share(output.logits, stock(**own).logits), *gradient_shares(found, gradients(stock)).values())
+    return max(output_share(output.logits, stock(**own).logits), *shares.values())
 
 
 def share_in_16_bit_shards():
@@ -126,6 +127,7 @@ def share_in_trainer(folder, kind, version=None, prepare=lambda model: None):
     torch.manual_seed(0)
     (stock, ours), rows = with_ours(tiny_stock(kind)), masked_rows(4)
     prepare(ours)
+    probe_obstacle(ours, True)
     options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "max_grad_norm": 0}
     options |= {"lr_scheduler_type": "constant", "ddp_backend": "gloo"}
     wrapping = {"version": version, "transformer_layer_cls_to_wrap": [ours._family.layer_class.__name__]}
