@@ -15,7 +15,8 @@ from sentence_transformers.sentence_transformer import modules
 import mlmfast
 from mlmfast import Encoder
 from mlmfast.errors import UsageError
-from mlmfast.models.loading import weights
+from mlmfast.models.loading import checkpoints, weights
+from mlmfast.training.step import TrainingStep
 from tests import corpora
 from tests.corpora import command, edit
 from tests.heads import KINDS
@@ -261,3 +262,25 @@ def test_a_result_that_is_not_finite_is_an_error(tmp_path, capsys, head):
         assert "result is not finite" in command(capsys, name, *words, model=model, precision="fp16", **options, code=2)
     assert not (tmp_path / "a.npy").exists()
     assert np.isfinite(Encoder.from_pretrained(model).embed(TEXTS)).all()
+
+
+def test_what_was_trained_before_a_checkpoint_was_refused_still_resumes_and_loads(tmp_path, monkeypatch):
+    model = with_weights(corpora.checkpoint(tmp_path / "model"), "linear.weight")
+    edit(Path(model, "config.json"), position_embedding_type="relative_key")
+    options = {"task": "classify", "steps": 4, "save_every": 2, "max_length": 9, "eval_data": ROWS}
+    update = TrainingStep._update
+
+    def dying(step):
+        if step.number == 3:
+            raise ZeroDivisionError
+        update(step)
+
+    with monkeypatch.context() as unchecked:
+        for name in ("check_config", "check_all_are_read"):
+            unchecked.setattr(checkpoints, name, lambda *args, **kwargs: None)
+        expected = mlmfast.finetune(model, ROWS, tmp_path / "whole", **options)
+        unchecked.setattr(TrainingStep, "_update", dying)
+        with pytest.raises(ZeroDivisionError):
+            mlmfast.finetune(model, ROWS, tmp_path / "out", **options)
+    assert mlmfast.finetune(model, ROWS, tmp_path / "out", resume=True, **options) == expected
+    assert mlmfast.predict(tmp_path / "out", ROWS) == mlmfast.predict(tmp_path / "whole", ROWS)

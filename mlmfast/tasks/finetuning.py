@@ -50,7 +50,7 @@ def finetune(model: PathLike, data: Data, output: PathLike, *, task: str, **opti
 
 
 def _job(settings: FinetuneSettings, run: Run) -> Job:
-    task, checkpoint = settings.task, Checkpoint.of(settings)
+    task, checkpoint = settings.task, Checkpoint.of(settings, is_resumed=run.has_state)
     records, labels = _records_and_labels(settings, run, checkpoint)
     if run.eval_data is None:
         kept, held = Subset.split(len(records))
@@ -107,11 +107,12 @@ def _learner(
     config.problem_type = PROBLEM_TYPES[task]
     set_dropout(config, settings.dropout)
     forget_activation(config)
-    tokenizer = load_tokenizer(checkpoint, config)
+    # A run that is resumed keeps the tokenizer and the length that it began with, whichever release chose them.
+    tokenizer = load_tokenizer(Checkpoint(str(settings.output)) if run.has_state else checkpoint, config)
     model = load_model(checkpoint, auto_class(task), config, Use.TRAINING).model
-    # It is saved with the tokenizer, where transformers' pipelines find it too.
-    length = length_limit(model, tokenizer, settings.max_length)
-    tokenizer.model_max_length = settings.max_length or min(length, settings.batch_tokens or length)
+    if not run.has_state:  # It is saved with the tokenizer, where transformers' pipelines find it too.
+        length = length_limit(model, tokenizer, settings.max_length)
+        tokenizer.model_max_length = settings.max_length or min(length, settings.batch_tokens or length)
     model.config.takes_pairs = takes_pairs
     return TaskModel(checkpoint.name, model, Framer(tokenizer, tokenizer.model_max_length), task, run.dtype)
 

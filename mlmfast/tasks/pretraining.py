@@ -48,12 +48,8 @@ def train(model: PathLike, data: Data, output: PathLike, **options: Any) -> dict
 
 
 def _job(settings: TrainSettings, run: Run) -> Job:
-    checkpoint = Checkpoint.of(settings)
-    # A run that has begun goes on as it began, whatever a later release would say of its config.
-    config, pairs = (
-        load_config(checkpoint, settings.from_scratch and not run.has_state),
-        settings.objective is Objective.NSP,
-    )
+    checkpoint = Checkpoint.of(settings, is_resumed=run.has_state)
+    config, pairs = load_config(checkpoint, settings.from_scratch), settings.objective is Objective.NSP
     if pairs:
         _check_next_sentence_head(settings.model, config)
     tokenizer = run.ranks.on_first(lambda: _tokenizer(checkpoint, settings, run, config))

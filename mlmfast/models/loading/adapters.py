@@ -83,7 +83,9 @@ def _base_model(
     described = checkpoint if checkpoint.own_file("config.json") else base
     config = transformers.AutoConfig.from_pretrained(described.name, **described.options)
     family = family_or_none(config.model_type)
-    check_config(described.name, config, family)
+    with checkpoint.unless_trained_here():
+        check_config(described.name, config, family)
+    config._attn_implementation = None  # Merging runs no attention, and a saved name may be code from the hub.
     if described is not base and base.own_file("config.json"):  # The adapter's own may count its added tokens.
         config.vocab_size = base.json("config.json").get("vocab_size", config.vocab_size)
     for name in _CLASSIFIERS:
@@ -92,7 +94,8 @@ def _base_model(
     options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
     kind = _model_class(settings, config, weights)
     model, report = kind.from_pretrained(base.name, config=config, **options, **WITHOUT_HUB_KERNELS, **base.options)
-    check_all_are_read(base.name, model, report["unexpected_keys"], family, runs_head=False)
+    with checkpoint.unless_trained_here():
+        check_all_are_read(base.name, model, report["unexpected_keys"], family, runs_head=False)
     return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 

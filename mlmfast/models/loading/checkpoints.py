@@ -101,8 +101,9 @@ def load_config(checkpoint: Checkpoint, from_scratch: bool = False) -> Any:
         if saved.get("model_type") not in transformers.CONFIG_MAPPING:
             check_own_code(checkpoint.name, saved.get("auto_map"), "config.json")
         config = transformers.AutoConfig.from_pretrained(plain.name, **plain.options)
-        check_config(checkpoint.name, config, family_or_none(config.model_type))
-        if from_scratch:
+        with checkpoint.unless_trained_here():
+            check_config(checkpoint.name, config, family_or_none(config.model_type))
+        if from_scratch and not checkpoint.is_resumed:
             check_keys_are_read(checkpoint.name, config, saved)
     if config._attn_implementation not in (None, "eager", "sdpa"):
         config._attn_implementation = None  # The others compute the same, and need packages of their own.
@@ -191,7 +192,7 @@ def encoder_class(checkpoint: Checkpoint, config: Any) -> Any:
 
 def load_model(checkpoint: Checkpoint, kind: Any, config: Any, use: Use) -> Loaded:
     """In fp32, on the CPU. A head that is missing, or of another size, is made afresh."""
-    if use in (Use.TRAINING, Use.FROM_SCRATCH):
+    if use in (Use.TRAINING, Use.FROM_SCRATCH) and not checkpoint.is_resumed:
         refuse_setfit_head(checkpoint)
     missing: list[str] = []
     if use is Use.FROM_SCRATCH:
@@ -215,7 +216,8 @@ def load_model(checkpoint: Checkpoint, kind: Any, config: Any, use: Use) -> Load
         )
     if use is not Use.FROM_SCRATCH:
         family = family_or_none(config.model_type)
-        check_all_are_read(checkpoint.name, model, report["unexpected_keys"], family, runs_head=use is Use.ANSWERS)
+        with checkpoint.unless_trained_here():
+            check_all_are_read(checkpoint.name, model, report["unexpected_keys"], family, runs_head=use is Use.ANSWERS)
     _take_over(model, is_trained=use in (Use.TRAINING, Use.FROM_SCRATCH))
     return Loaded(model, not missing and model.base_model is not model)
 

@@ -39,22 +39,21 @@ def position_limit(model: Any) -> int:
     return INT32_MAX if family_of(model).obstacle(model.base_model, longer) is None else configured
 
 
-def _trained_length(model: Any, tokenizer: Any) -> int | None:
-    """`finetune` saves its length with the tokenizer, and marks the config by `takes_pairs`."""
-    is_fine_tuned = hasattr(model.config, "takes_pairs") and tokenizer.model_max_length < INT32_MAX
-    return tokenizer.model_max_length if is_fine_tuned else getattr(model.config, _TRAINED_LENGTH, None)
-
-
 def length_limit(model: Any, tokenizer: Any, asked: int | None, usual: int | None = None) -> int:
     """What was asked for, within the model's positions.
 
-    By default it is the length that the model was trained at here, or else the least of every limit there is.
+    By default it is the length that the model was trained at here, or else the least of every limit there is. `usual` is
+    one more such limit, for pre-training.
     """
-    most, trained = position_limit(model), _trained_length(model, tokenizer)
+    most, trained = position_limit(model), getattr(model.config, _TRAINED_LENGTH, None)
+    if usual is None and hasattr(model.config, "takes_pairs") and tokenizer.model_max_length < INT32_MAX:
+        trained = tokenizer.model_max_length  # `finetune` marks the config so, and saves its length there.
     if asked is not None and asked > most:
         raise UsageError(f"--max-length is {asked}, but the model's limit is {most}")
-    if asked or trained:
-        return asked or min(trained or most, most)
+    if asked is not None:
+        return asked
+    if trained is not None:
+        return min(trained, most)
     return int(min(_configured_length(model), tokenizer.model_max_length, usual or most))
 
 

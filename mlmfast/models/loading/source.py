@@ -5,6 +5,8 @@ import json
 import shutil
 import tempfile
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
@@ -22,6 +24,7 @@ from mlmfast.errors import UsageError, first_line
 from mlmfast.settings import ModelSettings
 
 MODULES, ADAPTER_CONFIG = "modules.json", "adapter_config.json"
+_RUN = "run.json"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json", "pytorch_model.bin.index.json")
 
 
@@ -34,6 +37,7 @@ class Checkpoint:
     name: str
     revision: str | None = None
     token: str | bool | None = field(default=None, repr=False)
+    is_resumed: bool = False  # whether a run that began from it goes on
     _fetched: dict[str, str | None] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -41,8 +45,8 @@ class Checkpoint:
             raise UsageError(f"{self.name}: a folder has no revisions; give a name on the hub, or no revision")
 
     @classmethod
-    def of(cls, settings: ModelSettings) -> Self:
-        return cls(settings.model, settings.revision)
+    def of(cls, settings: ModelSettings, is_resumed: bool = False) -> Self:
+        return cls(settings.model, settings.revision, is_resumed=is_resumed)
 
     def __str__(self) -> str:
         return self.name
@@ -90,6 +94,15 @@ class Checkpoint:
             return False
         snapshot = Path(config).parent
         return (snapshot.parent.parent / ".no_exist" / snapshot.name).is_dir()
+
+    @contextmanager
+    def unless_trained_here(self) -> Iterator[None]:
+        """Around the refusal of a part that would go unread. A model that was trained without it does not miss it."""
+        try:
+            yield
+        except UsageError:
+            if not (self.is_resumed or "format_version" in self.json(_RUN)):
+                raise
 
     def beside_model(self, file: str) -> str:
         return str(PurePosixPath(self.subfolder, file))

@@ -26,7 +26,8 @@ _TELLING_SHARE = 0.01  # An uncased vocabulary may have been given a few words w
 
 def saved_tokenizer(checkpoint: Checkpoint) -> Any:
     settings = checkpoint.json(checkpoint.beside_model(_SETTINGS))
-    check_own_code(checkpoint.name, settings.get("auto_map"), _SETTINGS)
+    with checkpoint.unless_trained_here():
+        check_own_code(checkpoint.name, settings.get("auto_map"), _SETTINGS)
     # transformers takes a file that it could not fetch for one that does not exist.
     pipeline, *_ = (checkpoint.file(checkpoint.beside_model(file)) for file in _OPTIONAL_FILES)
 
