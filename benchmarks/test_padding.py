@@ -64,7 +64,9 @@ def test_sentence_transformers_trainer(benchmark: Any, setup: Setup, labelled_fi
     import sentence_transformers as library
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
-    texts = [record.text for record in labelled_records([labelled_file], TableOptions(), Task.CLASSIFY)][: sized(256, 8)]
+    texts = [record.text for record in labelled_records([labelled_file], TableOptions(), Task.CLASSIFY)][
+        : sized(256, 8)
+    ]
     pairs = datasets.Dataset.from_dict({"anchor": texts[::2], "positive": texts[1::2]})
     stock = library.SentenceTransformer(EMBEDDER, device=str(setup.device))
 

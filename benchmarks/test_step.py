@@ -134,6 +134,7 @@ def test_host_time_without_a_card(benchmark: Any, setup: Setup, monkeypatch: pyt
     if setup.device.type == "cuda":
         pytest.skip("test_host_time measures this on the card itself")
     steps = Steps(replace(setup, model="narrow", dtype=torch.bfloat16, batch=2, length=8), False, with_optimizer=False)
+    steps.drop_in().run()  # The probe needs real kernels.
     monkeypatch.setenv("MLMFAST_BACKEND", "triton")
     monkeypatch.setattr(backend, "load_backend", lambda name, device: triton_backend)
     monkeypatch.setattr(loss, "load_backend", backend.load_backend)

@@ -45,12 +45,15 @@ def test_spare_rows_reach_no_pooling(tmp_path, monkeypatch, pooling):
 
 
 @pytest.mark.host
-def test_only_a_layer_with_outliers_pays_for_them():
-    weight, sample = torch.randn(64, 96), torch.randn(50, 96)
-    assert outlier_channels(weight, sample).tolist() == []
-    sample[:, 7] *= 40
-    weight[:, 60] *= 40
-    assert outlier_channels(weight, sample).tolist() == [7, 60]
+def test_only_a_model_with_large_outliers_pays_for_them():
+    def product(size):
+        weight, sample = torch.randn(64, 96), torch.randn(50, 96)
+        sample[:, 7] *= size
+        weight[:, 60] *= size
+        return weight, sample
+
+    assert [own.tolist() for own in outlier_channels([product(1), product(5)])] == [[], []]
+    assert [own.tolist() for own in outlier_channels([product(1), product(5), product(40)])] == [[], [7, 60], [7, 60]]
 
 
 @pytest.mark.host

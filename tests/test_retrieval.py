@@ -77,6 +77,13 @@ def test_a_real_models_vectors_in_fewer_bits(dtype, least):
     assert least < (exact * rounded).sum(1).min() < 1 - 1e-6
 
 
+@pytest.mark.host
+def test_a_real_model_with_outliers_keeps_its_vectors_apart_from_their_mean_in_int8():
+    name = "albert/albert-base-v2"
+    exact, rounded = (downloaded(name, device="cpu", dtype=kind).embed(SENTENCES[:8]) for kind in (None, torch.int8))
+    assert np.linalg.norm(rounded - exact) < 0.15 * np.linalg.norm(exact - exact.mean(0))
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_rerank_with_a_plain_classifier_gives_a_sigmoid(tmp_path, family):
     model, texts = classifier(tmp_path, family, num_labels=1), [text for text in TEXTS if text]

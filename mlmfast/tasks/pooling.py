@@ -19,24 +19,23 @@ def pooled_last_layer(model: Stock, call: Arguments, modes: Sequence[str], skipp
 
 def pooled(boundaries: Tensor, rows: Tensor, modes: Sequence[str], skipped: int) -> Tensor:
     """The first `skipped` rows of each text are a prompt's, and do not count. A text without tokens gets zeros."""
-    rows = rows if len(rows) else rows.new_zeros(1, rows.shape[1])
-    vectors = torch.cat([_in_one_mode(boundaries, rows, mode, skipped) for mode in modes], 1)
-    return vectors.masked_fill((boundaries.diff() == 0)[:, None], 0)
+    vectors = [_in_one_mode(boundaries, rows, mode, skipped) for mode in modes]
+    return vectors[0] if len(vectors) == 1 else torch.cat(vectors, 1)
 
 
 def _in_one_mode(boundaries: Tensor, rows: Tensor, mode: str, skipped: int) -> Tensor:
-    starts, lengths = boundaries[:-1], boundaries.diff()
+    lengths = boundaries.diff()
     if mode == "mean" and not skipped:
-        return segment_sums(rows, boundaries) / lengths[:, None]
-    if mode == "cls":
-        return rows[(starts + torch.where(lengths > skipped, skipped, 0)).clamp(max=len(rows) - 1)]
-    if mode == "lasttoken":
-        return rows[starts + lengths - 1]
+        return segment_sums(rows, boundaries) / lengths.clamp(min=1)[:, None]
+    if mode in ("cls", "lasttoken"):
+        offsets = lengths - 1 if mode == "lasttoken" else torch.where(lengths > skipped, skipped, 0)
+        with_zeros = torch.nn.functional.pad(rows, (0, 0, 0, 1))
+        return with_zeros[torch.where(lengths > 0, boundaries[:-1] + offsets, -1)]
 
     positions = torch.arange(len(rows), device=rows.device) - boundaries[owners_of_rows(boundaries, len(rows))]
     counts = (positions >= skipped)[:, None]
     if mode == "max":
-        return segment_maxima(rows.masked_fill(~counts, -torch.inf), boundaries)
+        return segment_maxima(rows.masked_fill(~counts, -torch.inf), boundaries).masked_fill(lengths[:, None] == 0, 0)
     weights = (counts * (positions[:, None] + 1) if mode == "weightedmean" else counts).to(rows.dtype)
     sums = segment_sums(rows * weights, boundaries)
     totals = segment_sums(weights, boundaries).clamp(min=1)

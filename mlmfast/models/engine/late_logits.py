@@ -13,6 +13,7 @@ from mlmfast.models.engine.encoder import Encoded, with_final_norm
 from mlmfast.models.engine.family import Family, HeadParts, Stock, Transform, family_of
 from mlmfast.models.engine.later import can_run_later, computed_later
 from mlmfast.models.engine.stock_path import unwrapped
+from mlmfast.models.engine.untraced import untraced
 from mlmfast.models.engine.vocabulary import decode, decoder_weights, transform
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import compute_dtype
@@ -40,28 +41,32 @@ class Tail(nn.Module):
 
 
 def can_finish_later(model: Stock) -> bool:
-    """Whether the last layer's other rows can wait. Inside one compiled graph they can, and are dropped if unread."""
-    return torch.compiler.is_dynamo_compiling() or can_run_later(Tail(model))
+    """Whether the last layer's other rows and the head can run after the call."""
+    return _obstacle_to_finishing(model) is None
+
+
+@untraced
+def _obstacle_to_finishing(model: Stock) -> str | None:
+    family, base = family_of(model), model.base_model
+    head, layers = family.head_parts(model), family.layers(base)
+    parts = (layers[-1] if len(layers) else None, family.final_norm(base), *(head.transform or ()), head.decoder)
+    can_wait = all(can_run_later(part) for part in parts if isinstance(part, nn.Module))
+    return None if can_wait else "its weights exist only during its call"
 
 
 def logits_in_graph(model: Stock, batch: Batch, encoded: Encoded, features: Tensor) -> Tensor:
-    """For torch.compile, which cannot make a lazy tensor."""
+    """For one whole graph of torch.compile, which cannot make a lazy tensor, and drops what it does not return."""
     family = family_of(model)
     if encoded.last_inputs is not None and not _is_sparse(model):
         rows, positions = encoded.last_inputs
         layers, head = family.layers(model.base_model), family.head_parts(model)
         rows = _last_layer(unwrapped(layers[-1]), len(layers) - 1, batch, positions, rows, positions.table)
         features = _joined(family, family.final_norm(model.base_model), head, batch, encoded.dtype, rows, features)
-    return logits_of(model, batch, features)
+    return decode(family.head_parts(model), _in_stocks_shape(_is_sparse(model), batch, features))
 
 
-def logits_of(model: Stock, batch: Batch, features: Tensor) -> Tensor:
-    """`features` are those of all rows, or under ModernBERT's `sparse_prediction` those of the selected ones."""
-    return decode(family_of(model).head_parts(model), _in_stocks_shape(_is_sparse(model), batch, features))
-
-
-def late_logits(model: Stock, batch: Batch, encoded: Encoded, features: Tensor, loss: Tensor) -> Tensor:
-    """`features` are those of the rows that `encoded` has."""
+def late_logits(model: Stock, batch: Batch, encoded: Encoded, features: Tensor, loss: Tensor, can_wait: bool) -> Tensor:
+    """`features` are those of the rows that `encoded` has, and `can_wait` is what `can_finish_later` said."""
     tail, is_sparse = Tail(model), _is_sparse(model)
     head = tail.head()
     dtype = compute_dtype(features.device, features.dtype)
@@ -69,7 +74,7 @@ def late_logits(model: Stock, batch: Batch, encoded: Encoded, features: Tensor, 
     rows = (int((batch.packed.selected_labels >= 0).sum()),) if is_sparse else batch.shape
     later = partial(computed_later, shape=(*rows, class_count(model, head)), dtype=dtype, loss=loss)
 
-    if not can_run_later(tail):  # The last layer has computed every row, and the decoder's weights are copied now.
+    if not can_wait:  # The last layer has computed every row, and the decoder's weights are copied now.
         weights = decoder_weights(head)
         assert weights is not None
         copies = [own.clone() for own in weights if own is not None]

@@ -38,6 +38,7 @@ class _Prediction(NamedTuple):
     loss: Tensor | None
     logits: Tensor | None  # unless they are left for later
     when: Logits
+    can_wait: bool = False  # whether the last layer and the head can run after the call
 
 
 def forward(self: Stock, arguments: Arguments) -> Any:
@@ -121,7 +122,8 @@ def _predict(model: Stock, arguments: Arguments, batch: Batch, count: Tensor | i
     """The loss is the sum over `count`, if there is one."""
     family = family_of(model)
     is_sparse = count is not None and getattr(model, "sparse_prediction", False)  # Only the labelled rows get logits.
-    selected_only = is_sparse or when is Logits.NEVER or (when is Logits.WHEN_READ and can_finish_later(model))
+    can_wait = when is Logits.WHEN_READ and can_finish_later(model)
+    selected_only = is_sparse or can_wait or when is Logits.NEVER
     options = {
         name: arguments[name] for name in ("output_hidden_states", "tie_last_hidden_states") if name in arguments
     }
@@ -134,7 +136,7 @@ def _predict(model: Stock, arguments: Arguments, batch: Batch, count: Tensor | i
     rows, weights, logits = features, decoder_weights(head), None
     if not encoded.selected_only:
         rows = differentiable.gather(batch.backend, features, batch.selection, features.dtype)
-    if when is Logits.WHEN_READ and weights is None and not can_finish_later(model):
+    if when is Logits.WHEN_READ and weights is None and not can_wait:
         when = Logits.NOW  # The decoder must be called, and only this call has its weights.
     if when is Logits.NOW:
         logits = decode(head, rows[labels >= 0] if is_sparse else batch.unpack(features))
@@ -148,7 +150,7 @@ def _predict(model: Stock, arguments: Arguments, batch: Batch, count: Tensor | i
         entries = batch.packed.entry_of_row[batch.packed.row_of_slot]  # A spare slot finds any, and has no label.
         total = summed_cross_entropy(logits.flatten(0, 1)[entries], labels, ignore_index=-1)
     loss = mean_loss(total, count, torch.float32 if family.library_losses else features.dtype)
-    return _Prediction(encoded, rows if is_sparse else features, loss, logits, when)
+    return _Prediction(encoded, rows if is_sparse else features, loss, logits, when, can_wait)
 
 
 def _output(
@@ -175,5 +177,5 @@ def _with_late_logits(
     fields: dict[str, Any],
     name: str,
 ) -> Any:
-    logits = late_logits(model, batch, prediction.encoded, prediction.features, fields["loss"])
+    logits = late_logits(model, batch, prediction.encoded, prediction.features, fields["loss"], prediction.can_wait)
     return as_returned(model, arguments, kind(**fields | {name: logits}))

@@ -5,6 +5,7 @@ That is safe only where nobody else holds the model, as in `Encoder`. Afterwards
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -56,8 +57,8 @@ def prepare_for_inference(model: Stock, dtype: torch.dtype, samples: Iterable[Se
             layer._kept_blocks = _cast_and_joined(blocks, dtype)
         return
     positions = _trial_positions(base)
-    inputs = _sample_inputs(base, samples) if dtype == torch.int8 else {}
-    prepared = {layer: _laid_out(blocks, positions, dtype, inputs) for layer, blocks in blocks_of.items()}
+    calibrations = _calibrations(base, blocks_of.values(), samples) if dtype == torch.int8 else {}
+    prepared = {layer: _laid_out(blocks, positions, dtype, calibrations) for layer, blocks in blocks_of.items()}
     base._prepared_layers = PreparedLayers([prepared[layer] for layer in family.layers(base)])
 
 
@@ -106,6 +107,27 @@ def _trial_positions(base: Stock) -> Positions:
     return family_of(base).positions(base, batch, embed(base, batch))
 
 
+class _Calibration(NamedTuple):
+    outliers: Tensor | None = None
+    usual_input: Tensor | None = None
+
+
+def _calibrations(
+    base: Stock, layers: Iterable[Layer], samples: Iterable[Sequence[int]]
+) -> dict[nn.Module, _Calibration]:
+    """Of each product, under the first of its linear modules."""
+    inputs, products = _sample_inputs(base, samples), list[Sequence[nn.Module]]()
+    if not inputs:
+        return {}
+    for attention, feed_forward, _ in layers:
+        products += [attention.qkv, [attention.out], feed_forward.up, [feed_forward.down]]
+    outliers = outlier_channels((_joined(linears)[0], inputs[linears[0]]) for linears in products)
+    return {
+        first: _Calibration(channels, inputs[first].mean(0))
+        for (first, *_), channels in zip(products, outliers, strict=True)
+    }
+
+
 def _sample_inputs(base: Stock, samples: Iterable[Sequence[int]]) -> dict[nn.Module, Tensor]:
     """What each linear module is given, as rows. Stock's forward runs, because it calls them."""
     seen: dict[nn.Module, list[Tensor]] = defaultdict(list)
@@ -123,16 +145,14 @@ def _sample_inputs(base: Stock, samples: Iterable[Sequence[int]]) -> dict[nn.Mod
     return {linear: torch.cat(rows) for linear, rows in seen.items()}
 
 
-def _laid_out(layer: Layer, positions: Positions, dtype: torch.dtype, inputs: dict[nn.Module, Tensor]) -> PreparedLayer:
+def _laid_out(
+    layer: Layer, positions: Positions, dtype: torch.dtype, calibrations: dict[nn.Module, _Calibration]
+) -> PreparedLayer:
     """This takes the linear layers' weights from them, so that they are held once."""
 
     def taken(*linears: Stock) -> prepared_weights.PreparedWeight:
-        (weight, bias), sample = _joined(linears), inputs.get(linears[0])
-        if sample is None:
-            prepared = prepared_weights.prepared_weight(weight, bias, dtype)
-        else:
-            outliers = outlier_channels(weight, sample)
-            prepared = prepared_weights.prepared_weight(weight, bias, dtype, outliers, sample.mean(0))
+        calibration = calibrations.get(linears[0], _Calibration())
+        prepared = prepared_weights.prepared_weight(*_joined(linears), dtype, *calibration)
         for linear in linears:
             linear.weight = None
         return prepared

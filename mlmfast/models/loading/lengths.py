@@ -42,8 +42,8 @@ def position_limit(model: Any) -> int:
 def length_limit(model: Any, tokenizer: Any, asked: int | None, usual: int | None = None) -> int:
     """What was asked for, within the model's positions.
 
-    By default it is the length that the model was trained at here, or else the least of every limit there is. `usual` is
-    one more such limit, for pre-training.
+    By default it is the length that the model was trained at here, or else the least of every limit there is.
+    `usual` is one more such limit, for pre-training.
     """
     most, trained = position_limit(model), getattr(model.config, _TRAINED_LENGTH, None)
     if usual is None and hasattr(model.config, "takes_pairs") and tokenizer.model_max_length < INT32_MAX:
