@@ -5,5 +5,9 @@ class UsageError(ValueError):
     """On the command line it gets one line and no traceback."""
 
 
+class NotFinite(UsageError):
+    """A model gave NaN or an infinity."""
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -55,6 +55,22 @@ def test_a_module_of_the_users_own_that_mixes_positions_gets_stocks_shapes(path,
     assert_stocks_step_with_one_warning(*with_ours(stock), batch, "its Around does not treat each position alone")
 
 
+class Smoothing(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.size = nn.Parameter(torch.full((), size, device=DEVICE))
+
+    def forward(self, values):
+        return values + self.size * values.roll(1, -2)
+
+
+@pytest.mark.parametrize("size", [0.0, 1.0], ids=["as an adapter starts", "trained"])
+def test_an_activation_of_the_users_own_that_mixes_positions(size):
+    stock = tiny_stock()
+    stock.bert.encoder.layer[0].intermediate.intermediate_act_fn = Smoothing(size)
+    assert_stocks_step_with_one_warning(*with_ours(stock), ragged_batch(), "its Smoothing does not treat each position")
+
+
 def lazily_negated(tensor):
     """The same values, whose memory holds their negatives."""
     return torch._neg_view(-tensor.detach())

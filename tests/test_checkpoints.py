@@ -159,7 +159,7 @@ def test_a_setfit_head_is_named_and_its_encoder_still_embeds(tmp_path):
 
 @pytest.mark.parametrize("head", ["Sequence", "Token"])
 @pytest.mark.parametrize("family", ["Bert", "Roberta", "DistilBert"])
-@pytest.mark.parametrize("architectures", [["TopicModel"], None])
+@pytest.mark.parametrize("architectures", [["BertForOwnClassification"], None])
 def test_a_head_that_was_saved_under_another_name(tmp_path, family, head, architectures):
     model = corpora.checkpoint(tmp_path, getattr(transformers, f"{family}For{head}Classification"), num_labels=3)
     expected = Encoder.from_pretrained(model).predict(TEXTS)
@@ -170,10 +170,15 @@ def test_a_head_that_was_saved_under_another_name(tmp_path, family, head, archit
 def test_weights_that_fit_two_heads_need_a_word_from_the_config(tmp_path):
     model = corpora.checkpoint(tmp_path, transformers.ModernBertForTokenClassification)
     edit(tmp_path / "config.json", architectures=["Own"])
-    with pytest.raises(UsageError, match="fit a head for texts and one for tokens alike; set architectures"):
+    with pytest.raises(UsageError, match="do not tell a head for texts from one for tokens"):
         Encoder.from_pretrained(model)
     edit(tmp_path / "config.json", id2label={0: "O", 1: "B-X"})
     assert "entities" in Encoder.from_pretrained(model).predict("ba")[0]
+
+    model = corpora.checkpoint(tmp_path, transformers.RobertaForTokenClassification)  # as one Linear on the first token
+    edit(tmp_path / "config.json", architectures=["Own"], problem_type="single_label_classification")
+    with pytest.raises(UsageError, match="do not tell a head for texts from one for tokens"):
+        Encoder.from_pretrained(model)
 
 
 @pytest.mark.parametrize("names", [(0, 1), ("same", "same")], ids=str)
@@ -208,7 +213,9 @@ def test_an_adapter_with_added_tokens(tmp_path, way):
 
 
 @pytest.mark.parametrize(
-    ("names", "relevant"), [(("LABEL_0", "LABEL_1"), 1), (("no", "yes"), 1), (("relevant", "Not relevant"), 0)], ids=str
+    ("names", "relevant"),
+    [(("LABEL_0", "LABEL_1"), 1), (("no", "yes"), 1), (("relevant", "Not relevant"), 0), (("Match", "mismatch"), 0)],
+    ids=str,
 )
 def test_a_reranker_with_two_outputs_scores_its_relevant_class(tmp_path, names, relevant):
     model = corpora.checkpoint(tmp_path, transformers.BertForSequenceClassification, id2label=dict(enumerate(names)))

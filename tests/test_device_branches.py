@@ -83,7 +83,7 @@ TAKEN_BY = {
         "kernels/torch_backend/dropout.py:replacing_default_generator",
     ],
     "test_late_logits.py::test_a_cuda_graph_has_them_only_if_they_were_read_in_it": [
-        "models/engine/later.py:_is_capturing"
+        "models/engine/later.py:is_capturing"
     ],
     "test_alterations.py::test_an_edited_buffer_is_read": ["models/engine/alterations.py:_is_as_made"],
     "test_hub_kernels.py::test_loading_onto_a_card_fetches_nothing": ["models/loading/hub_kernels.py:_leaves_the_cpu"],

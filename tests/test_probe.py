@@ -3,6 +3,7 @@
 import inspect
 import sys
 import textwrap
+import threading
 
 import pytest
 import torch
@@ -138,3 +139,9 @@ def test_it_runs_once_for_a_set_of_switches_and_leaves_no_trace(monkeypatch):
         assert [probe.probe_obstacle(mlmfast.optimize(model), True) for model in models] == [None] * 3
     models[0](**batch)
     assert len(trials) == 2 and torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_config_may_hold_anything():
+    stock, ours = with_ours(tiny_stock())
+    ours.config.update({"class_weights": torch.ones(2, requires_grad=True) * 2, "lock": threading.Lock()})
+    assert_same_step(stock, ours, ragged_batch())

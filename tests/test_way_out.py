@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -150,6 +151,17 @@ def test_the_commands_run_another_family_and_a_switch_that_the_packed_path_lacks
     expected = transformers.pipeline("text-classification", str(tmp_path / "tuned"))(TEXTS)
     found = Encoder.from_pretrained(tmp_path / "tuned").predict(TEXTS)
     assert [own["score"] for own in found] == pytest.approx([own["score"] for own in expected], abs=1e-5)
+
+
+@pytest.mark.host
+def test_a_decoders_lora_reranker_gives_pefts_scores(tmp_path):
+    base = decoder_checkpoint(tmp_path / "base", transformers.Qwen3ForCausalLM, pad_token_id=0)
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
+    stock = peft.get_peft_model(stock, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    stock.save_pretrained(tmp_path / "adapter")
+    expected = stock(**transformers.AutoTokenizer.from_pretrained(base)("ba", "be bi", return_tensors="pt")).logits
+    (ranked,) = Encoder.from_pretrained(tmp_path / "adapter").rerank("ba", "be bi")
+    assert ranked.score == pytest.approx(expected.sigmoid().item(), abs=1e-5)
 
 
 def test_one_long_text_does_not_pad_the_short_ones():

@@ -20,10 +20,12 @@ class SkipsMaskedPadding:
 
     def __call__(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The modules are looked at anew each time, since one of the user's own may have been added."""
-        reads_masked_tokens = not args or "query_expansion_positions" in args[0]
-        is_decided = getattr(transformer.auto_model.base_model, "_skips_padding", None) is not None
-        is_decided |= getattr(transformer.auto_model.config, "skip_padding", None) is not None
-        if is_decided or reads_masked_tokens or not _masks_padding(self.owner):
+        model = transformer.auto_model
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # from under PEFT's wrapper
+        if not is_fast(model) or not args or "query_expansion_positions" in args[0]:
+            return None  # Code that is not ours, or ColBERT's expanded query, may read it.
+        is_decided = model._skips_padding is not None or getattr(model.config, "skip_padding", None) is not None
+        if is_decided or not _masks_padding(self.owner):
             return None
         return args, {"skip_padding": True} | kwargs
 

@@ -27,7 +27,8 @@ _COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
 class Value:
     """Computed once, outside autograd. It lives as long as some tensor that could still be read needs it."""
 
-    def __init__(self, compute: Callable[[], Tensor]) -> None:
+    def __init__(self, compute: Callable[[], Tensor], watchers: list[Any] | None = None) -> None:
+        self.watchers = [] if watchers is None else watchers  # the user's, of its gradient or a copy's
         self._compute: Callable[[], Tensor] | None = compute
         self._result: Tensor | None = None
         self._copies: WeakSet[Value] = WeakSet()
@@ -37,7 +38,7 @@ class Value:
         return self._result is not None
 
     def copy(self, dtype: torch.dtype) -> "Value":
-        copy = Value(lambda: self._computed().to(dtype, copy=True))
+        copy = Value(lambda: self._computed().to(dtype, copy=True), self.watchers)
         self._copies.add(copy)
         return copy
 
@@ -72,11 +73,17 @@ class LazyTensor(Tensor):
             values = self._value.read()
             with torch.inference_mode(False), torch.enable_grad(), torch._C.DisableTorchFunctionSubclass():
                 self._plain = _InPlaceOf.apply(self, [values])
+        is_in_a_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        if is_in_a_function and self._plain._version > 0 and self._plain.requires_grad:
+            # Its gradient would go to this tensor, past the change.
+            raise RuntimeError("these logits were changed in place; give an autograd.Function what that op returned")
         return self._plain
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _WITHOUT_READING and args[0]._plain is None:
+        if function is Tensor.retain_grad or (function is Tensor.register_hook and not _is_torchs(args[-1])):
+            args[0]._value.watchers.append(function)
+        if function in _WITHOUT_READING and args and args[0]._plain is None:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs or {})
         args, kwargs = tree_map_only(LazyTensor, LazyTensor._as_plain, (args, kwargs or {}))
@@ -93,6 +100,12 @@ class LazyTensor(Tensor):
         with torch.overrides.enable_reentrant_dispatch():  # Computing the values needs autograd and autocast.
             args, options = tree_map_only(LazyTensor, lambda tensor: tensor._value.read(), (args, options))
         return function(*args, **options)
+
+
+def _is_torchs(hook: Any) -> bool:
+    """Such as FSDP's, or the FLOP counter's, which wait for the gradient of any output."""
+    home = str(getattr(getattr(hook, "func", hook), "__module__", ""))
+    return home.startswith(("torch.distributed.", "torch.utils.", "torch.autograd."))
 
 
 class _InPlaceOf(torch.autograd.Function):

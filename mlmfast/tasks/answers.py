@@ -20,6 +20,7 @@ from mlmfast.tasks.task_model import TaskModel
 
 Answer = dict[str, Any]
 _DENIAL = re.compile(r"^(no|not|non|false|neg|negative|0)(?![a-z0-9])|^(ir|un|non|not)(relevant|related)")
+_DENYING_PREFIXES = ("no", "not", "non", "un", "in", "im", "ir", "dis", "mis")
 _log = logging.getLogger("mlmfast")
 
 
@@ -78,14 +79,19 @@ def _relevance(learner: TaskModel) -> Callable[[np.ndarray], tuple[np.ndarray, n
             f"{learner.name}: to rerank, it must give one score or two classes for a pair of texts, as a cross-encoder "
             "does"
         )
-    first, second = (_DENIAL.search(label.casefold()) is not None for label in learner.labels)
-    sign = -1 if second and not first else 1  # The second class is the relevant one, unless its name denies that.
+    sign = -1 if _denies(*reversed(learner.labels)) and not _denies(*learner.labels) else 1
 
     def by_two_classes(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         margins = sign * (logits[:, 1] - logits[:, 0])
         return expit(margins), margins
 
     return by_two_classes
+
+
+def _denies(label: str, other: str) -> bool:
+    """Of two classes the second is the relevant one, unless its name denies the first's."""
+    own, others = (re.sub("[^a-z0-9]", "", name.casefold()) for name in (label, other))
+    return _DENIAL.search(label.casefold()) is not None or own in [prefix + others for prefix in _DENYING_PREFIXES]
 
 
 def _identity(record: Record) -> Answer:

@@ -15,7 +15,7 @@ from mlmfast.data.files import SURROGATE
 from mlmfast.data.records import Record
 from mlmfast.data.tokens import Example, Framer
 from mlmfast.devices import inference_tokens
-from mlmfast.errors import UsageError
+from mlmfast.errors import NotFinite, UsageError
 
 Item = TypeVar("Item", str, Record)
 Result = TypeVar("Result")
@@ -81,7 +81,7 @@ def each_result(
 
 def check_finite(results: np.ndarray) -> None:
     if not np.isfinite(results).all():
-        raise UsageError(
+        raise NotFinite(
             "the model's result is not finite: its numbers overflow in this precision, or its weights are damaged; "
             "if the precision is fp16, choose bf16 or fp32"
         )

@@ -18,7 +18,7 @@ from torch import Tensor
 from mlmfast.data.batches import Batches, Examples, Packed, to_device
 from mlmfast.data.tokens import Example
 from mlmfast.devices import seed_generators
-from mlmfast.errors import UsageError
+from mlmfast.errors import NotFinite, UsageError
 from mlmfast.kernels import native
 from mlmfast.models.engine.stock_path import is_fast
 from mlmfast.ops.backend import backend_name, describe_backend
@@ -238,7 +238,10 @@ class Loop:
             return
         progress, previous = self.progress, self.progress.scores
         self.job.loss.eval()
-        scores = progress.scores = {"step": progress.step} | self.job.evaluate()
+        try:
+            scores = progress.scores = {"step": progress.step} | self.job.evaluate()
+        except NotFinite:
+            raise self._diverged(f"a held-out result is not finite at step {progress.step}") from None
         self.job.loss.train()
         if not math.isfinite(scores["loss"]):
             raise self._diverged(f"the held-out loss is {scores['loss']} at step {progress.step}")

@@ -1,6 +1,7 @@
 """What a user may have put into a model that the packed path would read differently. Only values can tell."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from mlmfast.kernels.memory import is_in_memory
 from mlmfast.kernels.opaque import has_data
 from mlmfast.models.engine.family import Stock
-from mlmfast.models.engine.later import copy_of
+from mlmfast.models.engine.later import copy_of, is_capturing
 from mlmfast.models.engine.untraced import untraced
 
 # Where the modules are written that treat each position alone, and the exceptions among them.
@@ -19,7 +21,7 @@ _POSITION_WISE_HOMES = (
     *("torch.nn.modules.container", "torch.distributed.", "transformers.activations", "transformers.models.", "peft."),
 )
 _MIXING = (nn.MultiheadAttention, nn.Softmax, nn.LogSoftmax, nn.GroupNorm, GradientCheckpointingLayer)
-_TRIAL_SHAPE = (3, 5)
+_TRIAL_SHAPE, _TRIAL_WIDTH, _DRAWN_SIZE = (3, 5), 8, 0.3
 _ROUNDING = 0.02  # in 16 bits
 
 _checked_versions = WeakTensorKeyDictionary()
@@ -47,9 +49,9 @@ def edited_buffer(base: Stock) -> str | None:
 
 
 def _is_as_made(name: str, buffer: Tensor) -> bool:
-    """A card's buffer is read again only after torch has seen it change."""
+    """A card's buffer is read again only after torch has seen it change, and never while a graph is captured."""
     version = None if buffer.is_inference() else buffer._version
-    if not buffer.is_cpu and _checked_versions.get(buffer, -1) == version:
+    if not buffer.is_cpu and (_checked_versions.get(buffer, -1) == version or is_capturing(buffer.device)):
         return True
     values = buffer.cpu().flatten()
     is_as_made = values.equal(torch.arange(len(values), device="cpu")) if name == "position_ids" else not values.any()
@@ -83,16 +85,32 @@ def _outermost_foreign(modules: list[nn.Module | None]) -> Iterator[nn.Module]:
 
 @torch.no_grad()
 def _mixes_positions(module: nn.Module) -> bool:
-    """A copy of it is tried once on a small batch, and on the same values as rows."""
+    """A copy of it is tried once on a small batch, and on the same values as rows.
+
+    In the copy, weights that are all zeros are drawn anew: an adapter starts so, which would hide what it does.
+    """
     inner = next((own for own in module.modules() if isinstance(own, nn.Linear | nn.Embedding)), None)
-    if inner is None or not (type(inner.weight) in (nn.Parameter, Tensor) and has_data(inner.weight)):
+    parameters, generator = list(module.parameters()), torch.Generator("cpu")
+    if not all(type(own) in (nn.Parameter, Tensor) and has_data(own) and is_in_memory(own) for own in parameters):
         return False
-    trial, device = copy_of(module).eval(), inner.weight.device
+    if any(hasattr(own, "_is_fsdp_managed_module") for own in module.modules()):
+        return False  # Its weights are not here, and a call would wait for the other ranks.
+    if inner is None and any(not is_foreign(kind) for kind in type(module).__mro__):
+        return False  # It is a kind of activation, dropout or norm.
+
+    def drawn(shape: Sequence[int], like: Tensor) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(like)
+
+    trial, like = copy_of(module).eval(), parameters[0] if parameters else torch.empty(_TRIAL_WIDTH, device="cpu")
+    for part in trial.modules():
+        for name, own in part._parameters.items():
+            if own is not None and own.is_floating_point() and not own.any():
+                part._parameters[name] = nn.Parameter(drawn(own.shape, own) * _DRAWN_SIZE)
     if isinstance(inner, nn.Embedding):
-        batch = torch.arange(torch.Size(_TRIAL_SHAPE).numel(), device=device).view(_TRIAL_SHAPE) % len(inner.weight)
+        batch = torch.arange(math.prod(_TRIAL_SHAPE), device=like.device).view(_TRIAL_SHAPE) % inner.num_embeddings
     else:
-        drawn = torch.randn(*_TRIAL_SHAPE, inner.in_features, generator=torch.Generator("cpu"), device="cpu")
-        batch = drawn.to(device, inner.weight.dtype)
+        width = (like.shape[-1] if like.ndim else _TRIAL_WIDTH) if inner is None else inner.in_features
+        batch = drawn((*_TRIAL_SHAPE, width), like)
     try:
         expected = trial(batch.clone()).flatten(0, 1).float()
     except Exception:  # It needs more than a guessed input, so nothing was learnt.

@@ -1,17 +1,20 @@
 """Running a part of a model after its call has returned, with the weights and the settings that it had in the call."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mlmfast.models.engine.family import Stock
 from mlmfast.ops.backend import autocast_dtype
-from mlmfast.ops.lazy import LazyTensor, Recipe, lazy_tensor
+from mlmfast.ops.lazy import LazyTensor, Recipe, Value, lazy_tensor
 
 _WAY_OUT = "Read them earlier, or give return_logits=True"
+_held: "weakref.WeakKeyDictionary[Value, _Run]" = weakref.WeakKeyDictionary()
 
 
 def can_run_later(part: nn.Module) -> bool:
@@ -36,22 +39,38 @@ def computed_later(
 ) -> LazyTensor:
     """`compute(part, *inputs)`, when it is first read.
 
-    Weights change after a backward pass. So if one begins while the result is unread and still held, the trained
+    If the loss's backward pass or an optimiser's step begins while the result is unread and still held, the trained
     weights of `part` are copied. Trainer, and any loop that keeps only the loss, has dropped the result by then.
     """
     run = _Run(compute, copy_of(part), inputs)
     result = lazy_tensor(run, [*inputs, *run.trained], shape, dtype)
-    keep_weights = weakref.WeakMethod(run.keep_weights)
-
-    def before_weights_change(gradient: Tensor) -> None:
-        if (keep := keep_weights()) is not None:
-            keep()
-
-    # The first of these fires in this call's backward pass, and the second in any other that reaches the weights.
-    for tensor in (loss, *run.trained[:1]):
-        if tensor.requires_grad:
-            weakref.finalize(result._value, tensor.register_hook(before_weights_change).remove)
+    _held[result._value] = run
+    _watch_optimizers()
+    if loss.requires_grad:
+        loss.register_hook(functools.partial(_before_backward, weakref.ref(result._value), result._value.watchers))
     return result
+
+
+def _before_backward(value: "weakref.ref[Value]", watchers: list[Any], gradient: Tensor) -> None:
+    if watchers:
+        raise RuntimeError(
+            "the loss was not computed from these logits, so their hook or retain_grad would miss its gradient; give "
+            "return_logits=True"
+        )
+    if (held := value()) is not None:
+        _held[held].keep_weights()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """A fused optimiser changes weights without a trace."""
+
+    def before_step(*arguments: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            for run in list(_held.values()):
+                run.keep_weights()
+
+    register_optimizer_step_pre_hook(before_step)
 
 
 def copy_of(module: Stock) -> Stock:
@@ -70,7 +89,7 @@ class _Run(Recipe):
         self.trained = [owner[name] for owner, name in self._places]
         self._frozen = [(own, _version_of(own)) for _, _, own in parameters if not own.requires_grad]
         self._shared = [(own, _version_of(own)) for own in self.trained]  # whose memory is still the model's
-        self._autocast_dtype, self._is_captured = autocast_dtype(device), _is_capturing(device)
+        self._autocast_dtype, self._is_captured = autocast_dtype(device), is_capturing(device)
         super().__init__([*inputs, *self.trained])
 
     def keep_weights(self) -> None:
@@ -84,7 +103,7 @@ class _Run(Recipe):
         device, dtype = inputs[0].device, self._autocast_dtype
         if _has_changed(self._frozen + self._shared):
             raise RuntimeError(f"the logits are computed when first read, and a weight has changed since. {_WAY_OUT}")
-        if self._is_captured and not _is_capturing(device):
+        if self._is_captured and not is_capturing(device):
             raise RuntimeError(f"the logits are computed when first read, so the CUDA graph lacks them. {_WAY_OUT}")
         for (owner, name), weight in zip(self._places, weights, strict=True):
             owner[name] = weight
@@ -107,5 +126,5 @@ def _has_changed(versions: list[tuple[Tensor, int]]) -> bool:
     return any(_version_of(tensor) != version for tensor, version in versions)
 
 
-def _is_capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -140,17 +140,22 @@ def _predict(model: Stock, arguments: Arguments, batch: Batch, count: Tensor | i
         when = Logits.NOW  # The decoder must be called, and only this call has its weights.
     if when is Logits.NOW:
         logits = decode(head, rows[labels >= 0] if is_sparse else batch.unpack(features))
-    if weights is not None:
-        total = batch.vocabulary_loss(rows, weights.weight, weights.bias, labels)
-    elif logits is None:
+        total = _loss_of_logits(batch, logits)
+    elif weights is None:
         total = summed_cross_entropy(decode(head, rows), labels, ignore_index=-1)
-    elif is_sparse:  # An adapter's dropout, and FSDP, expect one call of the decoder.
-        total = summed_cross_entropy(logits, labels[labels >= 0])
     else:
-        entries = batch.packed.entry_of_row[batch.packed.row_of_slot]  # A spare slot finds any, and has no label.
-        total = summed_cross_entropy(logits.flatten(0, 1)[entries], labels, ignore_index=-1)
+        total = batch.vocabulary_loss(rows, weights.weight, weights.bias, labels)
     loss = mean_loss(total, count, torch.float32 if family.library_losses else features.dtype)
     return _Prediction(encoded, rows if is_sparse else features, loss, logits, when, can_wait)
+
+
+def _loss_of_logits(batch: Batch, logits: Tensor) -> Tensor:
+    """So the loss depends on them, as in stock, and the decoder is called once."""
+    labels = batch.packed.selected_labels
+    if logits.ndim == 2:
+        return summed_cross_entropy(logits, labels[labels >= 0])
+    entries = batch.packed.entry_of_row[batch.packed.row_of_slot]  # A spare slot finds any, and has no label.
+    return summed_cross_entropy(logits.flatten(0, 1)[entries], labels, ignore_index=-1)
 
 
 def _output(

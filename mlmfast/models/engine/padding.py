@@ -40,8 +40,8 @@ def take_padding(model: Stock, arguments: Arguments, is_returned: bool) -> Paddi
 
 def hint_at_skipping(base: Stock, summary: Summary) -> None:
     """Once for each model. It is logged, because a warning means that stock's code ran, and may be made an error."""
-    if torch.compiler.is_dynamo_compiling() or base in _hinted:
-        return
+    if torch.compiler.is_dynamo_compiling() or base in _hinted or getattr(base, "_is_replica", False):
+        return  # DataParallel makes new replicas at each call.
     share = summary.fillers / max(summary.rows, 1)
     if share >= _SHARE_WORTH_A_HINT:
         _hinted.add(base)

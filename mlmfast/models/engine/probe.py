@@ -32,8 +32,7 @@ _SHARE_OF_ALL_GRADIENTS = 0.01  # Some gradients are zero but for rounding, so e
 
 class _Trial(NamedTuple):
     stock_class: type
-    config: str  # as JSON
-    attention: str
+    config: str  # spelled out
     with_gradients: bool
     code: int  # `recognition.generation`
 
@@ -47,11 +46,11 @@ def probe_obstacle(model: Stock, with_gradients: bool) -> str | None:
     """Why the packed path cannot stand in for the installed transformers in this model, if it cannot."""
     if model not in _tiny_configs:
         config = tiny_config(model.config)
-        _tiny_configs[model] = config, config.to_json_string(use_diff=False)
+        _tiny_configs[model] = config, repr(sorted(vars(config).items()))
     config, spelled = _tiny_configs[model]
-    trial = _Trial(model._known_class, spelled, config._attn_implementation, with_gradients, recognition.generation())
+    trial = _Trial(model._known_class, spelled, with_gradients, recognition.generation())
     if trial not in _answers:
-        _answers[trial] = _on_a_fresh_thread(lambda: _difference(model, copy.deepcopy(config), with_gradients))
+        _answers[trial] = _on_a_fresh_thread(lambda: _difference(model, copy.copy(config), with_gradients))
     if _answers[trial] is None:
         return None
     return f"transformers {metadata.version('transformers')} does not compute what mlmfast does: {_answers[trial]}"

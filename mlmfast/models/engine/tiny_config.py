@@ -26,14 +26,14 @@ _WITHOUT_EFFECT = ("_name_or_path", "architectures", "finetuning_task", "problem
 
 
 def tiny_config(config: Any) -> Any:
-    tiny = copy.deepcopy(config)
+    tiny = copy.copy(config)  # A user may keep anything in it, such as a tensor or a lock.
     changes = _sizes(config) | _special_ids(config) | _dropout_rates(config)
     changes |= {name: None for name in _WITHOUT_EFFECT if name in vars(config)}
     changes |= {"id2label": {0: "no", 1: "yes"}, "label2id": {"no": 0, "yes": 1}, "output_attentions": False}
     for name, value in changes.items():
         setattr(tiny, name, value)
     if config._attn_implementation != "eager":  # The others compute the same, and some need a card.
-        tiny._attn_implementation = "sdpa" if config._attn_implementation else "eager"
+        tiny._attn_implementation_internal = "sdpa" if config._attn_implementation else "eager"
     return tiny
 
 

@@ -26,7 +26,7 @@ _HEADS = {
 }
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt")
 _PEFT_PREFIX = "base_model.model."
-_CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight")
+_CLASSIFIERS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
 _log = logging.getLogger("mlmfast")
 
 

@@ -116,7 +116,9 @@ def load_config(checkpoint: Checkpoint, from_scratch: bool = False) -> Any:
 def saved_architecture(checkpoint: Checkpoint, config: Any) -> str:
     """The name of its class. A subclass is saved under a name of its own, and then the weights tell its head."""
     name = (config.architectures or [""])[0]
-    if "For" in name and (hasattr(transformers, name) or name.endswith("Classification")):
+    if name.endswith(("ForSequenceClassification", "ForTokenClassification")):
+        return name
+    if "For" in name and hasattr(transformers, name):
         return name
     with _loading(checkpoint, "weights"):
         return head_by_weights(checkpoint.name, config, weight_names(_plain(checkpoint))) or name

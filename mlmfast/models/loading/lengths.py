@@ -59,9 +59,7 @@ def length_limit(model: Any, tokenizer: Any, asked: int | None, usual: int | Non
 
 def saved_length_limit(model: Any, tokenizer: Any, asked: int | None, saved: int | None) -> int:
     """The same, where sentence-transformers' limit, if one is saved, overrules the tokenizer's."""
-    if saved is not None:
-        saved = min(max(saved, getattr(model.config, _TRAINED_LENGTH, 0)), position_limit(model))
-    return length_limit(model, tokenizer, asked or saved)
+    return length_limit(model, tokenizer, asked or (saved and min(saved, position_limit(model))))
 
 
 def record_length(model: Any, tokenizer: Any, length: int, usual: int) -> None:

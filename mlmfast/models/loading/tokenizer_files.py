@@ -90,7 +90,11 @@ def _as_saved(saved: Tokenizer, built: Any) -> Any:
     if saved.post_processor is None:
         saved.post_processor = built.backend_tokenizer.post_processor
     kept = ("model_max_length", "model_input_names", "padding_side", "truncation_side", "split_special_tokens")
+    saved.add_tokens([token for at, token in sorted(built.added_tokens_decoder.items()) if not token.special])
     special = {role: token for role, token in built.special_tokens_map.items() if saved.token_to_id(token) is not None}
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=saved, **special, **{name: getattr(built, name) for name in kept}
+        tokenizer_object=saved,
+        chat_template=built.chat_template,
+        **special,
+        **{name: getattr(built, name) for name in kept},
     )

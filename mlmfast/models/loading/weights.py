@@ -17,10 +17,14 @@ from mlmfast.models.loading.source import Checkpoint
 # The first parts of the names of transformers' heads. One of the first kind may lie unused beside any other.
 PRE_TRAINING_HEADS = (
     *("cls", "lm_head", "predictions", "lm_predictions", "mask_predictions", "decoder", "sop_classifier", "pooler"),
-    *("vocab_transform", "vocab_layer_norm", "vocab_projector", "contact_head", "head"),
+    *("vocab_transform", "vocab_layer_norm", "vocab_projector", "contact_head"),
     *("generator_predictions", "generator_lm_head", "discriminator_predictions"),
+    *("lm_loss", "embed_out", "output_projection", "pred_layer"),
 )
-TASK_HEADS = ("classifier", "pre_classifier", "classification_head", "dense", "score", "qa_outputs", "sequence_summary")
+TASK_HEADS = (
+    *("classifier", "pre_classifier", "classification_head", "head", "dense", "score"),
+    *("qa_outputs", "sequence_summary"),
+)
 _MADE_FROM_THE_CONFIG = ("position_ids", "token_type_ids", "inv_freq")
 _MEANINGS = {
     r"distance_embedding": "holds relative positions",
@@ -28,6 +32,7 @@ _MEANINGS = {
     r"^crf\.": "belongs to a CRF",
     r"\blayers?\.\d+\.": "belongs to a layer, or to a part of one, that its config does not build",
 }
+_TAGGERS_NAME = re.compile("Token|Tagg|Ner(?![a-z])|NER")
 _SEQUENCES, _TOKENS = "ForSequenceClassification", "ForTokenClassification"
 
 
@@ -68,18 +73,26 @@ def head_by_weights(name: str, config: Any, weights: set[str]) -> str | None:
     if not any(key.partition(".")[0] in TASK_HEADS for key in weights):
         return None
     needed = {head: _head_weights(kind, config) for head, kind in classes.items()}
-    fitting = [head for head in classes if needed[head] <= weights]
-    if len(fitting) < 2:
-        return classes[fitting[0]].__name__ if fitting else None
-
-    has_tags = any(str(label).startswith(("B-", "I-")) for label in config.id2label.values())
-    if config.problem_type is None and has_tags:
-        return classes[_TOKENS].__name__
-    if config.problem_type is not None or needed[_SEQUENCES] > needed[_TOKENS]:  # Only the first has a pooler.
-        return classes[_SEQUENCES].__name__
+    fitting = [head for head in classes if needed[head].issubset(weights)]
+    if len(fitting) == 2 and needed[_SEQUENCES] != needed[_TOKENS]:  # A tagger would leave a part of it unread.
+        fitting = fitting if any(".pooler." in key for key in needed[_SEQUENCES]) else [_SEQUENCES]
+    if not fitting:
+        return None
+    labels, has_pooler = [str(label) for label in config.id2label.values()], any(".pooler." in key for key in weights)
+    is_tagger = any(label.startswith(("B-", "I-")) for label in labels) or {"NOUN", "VERB"}.issubset(labels)
+    is_tagger = is_tagger or _TAGGERS_NAME.search((config.architectures or [""])[0]) is not None
+    if config.problem_type is None and is_tagger:
+        meant = [_TOKENS]
+    elif config.problem_type is not None or has_pooler:  # transformers' taggers have neither.
+        meant = [_SEQUENCES]
+    else:
+        meant = fitting
+    if len(meant) == 1 and meant[0] in fitting:
+        return classes[meant[0]].__name__
+    choices = " or ".join(classes[head].__name__ for head in fitting)
     raise UsageError(
-        f"{name}: its weights fit a head for texts and one for tokens alike; set architectures in its config.json to "
-        f"{classes[_SEQUENCES].__name__} or {classes[_TOKENS].__name__}"
+        f"{name}: its weights and its config do not tell a head for texts from one for tokens. If it is one of "
+        f"transformers', set architectures in its config.json to {choices}"
     )
 
 
