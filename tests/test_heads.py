@@ -38,7 +38,8 @@ def test_outputs_loss_and_gradients(kind, backend, launched):
     ):
         pytest.skip("the interpreter is slow, and gets all of BERT's heads and one of each other family's")
     (stock, ours), batch = with_ours(tiny_stock(kind)), labelled(kind, ragged_batch())
-    assert_same_results(results(ours, batch), results(stock, batch), ours, stock)
+    at_once = {} if ours.get_output_embeddings() is None else {"return_logits": True}
+    assert_same_results(results(ours, batch | at_once), results(stock, batch), ours, stock)
     assert launched["pack"] == 1
     assert launched["attention_forward"] == (stock.config.num_hidden_layers if backend == "triton" else 0)
     assert inspect.signature(ours.forward) == inspect.signature(stock.forward)

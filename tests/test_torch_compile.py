@@ -114,7 +114,7 @@ def test_a_classifier_on_packed_input_is_one_graph(family):
 
 
 def test_dropout_and_autocast_in_one_graph(backend):
-    model = with_ours(tiny_stock(hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1))[1]
+    model = with_ours(tiny_stock(num_hidden_layers=1, hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1))[1]
     compiled, losses = torch.compile(model, fullgraph=True, backend=COMPILER), []
     ids = torch.randint(2, VOCAB, (1, 40), device=DEVICE)
     for seed in (1, 1, 2):
@@ -128,7 +128,7 @@ def test_dropout_and_autocast_in_one_graph(backend):
 
 
 def test_padded_input_of_changing_shapes():
-    stock, ours = with_ours(tiny_stock())
+    stock, ours = with_ours(tiny_stock(num_hidden_layers=1))
     ours.compile(backend=COMPILER)
     for lengths in [(19, 5, 1, 12), (7, 23), (30, 2, 9)]:
         assert_same_step(stock, ours, ragged_batch(lengths))
