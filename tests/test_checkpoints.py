@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassFieldValidationError
 from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
@@ -184,7 +185,10 @@ def test_weights_that_fit_two_heads_need_a_word_from_the_config(tmp_path):
 @pytest.mark.parametrize("names", [(0, 1), ("same", "same")], ids=str)
 def test_whatever_the_labels_are_called(tmp_path, capsys, names):
     labels = {"id2label": dict(enumerate(names)), "label2id": {name: at for at, name in enumerate(names)}}
-    model = corpora.checkpoint(tmp_path / "model", transformers.BertForSequenceClassification, **labels)
+    try:
+        model = corpora.checkpoint(tmp_path / "model", transformers.BertForSequenceClassification, **labels)
+    except StrictDataclassFieldValidationError:
+        pytest.skip("this release of transformers refuses labels that are numbers")
     expected = transformers.pipeline("text-classification", model)(TEXTS)
     for answer, wanted in zip(mlmfast.predict(model, ROWS[::2], precision="fp32"), expected, strict=True):
         assert (answer["label"], answer["score"]) == (str(wanted["label"]), pytest.approx(wanted["score"], abs=1e-5))

@@ -242,7 +242,9 @@ def _on_host(value: Tensor | torch.device) -> Tensor | torch.device:
     storage = value.untyped_storage()
     alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _CPU, storage.nbytes())
     view = torch.empty(0, dtype=value.dtype, device=_CPU)
-    return view.set_(alias, value.storage_offset(), value.shape, value.stride())
+    view.set_(alias, value.storage_offset(), value.shape, value.stride())
+    torch._C._set_neg(view, value.is_neg())  # torch leaves a lazy negation to the kernel of a copy.
+    return view
 
 
 def _on_meta(value: Tensor | torch.device) -> Tensor | torch.device:
