@@ -21,7 +21,7 @@ _TOKEN_TASKS = (Task.MASKED_LM, Task.TOKENS, Task.UNMASKED_TOKENS)  # Their `log
 
 
 class Texts:
-    """Where the texts of a packed batch lie in a padded one. Nothing here waits for the device."""
+    """Where the texts of a packed batch lie in a padded one. Making one, and `padded`, never wait for the device."""
 
     def __init__(self, starts: Tensor, lengths: Tensor, longest: int, shape: tuple[int, int]) -> None:
         offsets = torch.arange(longest, device=starts.device)
@@ -88,8 +88,9 @@ def kept_apart(model: Stock, arguments: Arguments, run: Callable[[Arguments], An
     texts = texts_in(model, arguments)
     if texts is None:
         return run(arguments)
-    task = _task_of(model)
-    call = texts.padded_call(arguments, _padding_id(model), _first_position(model))
+    task, first_position = _task_of(model), _first_position(model)
+    padding_id = first_position - 1 if first_position else model.config.pad_token_id or 0
+    call = texts.padded_call(arguments, padding_id, first_position)
     if task in (*_TOKEN_TASKS, Task.PRE_TRAINING) and arguments.get("labels") is not None:
         call["labels"] = texts.padded(_token_labels(arguments["labels"], texts.shape), -100)
     if task is Task.ANSWERS and has_answers(arguments):  # Stock's softmax would run over the padding that was added.
@@ -106,7 +107,7 @@ def texts_in(model: Stock, arguments: Arguments) -> Texts | None:
     """None unless the input is packed. Packed input whose texts cannot be kept apart is refused."""
     task, request = _task_of(model), request_of(model, arguments)
     request = request.one_row_per_choice() if task is Task.CHOICES else request
-    given = request.inputs_embeds if request.input_ids is None else request.input_ids
+    given = request.ids_or_embeds()
     if not isinstance(given, Tensor) or given.ndim < 2 or not _may_be_packed(request):
         return None
     if is_traced():
@@ -168,8 +169,3 @@ def _first_position(model: Stock) -> int:
         if family.embeddings_class is not None and isinstance(module, family.embeddings_class):
             return family.first_position(module)
     return 0
-
-
-def _padding_id(model: Stock) -> int:
-    first_position = _first_position(model)
-    return first_position - 1 if first_position else model.config.pad_token_id or 0

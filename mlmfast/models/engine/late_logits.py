@@ -57,17 +57,17 @@ def _obstacle_to_finishing(model: Stock) -> str | None:
 def logits_in_graph(model: Stock, batch: Batch, encoded: Encoded, features: Tensor) -> Tensor:
     """For one whole graph of torch.compile, which cannot make a lazy tensor, and drops what it does not return."""
     family = family_of(model)
-    if encoded.last_inputs is not None and not _is_sparse(model):
+    if encoded.last_inputs is not None and not predicts_sparsely(model):
         rows, positions = encoded.last_inputs
         layers, head = family.layers(model.base_model), family.head_parts(model)
         rows = _last_layer(unwrapped(layers[-1]), len(layers) - 1, batch, positions, rows, positions.table)
         features = _joined(family, family.final_norm(model.base_model), head, batch, encoded.dtype, rows, features)
-    return decode(family.head_parts(model), _in_stocks_shape(_is_sparse(model), batch, features))
+    return decode(family.head_parts(model), _in_stocks_shape(predicts_sparsely(model), batch, features))
 
 
 def late_logits(model: Stock, batch: Batch, encoded: Encoded, features: Tensor, loss: Tensor, can_wait: bool) -> Tensor:
     """`features` are those of the rows that `encoded` has, and `can_wait` is what `can_finish_later` said."""
-    tail, is_sparse = Tail(model), _is_sparse(model)
+    tail, is_sparse = Tail(model), predicts_sparsely(model)
     head = tail.head()
     dtype = compute_dtype(features.device, features.dtype)
     dtype = dtype if head.bias is None else torch.promote_types(dtype, head.bias.dtype)
@@ -95,7 +95,7 @@ def class_count(model: Stock, head: HeadParts) -> int:
     return getattr(decoder, "out_features", None) or getattr(decoder, "num_embeddings", model.config.vocab_size)
 
 
-def _is_sparse(model: Stock) -> bool:
+def predicts_sparsely(model: Stock) -> bool:
     return getattr(model, "sparse_prediction", False)
 
 

@@ -14,7 +14,13 @@ from mlmfast.models.engine.encoder import Encoded
 from mlmfast.models.engine.family import Stock, family_of
 from mlmfast.models.engine.handover import Handover
 from mlmfast.models.engine.heads import run_stock
-from mlmfast.models.engine.late_logits import can_finish_later, class_count, late_logits, logits_in_graph
+from mlmfast.models.engine.late_logits import (
+    can_finish_later,
+    class_count,
+    late_logits,
+    logits_in_graph,
+    predicts_sparsely,
+)
 from mlmfast.models.engine.losses import mean_loss, summed_cross_entropy
 from mlmfast.models.engine.padding import take_padding
 from mlmfast.models.engine.planning import Reads, model_obstacle, prepare
@@ -121,7 +127,7 @@ def _plan(model: Stock, arguments: Arguments, labels: Tensor | None, pooling: Po
 def _predict(model: Stock, arguments: Arguments, batch: Batch, count: Tensor | int | None, when: Logits) -> _Prediction:
     """The loss is the sum over `count`, if there is one."""
     family = family_of(model)
-    is_sparse = count is not None and getattr(model, "sparse_prediction", False)  # Only the labelled rows get logits.
+    is_sparse = count is not None and predicts_sparsely(model)  # Only the labelled rows get logits.
     can_wait = when is Logits.WHEN_READ and can_finish_later(model)
     selected_only = is_sparse or can_wait or when is Logits.NEVER
     options = {

@@ -50,7 +50,7 @@ def model_obstacle(model: Stock, request: Request) -> str | None:
         reason = reason or encoder_obstacle(model.base_model, request)
     except AttributeError as error:
         return f"its modules are not laid out as mlmfast knows them ({error})"
-    given = request.inputs_embeds if request.input_ids is None else request.input_ids
+    given = request.ids_or_embeds()
     if reason or model._is_owned or model._is_probe or getattr(given, "is_meta", False):
         return reason
     return probe_obstacle(model, torch.is_grad_enabled())

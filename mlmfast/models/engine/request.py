@@ -24,6 +24,9 @@ class Request(NamedTuple):
     has_decoder_inputs: bool = False
     has_ignore_index: bool = False
 
+    def ids_or_embeds(self) -> Tensor | None:
+        return self.inputs_embeds if self.input_ids is None else self.input_ids
+
     def one_row_per_choice(self) -> "Request":
         as_rows = {
             "input_ids": _as_rows(self.input_ids, 1),

@@ -37,7 +37,7 @@ def rotary_obstacle(base: Stock, request: Request) -> str | None:
     rotary = base.rotary_emb
     if rotary.rope_type == "longrope":
         return ADAPTIVE_FREQUENCIES
-    given = request.inputs_embeds if request.input_ids is None else request.input_ids
+    given = request.ids_or_embeds()
     if "dynamic" not in rotary.rope_type or not isinstance(given, Tensor) or given.ndim < 2:
         return None
     if request.position_ids is not None:
