@@ -19,7 +19,8 @@ import transformers
 
 import mlmfast
 from benchmarks.workloads import with_offsets
-from mlmfast.data.chunks import Chunks, examples_of
+from mlmfast.data import corpus_split
+from mlmfast.data.chunks import Chunks
 from mlmfast.data.store import open_store, text_fingerprint
 from mlmfast.data.tokens import Framer
 from mlmfast.settings import Masking, Objective, TableOptions
@@ -69,7 +70,7 @@ def compare(
 
     framer, pairs = Framer(transformers.AutoTokenizer.from_pretrained(output), LENGTH), objective is Objective.NSP
     store = open_store([text], TableOptions(), framer, text_fingerprint([text], TableOptions()))
-    examples, held_out = examples_of(store, framer, pairs, split=True)
+    examples, held_out = corpus_split.split(store, framer, pairs)
     kind = transformers.AutoModelForPreTraining if pairs else transformers.AutoModelForMaskedLM
     transformers.set_seed(seed + 1)
     config = transformers.AutoConfig.from_pretrained(output)

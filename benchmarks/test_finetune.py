@@ -12,8 +12,8 @@ import mlmfast
 from benchmarks.comparison import Contender, Setup, compare
 from benchmarks.hub import skip_without
 from benchmarks.rehearsal import sized
-from mlmfast.data.labelled import labelled_records
-from mlmfast.settings import TableOptions, Task
+from mlmfast.data.labelled import read_labelled
+from mlmfast.settings import LabelOptions, Task
 from mlmfast.tasks.demo import MODEL
 
 
@@ -26,11 +26,11 @@ def test_finetune(benchmark: Any, setup: Setup, labelled_file: Path, tmp_path: P
     checkpoint = tmp_path / "checkpoint"
     for kind in (transformers.AutoModel, transformers.AutoTokenizer):
         kind.from_pretrained(MODEL).save_pretrained(checkpoint)
-    records = labelled_records([labelled_file], TableOptions(), Task.CLASSIFY)[: sized(12_800, 8)]
+    records = read_labelled([labelled_file], LabelOptions(), Task.CLASSIFY).records[: sized(12_800, 8)]
     labels = sorted({own.label for own in records})
     rows = [f"{json.dumps({'text': own.text, 'label': own.label})}\n" for own in records]
     (data := tmp_path / "data.jsonl").write_text("".join(rows))
-    (held_out := tmp_path / "held.jsonl").write_text(rows[0])
+    (held_out := tmp_path / "held.jsonl").write_text(json.dumps({"text": "Held out.", "label": labels[0]}))
 
     def ours() -> None:
         with tempfile.TemporaryDirectory(dir=tmp_path) as output:

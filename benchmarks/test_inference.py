@@ -23,8 +23,8 @@ from benchmarks.hub import skip_without
 from benchmarks.rehearsal import sized
 from benchmarks.timing import wall_seconds
 from mlmfast.data.backends import backend_of
-from mlmfast.data.labelled import labelled_records
-from mlmfast.settings import TableOptions, Task
+from mlmfast.data.labelled import read_labelled
+from mlmfast.settings import LabelOptions, Task
 from mlmfast.tasks.demo import paragraphs
 
 pytestmark = pytest.mark.filterwarnings("ignore:mlmfast. .* texts were cut")
@@ -126,7 +126,7 @@ def _exports(key: str, folder: Path) -> Exports:
 
 def _texts(workload: str, labelled_file: Path, paragraph_file: Path | None) -> list[str]:
     if workload != "paragraphs":
-        records = labelled_records([labelled_file], TableOptions(), Task.CLASSIFY)
+        records = read_labelled([labelled_file], LabelOptions(), Task.CLASSIFY).records
         return [text for record in records for text in (record.text, record.pair) if text]
     lines = paragraphs() if paragraph_file is None else paragraph_file.read_text(encoding="utf-8").splitlines()
     return [line.strip() for line in lines if len(line.split()) >= _LEAST_PARAGRAPH_WORDS]

@@ -15,8 +15,8 @@ from benchmarks.hub import skip_without
 from benchmarks.rehearsal import sized
 from benchmarks.report import STOCK
 from benchmarks.steps import Steps
-from mlmfast.data.labelled import labelled_records
-from mlmfast.settings import TableOptions, Task
+from mlmfast.data.labelled import read_labelled
+from mlmfast.settings import LabelOptions, Task
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -64,7 +64,7 @@ def test_sentence_transformers_trainer(benchmark: Any, setup: Setup, labelled_fi
     import sentence_transformers as library
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
-    texts = [record.text for record in labelled_records([labelled_file], TableOptions(), Task.CLASSIFY)][
+    texts = [record.text for record in read_labelled([labelled_file], LabelOptions(), Task.CLASSIFY).records][
         : sized(256, 8)
     ]
     pairs = datasets.Dataset.from_dict({"anchor": texts[::2], "positive": texts[1::2]})

@@ -27,7 +27,7 @@ def test_train(benchmark: Any, setup: Setup, tmp_path: Path, monkeypatch: pytest
     numbered_tokenizer(config.vocab_size).save_pretrained(tmp_path / "model")
     rows = torch.randint(5, config.vocab_size, (_LOG_LINES * interval * setup.batch, setup.length - 2)).tolist()
     (tmp_path / "ids.jsonl").write_text("".join(f"{json.dumps({'input_ids': own})}\n" for own in rows))
-    (tmp_path / "held.jsonl").write_text(json.dumps({"input_ids": rows[0]}))
+    (tmp_path / "held.jsonl").write_text(json.dumps({"input_ids": rows[0][::-1]}))
 
     def seconds_per_step() -> float:
         with tempfile.TemporaryDirectory(dir=tmp_path) as output:

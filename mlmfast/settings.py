@@ -35,6 +35,7 @@ class Format(StrEnum):
     CSV = "csv"
     TSV = "tsv"
     PARQUET = "parquet"
+    WORKBOOK = "workbook"
     CONLL = "conll"
     CONLLU = "conllu"
     FASTA = "fasta"
@@ -65,6 +66,11 @@ class Task(StrEnum):
     TAG = "tag"
 
 
+class Split(StrEnum):
+    WORDS = "words"
+    CHARACTERS = "characters"
+
+
 class ClassWeights(StrEnum):
     BALANCED = "balanced"
 
@@ -80,10 +86,14 @@ class Combine(StrEnum):
     CONCAT = "concat"
 
 
-# Each number's least and greatest value, where they are not 1 and infinity.
+# Each number's least and greatest value, where they are not the usual ones.
+_USUAL_RANGE = (1, 10**9)
 _RANGES = {
     **dict.fromkeys(("lr", "warmup", "weight_decay", "clip"), (0, math.inf)),
-    "epochs": (1e-9, math.inf),
+    **dict.fromkeys(("batch_size", "max_length"), (1, 10**6)),
+    **dict.fromkeys(("batch_tokens", "micro_batch_tokens"), (1, 10**8)),
+    "vocab_size": (1, 10**7),
+    "epochs": (1e-9, 10**6),
     "seed": (0, 2**63 - 1),
     "dropout": (0, 0.99),
     "mask_rate": (1e-9, 1),
@@ -102,9 +112,13 @@ def choice(kind: Any, name: str, value: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class TableOptions:
+    files: str | None = None
     format: Format | None = None
     encoding: str | None = None
+    sheet: str | None = None
     header: bool | None = None
+    quoting: bool | None = None
+    gaps: bool | None = None
     text_column: str | None = None
     pair_column: str | None = None
     label_column: str | None = None
@@ -136,10 +150,10 @@ def _checked(name: str, value: Any, kinds: tuple[Any, ...]) -> Any:
     if isinstance(kinds[0], type) and issubclass(kinds[0], StrEnum):
         return choice(kinds[0], option_name(name), value)
     if kinds[0] in (int, float):
-        least, most = _RANGES.get(name, (1, math.inf))
+        least, most = _RANGES.get(name, _USUAL_RANGE)
         is_number: bool = isinstance(value, Integral if kinds[0] is int else Real)
         if not (is_number and least <= value <= most and math.isfinite(value)):
-            kind, end = "an integer" if kinds[0] is int else "a number", "on" if most == math.inf else f"to {most}"
+            kind, end = "an integer" if kinds[0] is int else "a number", "on" if most == math.inf else f"to {most:,}"
             raise UsageError(f"{option_name(name)} is {value!r}, but must be {kind} from {least} {end}")
         return kinds[0](value)
     if kinds[0] == Labels:
@@ -151,6 +165,9 @@ def _checked(name: str, value: Any, kinds: tuple[Any, ...]) -> Any:
 class LabelOptions(TableOptions):
     skip_label: Labels | None = None
     keep_label: Labels | None = None
+    rename_label: Labels | None = None
+    label_separator: str | None = None
+    split: Split | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -74,6 +74,19 @@ def corpus(path, count=40, seed=0):
     return str(path)
 
 
+def other_corpus(folder, count=8):
+    """To evaluate on, beside `corpus`."""
+    return corpus(Path(folder, "other.txt"), count, seed=99)
+
+
+def unseen(rows):
+    """The same labels, on texts that end differently."""
+    return [
+        row | ({"text": f"{row['text']} ,"} if "text" in row else {"tokens": [*row["tokens"][:-1], "nu"]})
+        for row in rows
+    ]
+
+
 def metrics(folder, name="loss"):
     records = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     return [(own["step"], own[name]) for own in records if name in own]

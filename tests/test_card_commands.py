@@ -93,8 +93,9 @@ def test_train_replays_a_graph_and_has_the_cpus_losses(objective, offline, on_bo
 
 
 @pytest.mark.parametrize(("task", "data"), [("classify", "reviews.csv"), ("tag", "entities.conll")])
-def test_finetune_and_then_predict_and_evaluate(task, data, offline, on_both, launched):
-    files = {"data": EXAMPLES / data, "eval_data": EXAMPLES / data}
+def test_finetune_and_then_predict_and_evaluate(task, data, offline, on_both, launched, tmp_path):
+    (tmp_path / data).write_text((EXAMPLES / data).read_text().replace("he ", "hose ").replace("he\t", "hose\t"))
+    files = {"data": EXAMPLES / data, "eval_data": tmp_path / data}
     options = {"model": offline(SMALL_MODEL), "task": task, "steps": 4, "batch_size": 4, "dropout": 0, "log_every": 1}
     on_cpu, on_card = on_both("finetune", output="run", **options, **files)
     assert set(launched) >= BACKWARD

@@ -39,7 +39,7 @@ def train(tmp_path, caplog):
     def run(name, **options):
         caplog.clear()
         with caplog.at_level(logging.INFO, "mlmfast"):
-            mlmfast.train(model, data, tmp_path / name, eval_data=data, **sizes, **options)
+            mlmfast.train(model, data, tmp_path / name, eval_data=corpora.other_corpus(tmp_path), **sizes, **options)
         return [loss for _, loss in corpora.metrics(tmp_path / name)], caplog.text
 
     return run

@@ -278,7 +278,7 @@ def test_a_result_that_is_not_finite_is_an_error(tmp_path, capsys, head):
 def test_what_was_trained_before_a_checkpoint_was_refused_still_resumes_and_loads(tmp_path, monkeypatch):
     model = with_weights(corpora.checkpoint(tmp_path / "model"), "linear.weight")
     edit(Path(model, "config.json"), position_embedding_type="relative_key")
-    options = {"task": "classify", "steps": 4, "save_every": 2, "max_length": 9, "eval_data": ROWS}
+    options = {"task": "classify", "steps": 4, "save_every": 2, "max_length": 9, "eval_data": corpora.unseen(ROWS)}
     update = TrainingStep._update
 
     def dying(step):

@@ -9,9 +9,10 @@ import pytest
 import transformers
 from scipy import stats
 
+from mlmfast.data import corpus_split
 from mlmfast.data import store as stores
 from mlmfast.data.batches import Batches, Shuffle
-from mlmfast.data.chunks import Subset, examples_of
+from mlmfast.data.chunks import Subset, lone_documents
 from mlmfast.data.tokens import Framer
 from mlmfast.errors import UsageError
 from mlmfast.settings import TableOptions
@@ -79,7 +80,7 @@ def test_a_bad_corpus_leaves_no_store(tmp_path, monkeypatch, name, content, mess
 
 
 def test_chunks_end_between_words_and_a_last_short_one_is_kept_and_framed(tmp_path):
-    chunks, _ = examples_of(*store_of(tmp_path, "ba be bitsry bo bu\n\nda", 6), pairs=False, split=False)
+    chunks = corpus_split.whole(*store_of(tmp_path, "ba be bitsry bo bu\n\nda", 6), pairs=False)
     assert texts_of(chunks) == ["[CLS] ba be [SEP]", "[CLS] bi ##ts ##ry bo [SEP]", "[CLS] bu [SEP]", "[CLS] da [SEP]"]
     assert chunks.example(1, "").word_ids.tolist() == [-1, 1, 1, 1, 2, -1]
 
@@ -92,7 +93,7 @@ def test_in_a_script_without_spaces_each_token_is_a_word(tmp_path):
 
 def test_ready_made_ids_are_framed_once(tmp_path):
     store, framer = store_of(tmp_path, '{"input_ids": [2, 9, 7, 3, 0]}\n{"input_ids": [10]}', name="a.jsonl")
-    assert texts_of(examples_of(store, framer, False, False)[0]) == ["[CLS] ba ##ts [SEP]", "[CLS] be [SEP]"]
+    assert texts_of(corpus_split.whole(store, framer, False)) == ["[CLS] ba ##ts [SEP]", "[CLS] be [SEP]"]
     assert store.starts.tolist() == [3, 0, 3]
 
 
@@ -112,7 +113,7 @@ def test_pairs_are_balanced_whole_sentences_that_follow_or_come_from_elsewhere(t
     """Each sentence spells its document and its place, so a pair can be traced."""
     stems = corpora.STEMS
     lines = ([f"{stems[own]} {stems[at]}{' ,' * (at % 3)} ." for at in range(30)] for own in range(20))
-    pairs, _ = examples_of(*store_of(tmp_path, "\n\n".join(map("\n".join, lines)), 43), pairs=True, split=False)
+    pairs = corpus_split.whole(*store_of(tmp_path, "\n\n".join(map("\n".join, lines)), 43), pairs=True)
     labels, lengths = [], []
     for example in (pairs.example(at, f"epoch {epoch}") for epoch in range(40) for at in range(len(pairs))):
         tokens = TOKENIZER.convert_ids_to_tokens(example.input_ids.tolist())
@@ -135,15 +136,15 @@ def test_pairs_are_balanced_whole_sentences_that_follow_or_come_from_elsewhere(t
     assert 0.03 < (from_full_chunks < 28).mean() < 0.1  # One in ten aims at a random length, and half fall below this.
 
 
-def test_two_long_sentences_fit_as_a_pair_and_lone_ones_are_reported(tmp_path, caplog):
+def test_two_long_sentences_fit_as_a_pair_and_lone_ones_are_counted(tmp_path):
     text = f"{'ba ' * 50}\n{'be ' * 4}\n\n{'bi ' * 50}\n{'bo ' * 50}\n\nbu"
-    pairs, _ = examples_of(*store_of(tmp_path, text, 16), pairs=True, split=False)
+    pairs = corpus_split.whole(*store_of(tmp_path, text, 16), pairs=True)
     examples = [pairs.example(0, str(draw)) for draw in range(20)]
     assert {len(own.input_ids) for own in examples} == {16}
     assert {int(own.token_type_ids.sum()) for own in examples if own.label == 0} == {5}
-    assert "1 documents of one sentence" in caplog.text
+    assert lone_documents(pairs.store, pairs.framer) == 1
     with pytest.raises(UsageError, match="needs two documents"):
-        examples_of(*store_of(tmp_path, "ba .\nbe .\nbi ."), pairs=True, split=False)
+        corpus_split.whole(*store_of(tmp_path, "ba .\nbe .\nbi ."), pairs=True)
 
 
 @pytest.mark.parametrize("total", [1, 19, 20, 41, 59, 100_003])
@@ -165,7 +166,7 @@ def test_a_shuffle_is_a_permutation_that_favours_no_place():
 @pytest.mark.parametrize("count", [1, 3, 40])
 def test_an_epoch_takes_each_example_once_in_parts_of_one_shape(tmp_path, count):
     corpora.corpus(tmp_path / "a.txt")
-    chunks, _ = examples_of(*store_of(tmp_path, (tmp_path / "a.txt").read_text()), pairs=False, split=False)
+    chunks = corpus_split.whole(*store_of(tmp_path, (tmp_path / "a.txt").read_text()), pairs=False)
     batches, cursor, seen, shapes, steps = Batches(chunks, 0, 24, 200, None), 0, [], set(), 0
     while cursor < len(chunks):
         examples = batches.take(cursor)

@@ -34,6 +34,10 @@ def never_stocks_path():
         yield
 
 
+def reversed_text(text):
+    return " ".join(text.split()[::-1]) if " " in text else text[::-1]
+
+
 def masked_lm(family):
     return getattr(transformers, f"{family}ForMaskedLM")
 
@@ -98,7 +102,8 @@ def test_vectors_masks_and_scores_are_stocks(family, tmp_path, capsys):
 def test_train_lowers_the_loss_that_evaluate_and_stock_give(family, tmp_path, capsys):
     name, texts, output = checkpoint(tmp_path / "model", family), texts_for(family), tmp_path / "out"
     data = text_file(tmp_path / "a.txt", texts)
-    command(capsys, "train", model=name, data=data, eval_data=data, output=output, objective="mlm+sbo", **QUICK)
+    files = {"data": text_file(tmp_path / "b.txt", list(map(reversed_text, texts))), "eval_data": data}
+    command(capsys, "train", model=name, **files, output=output, objective="mlm+sbo", **QUICK)
     for term in ("eval_mlm_loss", "eval_sbo_loss"):
         (_, before), (_, after) = metrics(output, term)
         assert after < before
@@ -154,19 +159,22 @@ def test_from_scratch_takes_what_the_config_leaves_open_from_the_tokenizer(tmp_p
     assert [getattr(config, name) for name in open_ones] == [33, 1, 32]
 
 
+def labelled(texts, family, task):
+    if task == "tag":
+        words = [list(text) if family == "Esm" else text.split() for text in texts]
+        return [{"words": own, "tags": ["xy"[at % 2] for at in range(len(own))]} for own in words]
+    pair = {"text_pair": texts[0]} if task == "classify" else {}
+    return [{"text": text, "label": index % 2} | pair for index, text in enumerate(texts)]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("task", ["classify", "regress", "tag"])
 def test_finetune_then_predict_gives_stocks_answers(family, task, tmp_path, capsys):
     name, texts, output = checkpoint(tmp_path / "model", family), texts_for(family)[:6], tmp_path / "out"
-    rows = [{"text": text, "label": index % 2} for index, text in enumerate(texts)]
-    if task == "classify":
-        rows = [row | {"text_pair": texts[0]} for row in rows]
-    if task == "tag":
-        words = [list(text) if family == "Esm" else text.split() for text in texts]
-        rows = [{"words": own, "tags": ["xy"[at % 2] for at in range(len(own))]} for own in words]
+    rows, others = labelled(texts, family, task), labelled(list(map(reversed_text, texts)), family, task)
     data = tmp_path / "a.jsonl"
     data.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    ended = mlmfast.finetune(name, data, output, task=task, eval_data=data, **QUICK | {"steps": 2})
+    ended = mlmfast.finetune(name, others, output, task=task, eval_data=data, **QUICK | {"steps": 2})
     scores = json.loads(command(capsys, "evaluate", model=output, data=data, json=True, precision="fp32"))
     assert scores["loss"] == pytest.approx(ended["loss"])
 

@@ -9,10 +9,10 @@ import torch
 import transformers
 
 import mlmfast
-from mlmfast.data.labelled import labelled_records
+from mlmfast.data.labelled import read_labelled
 from mlmfast.data.tags import entities
 from mlmfast.errors import UsageError
-from mlmfast.settings import TableOptions, Task
+from mlmfast.settings import LabelOptions, Task
 from mlmfast.tasks.scores import entity_scores
 from tests import corpora
 from tests.corpora import STEMS, command
@@ -53,8 +53,9 @@ def tagged_file(path, sentences):
 def test_a_classifier_learns_and_is_a_plain_checkpoint_with_its_labels(model, tmp_path, capsys, batching):
     rows = [(" ".join(own), "yes" if own[0][0] == "b" else "no") for own in phrases()]
     data, out = rows_file(tmp_path / "a.csv", [("text", "label"), *rows]), tmp_path / "out"
+    training = [{"text": f"{text} ,", "label": label} for text, label in rows]
     with fast_path_only():
-        scores = mlmfast.finetune(model, data, out, task="classify", eval_data=data, **FAST | batching)
+        scores = mlmfast.finetune(model, training, out, task="classify", eval_data=data, **FAST | batching)
     assert scores["accuracy"] > 0.95 and scores["classes"]["yes"]["support"] == sum("yes" in own for own in rows)
     again = json.loads(command(capsys, "evaluate", model=out, data=data, json=True, precision="fp32"))
     assert again | {"step": scores["step"]} == scores
@@ -68,11 +69,17 @@ def test_regression_on_pairs_reads_both_texts_and_keeps_the_pooling_files(tmp_pa
     model, out = sentence_checkpoint(tmp_path / "model", pooling_mode_cls_token=True), tmp_path / "out"
     rows = [(" ".join(a), " ".join(b), len(b) / 2) for a, b in zip(phrases(), phrases()[::-1], strict=True)]
     data = rows_file(tmp_path / "a.csv", rows)
-    assert mlmfast.finetune(model, data, out, task="regress", eval_data=data, **FAST)["spearman"] > 0.9
+    training = rows_file(tmp_path / "b.csv", [(f"{first} ,", f"{second} ,", score) for first, second, score in rows])
+    assert mlmfast.finetune(model, training, out, task="regress", eval_data=data, **FAST)["spearman"] > 0.9
     batch = transformers.AutoTokenizer.from_pretrained(out)(*rows[0][:2], return_tensors="pt")
     expected = transformers.AutoModelForSequenceClassification.from_pretrained(out)(**batch).logits.item()
     answer = mlmfast.predict(out, data, precision="fp32")[0]
-    assert answer == {"text": rows[0][0], "pair": rows[0][1], "score": pytest.approx(expected, abs=1e-4)}
+    assert answer == {
+        "text": rows[0][0],
+        "pair": rows[0][1],
+        "score": pytest.approx(expected, abs=1e-4),
+        "truncated": False,
+    }
     (tmp_path / "single.txt").write_text("ba be")
     with pytest.raises(UsageError, match=r"single.txt:1: the model is trained on pairs.*--pair-column"):
         mlmfast.predict(out, tmp_path / "single.txt")
@@ -84,7 +91,7 @@ def test_a_tagger_keeps_labels_aligned_and_covers_long_texts(model, tmp_path, ca
     data, out = tagged_file(tmp_path / "a.conll", phrases()), tmp_path / "out"
     scores = json.loads(command(capsys, "finetune", model=model, data=data, output=out, task="tag", json=True, **FAST))
     assert scores["f1"] == scores["accuracy"] == 1
-    answer, record = mlmfast.predict(out, data)[0], labelled_records([data], TableOptions(), Task.TAG)[0]
+    answer, record = mlmfast.predict(out, data)[0], read_labelled([data], LabelOptions(), Task.TAG).records[0]
     assert (answer["words"], answer["tags"]) == (record.words, record.label) and "\u200b" in record.words
 
     text = "  ".join(word for own in phrases(30) for word in own).upper()
@@ -100,7 +107,8 @@ def test_a_tagger_keeps_labels_aligned_and_covers_long_texts(model, tmp_path, ca
         assert long["tags"][start + 1 : start + 4] == [own["entity"] for own in window[1:4]]
     command(capsys, "predict", model=out, input=tmp_path / "long.txt", output=tmp_path / "long.csv", max_length=8)
     rows = list(csv.DictReader((tmp_path / "long.csv").open()))
-    assert [(own["row"], own["text"]) for own in rows] == [("1", own["text"]) for own in long["entities"]]
+    expected = [("1", own["text"]) for own in long["entities"]]
+    assert [(own["row"], own["text"]) for own in rows] == [*expected, ("2", ""), ("3", "")]
 
 
 def test_entities_are_the_pipelines(tmp_path):
@@ -149,16 +157,13 @@ def test_a_table_of_answers_is_inert_and_written_whole_or_not_at_all(tmp_path):
 
 
 @pytest.mark.host
-def test_a_folders_evaluation_file_is_not_trained_on_and_an_unused_text_is_named(model, tmp_path, caplog):
+def test_a_folders_evaluation_file_is_not_trained_on(model, tmp_path):
     (folder := tmp_path / "data").mkdir()
-    for name, count in (("train.csv", 6), ("dev.csv", 2)):
-        rows = [(f"ba {STEMS[at]}", f"ka {STEMS[at]}", at % 2) for at in range(count)]
-        rows_file(folder / name, [("question", "sentence", "label"), *rows])
-    mlmfast.finetune(
-        model, folder, tmp_path / "out", task="classify", eval_data=folder / "dev.csv", steps=1, batch_size=3
-    )
+    for name, numbers in (("train.csv", range(6)), ("dev.csv", range(6, 8))):
+        rows_file(folder / name, [("text", "label"), *((f"ba {STEMS[at]}", at % 2) for at in numbers)])
+    options = {"task": "classify", "eval_data": folder / "dev.csv", "steps": 1, "batch_size": 3}
+    mlmfast.finetune(model, folder, tmp_path / "out", **options)
     assert corpora.metrics(tmp_path / "out", "epoch") == [(1, 0.5)]
-    assert "'question' is not used; --pair-column" in caplog.text
 
 
 @pytest.mark.host
@@ -171,7 +176,7 @@ def test_mistakes_get_one_line_and_leave_no_output(model, tmp_path, capsys):
 
     good, other = (
         [("ba", "x"), ("be", "y")],
-        rows_file(tmp_path / "b.csv", [("text", "label"), ("ba", "x"), ("be", "z")]),
+        rows_file(tmp_path / "b.csv", [("text", "label"), ("bo", "x"), ("bu", "z")]),
     )
     assert "b.csv:3: the label 'z' was not seen in training, which had x, y" in refusal(good, eval_data=other)
     assert "a.csv:2: the label 'x' looks like 'X.' (" in refusal([*good, ("bi", "X.")])
@@ -209,6 +214,6 @@ def test_a_head_of_another_size_is_replaced_and_the_kernels_run(tmp_path, triton
 def test_public_corpora_read_unedited(name, task, rows, labels):
     if not (DATA / name).exists():
         pytest.skip(f"the public corpus {name} is not beside the checkout")
-    records = labelled_records([DATA / name], TableOptions(), Task(task))
+    records = read_labelled([DATA / name], LabelOptions(), Task(task)).records
     assert len(records) == rows and (records[0].pair is not None) == name.startswith(("nli", "stsb"))
     assert labels in (None, len({tag for own in records for tag in (own.label if task == "tag" else [own.label])}))

@@ -152,8 +152,10 @@ def test_loading_an_adapter_onto_a_card_fetches_nothing(bert, hub, tmp_path):
 def test_the_commands_fetch_nothing(bert, hub, tmp_path, monkeypatch):
     hub.use_card()
     text, rows = corpora.corpus(tmp_path / "a.txt", 3), [{"text": "ba", "label": "a"}, {"text": "be", "label": "b"}]
-    mlmfast.train(bert, text, tmp_path / "trained", eval_data=text, steps=1, batch_tokens=64)
-    mlmfast.finetune(bert, rows, tmp_path / "tuned", task="classify", eval_data=rows, steps=1)
+    mlmfast.train(
+        bert, text, tmp_path / "trained", eval_data=corpora.other_corpus(tmp_path, 2), steps=1, batch_tokens=64
+    )
+    mlmfast.finetune(bert, rows, tmp_path / "tuned", task="classify", eval_data=corpora.unseen(rows), steps=1)
     assert len(mlmfast.predict(tmp_path / "tuned", rows)) == 2
     monkeypatch.setattr(demo, "MODEL", bert)
     hub.change_modes_on_card(demo.pretrained()[0])

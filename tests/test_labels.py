@@ -1,6 +1,7 @@
 """Labels as people write them: missing ones, numbers, lists, and the names that a dataset declares."""
 
 import json
+import re
 
 import pytest
 
@@ -17,7 +18,7 @@ NAN = float("nan")
 
 
 def read(data, task="classify", known=(), **options):
-    return read_labelled(list_inputs(data, "data"), LabelOptions(**options), Task(task), known)
+    return read_labelled(list_inputs(data, "data", LabelOptions()), LabelOptions(**options), Task(task), known)
 
 
 def labels_of(data, task="classify", **options):
@@ -29,10 +30,10 @@ def rows(labels):
 
 
 def classes_of(data, task="classify", **options):
-    return class_names(read(data, task, **options), Task(task), options.get("keep_label", ()))
+    return class_names(read(data, task, **options), Task(task))
 
 
-@pytest.mark.parametrize("spelling", [None, NAN, "", " ", "nan", "NaN", "null", "NULL", "None", "NA", "N/A", "#N/A"])
+@pytest.mark.parametrize("spelling", [None, NAN, "", " ", "nan", "NaN", "null", "NULL", "#N/A"])
 @pytest.mark.parametrize(("task", "good"), [("classify", ["x", "y"]), ("regress", [1.5, 2.0])])
 def test_a_missing_label_or_text_is_counted_and_skipped(spelling, task, good, caplog):
     data = [*rows([*good, spelling, *good, spelling]), {"text": spelling, "label": good[0]}, {"label": good[0]}]
@@ -41,26 +42,50 @@ def test_a_missing_label_or_text_is_counted_and_skipped(spelling, task, good, ca
     assert "data[6]: the text is missing; 2 such row(s) skipped" in caplog.text
 
 
-def test_none_is_a_class_where_it_is_frequent_known_or_kept(caplog):
-    rare, frequent = rows(["joy", "fear"] * 4 + ["None"]), rows(["joy", "fear", "None"] * 3)
-    assert "None" not in labels_of(rare) and "if 'None' is a class, give --keep-label None" in caplog.text
-    assert labels_of(rare, keep_label="None")[-1] == labels_of(rare, known=["joy", "None"])[-1] == "None"
-    assert "None" in labels_of(frequent) and "3 rows have the label 'None', so it is a class" in caplog.text
-    assert "None" not in labels_of(frequent, skip_label="None") + labels_of(frequent, known=["joy", "fear"])
+@pytest.mark.parametrize("name", ["None", "NA", "N/A"])
+@pytest.mark.parametrize("task", ["classify", "multilabel"])
+def test_a_label_that_may_be_a_class_or_missing_is_asked_about(name, task):
+    data, as_read = rows(["joy", "fear"] * 4 + [name]), name if task == "classify" else [name]
+    for known in ((), ["joy", "fear"]):
+        with pytest.raises(UsageError, match=rf"data\[8]: the label '{name}' .* --keep-label={name} .* --skip-label="):
+            labels_of(data, task, known=known)
+    assert labels_of(data, task, keep_label=name)[-1] == labels_of(data, task, known=["joy", name])[-1] == as_read
+    assert len(labels_of(data, task, skip_label=name)) == 8
 
 
-@pytest.mark.parametrize(("mark", "others"), [(-1, [0, 1, 2]), (-1.0, [0, 1]), ("-", ["x", "y"]), ("?", ["x", "y"])])
-def test_a_mark_of_no_label_is_counted_and_can_be_left_out(mark, others, caplog):
-    data, name = rows([*others, mark, mark]), "-1" if mark == -1 else mark
-    assert classes_of(data, skip_label=mark) == list(map(str, others)) and "stands for" not in caplog.text
-    assert name in classes_of(data, keep_label=[name]) and "stands for" not in caplog.text
-    assert name in classes_of(data)
-    assert f"data[{len(others)}]: 2 row(s) have the label '{name}'" in caplog.text
-    assert f"--skip-label={name} leaves them out" in caplog.text
+def test_among_numbers_na_is_missing():
+    assert labels_of(rows([0, "NA", 1])) == ["0", "1"] and labels_of(rows([0.5, "None", 1]), "regress") == [0.5, 1]
+
+
+@pytest.mark.parametrize(
+    ("mark", "others", "task"),
+    [
+        *((mark, [0, 1, 2], "classify") for mark in (-1, -100, -999)),
+        *((mark, ["x", "y"], "classify") for mark in ("-", "?", "--", "unlabeled")),
+        (-1, [0.5, 4.5], "regress"),
+    ],
+)
+def test_a_mark_of_no_label_is_asked_about(mark, others, task):
+    data, read_as = rows([*others, mark, mark]), labels_of if task == "regress" else classes_of
+    with pytest.raises(UsageError, match=rf"data\[{len(others)}]: .* --keep-label={re.escape(str(mark))} .* --skip"):
+        read_as(data, task)
+    assert list(map(str, read_as(data, task, skip_label=mark))) == list(map(str, others))
+    assert mark in read_as(data, task, keep_label=mark) or str(mark) in read_as(data, task, keep_label=mark)
+
+
+def test_labels_that_unicode_calls_equal_are_one_class_and_one_may_be_renamed():
+    assert classes_of(rows(["caf\u00e9", "cafe\u0301", "tea"])) == ["caf\u00e9", "tea"]
+    assert labels_of(rows(["caf\u00e9", "tea"]), skip_label="cafe\u0301") == ["tea"]
+    assert classes_of(rows(["good", "Good", "None"]), rename_label=["Good=good", "None=flat"]) == ["flat", "good"]
+
+
+def test_a_list_of_one_label_is_that_label():
+    assert labels_of(rows([["x"], "['y']", [], ["x"]])) == ["x", "y", "x"]
 
 
 def test_minus_one_beside_one_alone_is_a_class(caplog):
-    assert classes_of(rows([1, -1])) == ["-1", "1"] and not caplog.text
+    assert classes_of(rows([1, -1])) == ["-1", "1"] and classes_of(rows([0, -1, -2])) == ["-2", "-1", "0"]
+    assert labels_of(rows([-1, 0, 1]), "regress") == [-1, 0, 1] and not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -100,7 +125,7 @@ SPELLED_SETS = {
     "unquoted": ["[sea]", "[sea, sky]", "[]", "[food, sky]"],
     "pandas": ["sea", "sea|sky", NAN, "food|sky"],
     "mixed": ["sea", "sea, sky", "", "food|sky"],
-    **{repr(mark): [mark.join(labels) for labels in SETS] for mark in ("|", ";", ",", ", ", " ")},
+    **{repr(mark): [mark.join(labels) for labels in SETS] for mark in ("|", ";", ",", ", ")},
 }
 
 
@@ -116,10 +141,23 @@ def test_columns_and_lists_of_flags():
     assert labels_of(data, "multilabel", label_column="sea, food") == [["sea"], ["sea"], [], ["food"]]
     assert labels_of([*data, data[0] | {"sea": None}], "multilabel") == SETS
     assert labels_of(rows([list(row.values()) for row in flags]), "multilabel") == [["1"], ["0", "1"], [], ["0", "2"]]
-    assert labels_of(rows([[0, 1], [1, 0]]), "multilabel") == [["0", "1"]] * 2
+    assert labels_of(rows([[0, 1], [1, 0]]), "multilabel") == [["1"], ["0"]]
+    assert labels_of(rows([[0, 1], [1], [0, 1]]), "multilabel") == [["0", "1"], ["1"], ["0", "1"]]
+    with pytest.raises(UsageError, match=r"data\[2]: the list has 2 items, but most rows have 3"):
+        labels_of(rows([[0, 1, 1], [1, 0, 0], [0, 1]]), "multilabel")
     with pytest.raises(UsageError, match=r"data\[4]: the label 'sea' is 2, but must be 0 or 1"):
         labels_of([*data, data[0] | {"sea": 2}], "multilabel")
     assert labels_of(data, "multilabel", label_column="sky") == [[], ["sky"], [], ["sky"]]
+
+
+def test_spaces_part_labels_only_where_each_also_stands_alone_or_the_option_says_so():
+    spaced = rows([" ".join(labels) for labels in SETS])
+    with pytest.raises(UsageError, match=r"data\[1]: 'sea sky' may be one label or several; give --label-separator"):
+        labels_of(spaced, "multilabel")
+    assert labels_of(spaced, "multilabel", label_separator=" ") == SETS
+    assert labels_of(spaced, "multilabel", label_separator="|")[1] == ["sea sky"]
+    assert labels_of(rows(["sea", "sky", "sea sky"]), "multilabel")[2] == ["sea", "sky"]
+    assert labels_of(spaced, "multilabel", label_separator=" ", skip_label="") == [own for own in SETS if own]
 
 
 def test_a_name_with_a_space_or_a_comma_stays_whole():
@@ -134,10 +172,13 @@ def test_classify_refuses_lists_and_names_the_task_for_them(name):
         labels_of(rows(SPELLED_SETS[name]))
 
 
-def test_classify_points_out_joined_labels(caplog):
-    assert len(set(labels_of(rows(["Arts, crafts", "Sport", "Toys, games"])))) == 3 and not caplog.text
-    labels_of(rows(["sea", "sky", "sea|sky"]))
-    assert "data[2]: each of sea|sky is one class; if they are several labels, choose --task multilabel" in caplog.text
+def test_classify_asks_about_joined_labels():
+    assert len(classes_of(rows(["Arts, crafts", "Sport", "Toys, games"]))) == 3
+    with pytest.raises(
+        UsageError, match=r"data\[2]: 'sea\|sky' may be one class or several labels; choose --task multi"
+    ):
+        classes_of(rows(["sea", "sky", "sea|sky"]))
+    assert len(classes_of(rows(["sea", "sky", "sea|sky"]), keep_label="sea|sky")) == 3
 
 
 @pytest.mark.parametrize("stored", [False, True], ids=["in_memory", "parquet"])
@@ -154,6 +195,8 @@ def test_class_names_survive_in_their_order(tmp_path, stored):
     data = dataset(names, [2, -1, 1])
     assert labels_of(data) == ["no", "None"] and classes_of(data) == names.names
     assert labels_of(data, known=["LABEL_0", "LABEL_1", "LABEL_2"]) == ["2", "1"]
+    assert labels_of(data, known=["pos", "flat", "neg"]) == ["no", "None"]  # which that model then refuses
+    assert labels_of(data, known=["pos", "flat", "neg"], rename_label=["no=neg", "None=flat"]) == ["neg", "flat"]
     assert labels_of(data, "regress") == [2, 1]
     assert labels_of(dataset(datasets.Sequence(names), [[0, 2], [], [1]]), "multilabel") == [
         ["no", "yes"],
@@ -180,6 +223,6 @@ def test_a_head_keeps_the_places_of_the_classes_that_it_knows(head, expected):
 
 def test_too_many_classes_are_refused():
     records = [Record("a:1", "text", label=f"c{index // 2}") for index in range(2 * CLASS_LIMIT + 2)]
-    assert len(class_names(Labelled(records[2:], None), Task.CLASSIFY, ())) == CLASS_LIMIT
+    assert len(class_names(Labelled(records[2:], None), Task.CLASSIFY)) == CLASS_LIMIT
     with pytest.raises(UsageError, match="100,001 labels are past the limit of 100,000"):
-        class_names(Labelled(records, None), Task.CLASSIFY, ())
+        class_names(Labelled(records, None), Task.CLASSIFY)

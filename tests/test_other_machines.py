@@ -66,8 +66,9 @@ def assert_padded_to_the_longest_alone(seen):
 def test_train_on_apple_silicon(objective, masking, tmp_path, padded_lengths):
     model, data = corpora.checkpoint(tmp_path / "model"), corpora.corpus(tmp_path / "a.txt", 8)
     options = {"steps": 2, "batch_tokens": 130, "objective": objective, "masking": masking, "dropout": 0.1}
+    held_out = corpora.other_corpus(tmp_path)
     with LikeAppleSilicon():
-        assert mlmfast.train(model, data, tmp_path / "out", eval_data=data, device="cpu", **options)["loss"] > 0
+        assert mlmfast.train(model, data, tmp_path / "out", eval_data=held_out, device="cpu", **options)["loss"] > 0
     assert_padded_to_the_longest_alone(padded_lengths)
 
 
@@ -75,10 +76,11 @@ def test_train_on_apple_silicon(objective, masking, tmp_path, padded_lengths):
 def test_finetune_and_predict_on_apple_silicon(task, tmp_path, padded_lengths):
     rows = [{"text": " ".join(own), "label": own[0][0]} for own in phrases(20)]
     data = rows if task == "classify" else tagged_file(tmp_path / "a.conll", phrases(20))
+    held_out = corpora.unseen(rows) if task == "classify" else tagged_file(tmp_path / "b.conll", [["ba", "nu"]])
     model, options = corpora.checkpoint(tmp_path / "model"), {"task": task, "steps": 2, "device": "cpu"}
     options |= {"class_weights": "balanced"} if task == "classify" else {}
     with LikeAppleSilicon():
-        mlmfast.finetune(model, data, tmp_path / "out", eval_data=data, **options)
+        mlmfast.finetune(model, data, tmp_path / "out", eval_data=held_out, **options)
         assert mlmfast.predict(tmp_path / "out", rows, device="cpu")
     assert_padded_to_the_longest_alone(padded_lengths)
 

@@ -118,8 +118,10 @@ def test_a_run_resumed_elsewhere_keeps_its_precision(options, tmp_path, monkeypa
 
 def test_a_version_1_run_stays_in_fp32_and_a_newer_version_is_refused(options, tmp_path, monkeypatch, step_dtypes):
     path, version_1 = options["output"] / "run.json", json.loads(RUN_VERSION_1.replace("MODEL", options["model"]))
-    results = mlmfast.train(**options | {"output": tmp_path / "whole"})
-    stop_after_two_steps(options, monkeypatch)
+    with monkeypatch.context() as patch:
+        patch.setattr("mlmfast.training.run.began_under", lambda folder: 1)  # so that they split as it did
+        results = mlmfast.train(**options | {"output": tmp_path / "whole"})
+        stop_after_two_steps(options, monkeypatch)
     path.write_text(json.dumps(version_1))
     pretend(monkeypatch, has_bf16=True)
     with pytest.raises(UsageError, match="--seed was 0 and is now 1"):
@@ -127,14 +129,14 @@ def test_a_version_1_run_stays_in_fp32_and_a_newer_version_is_refused(options, t
     assert mlmfast.train(**options, resume=True) == results
     assert step_dtypes == [torch.float32] * 8
     assert_same_run(options["output"], tmp_path / "whole")
-    newer_options = ("--revision", "--encoding", "--best-metric", "--patience")
+    newer_options = ("--revision", "--encoding", "--best-metric", "--patience", "--sheet", "--quoting", "--gaps")
     added = {"identity": version_1["identity"] | dict.fromkeys(newer_options), "precision": "fp32", "results": results}
-    assert json.loads(path.read_text()) == version_1 | added | {"format_version": 2}
+    assert json.loads(path.read_text()) == version_1 | added | {"format_version": 3, "began_under": 1}
 
     path.write_text(json.dumps(version_1 | {"results": {"step": 4, "loss": 1.5}}))
     assert mlmfast.train(**options, resume=True) == {"step": 4, "loss": 1.5}
-    path.write_text(json.dumps(version_1 | {"format_version": 3}))
-    with pytest.raises(UsageError, match="its format is version 3"):
+    path.write_text(json.dumps(version_1 | {"format_version": 4}))
+    with pytest.raises(UsageError, match="its format is version 4"):
         mlmfast.train(**options, resume=True)
 
 

@@ -20,6 +20,7 @@ LAYERS = [
     *(
         "aliases",
         "errors",
+        "signals",
         "settings",
         "checks",
         "reference",

@@ -10,8 +10,7 @@ import pytest
 import transformers
 
 import mlmfast
-from mlmfast.data import fasta
-from mlmfast.data.chunks import examples_of
+from mlmfast.data import corpus_split, fasta
 from mlmfast.data.records import read_records
 from mlmfast.data.store import open_store, text_fingerprint
 from mlmfast.data.tokens import Framer
@@ -76,14 +75,17 @@ def test_a_fault_is_named_with_its_line(content, tmp_path, monkeypatch):
     assert str(error.value).startswith(f"{tmp_path / 'a.fa'}:{FAULTS[content]}")
 
 
-def test_gaps_and_fasta_under_another_name_are_pointed_out(tmp_path, caplog):
+def test_gaps_and_fasta_under_another_name_are_asked_about(tmp_path):
     (tmp_path / "a.fa").write_text(">a\nMK\n>b\nM-K\n>c\nM.K\n")
-    assert records_of(tmp_path / "a.fa") == [("a", "MK"), ("b", "M-K"), ("c", "M.K")]
-    assert caplog.text.count("gaps are kept") == 1 and "a.fa:3: 'b' holds '-'" in caplog.text
+    with pytest.raises(UsageError, match=r"a\.fa:3: 'b' holds '-', .* --gaps .* --no-gaps"):
+        records_of(tmp_path / "a.fa")
+    assert records_of(tmp_path / "a.fa", gaps=True) == [("a", "MK"), ("b", "M-K"), ("c", "M.K")]
+    assert records_of(tmp_path / "a.fa", gaps=False) == [("a", "MK"), ("b", "MK"), ("c", "MK")]
     (tmp_path / "a.txt").write_text(f">a\n{corpora.RESIDUES}\n")
+    with pytest.raises(UsageError, match="give --format fasta or --format text"):
+        records_of(tmp_path / "a.txt")
     assert records_of(tmp_path / "a.txt", format="fasta") == [("a", corpora.RESIDUES)]
-    assert len(records_of(tmp_path / "a.txt", format="text")) == 2 and "--format fasta" not in caplog.text
-    assert len(records_of(tmp_path / "a.txt")) == 2 and "--format fasta" in caplog.text
+    assert len(records_of(tmp_path / "a.txt", format="text")) == 2
     with pytest.raises(UsageError, match=r"a\.txt: it has no ids"):
         records_of(tmp_path / "a.fa", tmp_path / "a.txt")
 
@@ -111,7 +113,7 @@ def test_each_record_is_its_own_example_and_each_token_a_word(kind, tmp_path):
         "bpe": lambda: transformers.RobertaTokenizer(vocabulary, [], cls_token="[CLS]", sep_token="[SEP]"),
     }[kind]()
     framer = Framer(tokenizer, 102)
-    chunks, _ = examples_of(open_store(files, options, framer, text_fingerprint(files, options)), framer, False, False)
+    chunks = corpus_split.whole(open_store(files, options, framer, text_fingerprint(files, options)), framer, False)
     examples = [chunks.example(index, "") for index in range(len(chunks))]
     found = ["".join(tokenizer.convert_ids_to_tokens(own.input_ids[1:-1].tolist())) for own in examples]
     assert found == ["MKT", "GS", corpora.RESIDUES * 5, corpora.RESIDUES]
@@ -129,8 +131,8 @@ def test_train_and_evaluate_read_fasta_as_they_read_a_protein_in_each_document(m
 
 
 @pytest.mark.parametrize("options", [{}, {"dimensions": 2}])
-def test_embed_writes_each_records_id_beside_its_vector(model, tmp_path, capsys, caplog, options):
-    records = {"007": "MKT", "=1+1": "GSHM" * 20, 'a,"b"': "AYIAKQR", "ação": "W"}
+def test_embed_writes_each_records_id_beside_its_vector(model, tmp_path, capsys, options):
+    records = {"007": "MKT", "-1": "GSHM" * 20, 'a,"b"': "AYIAKQR", "ação": "W"}
     given = {"model": model, "input": corpora.fasta(tmp_path / "a.fa", records), "output": tmp_path / "v.1.npy"}
     with pytest.warns(UserWarning, match="1 of 4 texts were cut to 64 tokens"):
         expected = mlmfast.Encoder.from_pretrained(model).embed(records.values())
@@ -138,14 +140,14 @@ def test_embed_writes_each_records_id_beside_its_vector(model, tmp_path, capsys,
     vectors, table = np.load(given["output"]), tmp_path / "v.1.ids.csv"
     assert vectors.shape == (4, 2) if options else np.array_equal(vectors, expected)
     written = table.read_text(encoding="utf-8")
-    assert list(csv.reader(written.splitlines())) == [["id"], ["007"], ["'=1+1"], ['a,"b"'], ["ação"]]
+    assert list(csv.reader(written.splitlines())) == [["id"], ["007"], ["-1"], ['a,"b"'], ["ação"]]
 
     corpora.fasta(tmp_path / "a.fa", corpora.proteins(50) | {"last": "M*K"})
     assert "a stop (*)" in command(capsys, "embed", code=2, **given, **options)
     assert table.read_text(encoding="utf-8") == written and np.array_equal(np.load(given["output"]), vectors)
     (tmp_path / "a.txt").write_text("MKT\n")
     command(capsys, "embed", **given | {"input": tmp_path / "a.txt"})
-    assert "v.1.ids.csv is from another input" in caplog.text
+    assert [path.name for path in tmp_path.glob("v.*")] == ["v.1.npy"]
 
 
 def test_a_wordpiece_model_reads_residues_apart_and_predict_keeps_the_ids(tmp_path, capsys):
@@ -159,3 +161,55 @@ def test_a_wordpiece_model_reads_residues_apart_and_predict_keeps_the_ids(tmp_pa
     (tmp_path / "a.txt").write_text("M K T\n")
     assert mlmfast.predict(name, data) == [{"id": "a"} | mlmfast.predict(name, tmp_path / "a.txt")[0]]
     assert "a.fa: FASTA holds no labels" in command(capsys, "evaluate", code=2, model=name, data=data)
+
+
+def word_piece_checkpoint(folder):
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *corpora.RESIDUES]
+    tiny_stock(transformers.BertForMaskedLM).save_pretrained(folder)
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    transformers.BertTokenizer(vocabulary, do_lower_case=False).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("make", [corpora.esm_checkpoint, word_piece_checkpoint])
+def test_a_tables_proteins_are_read_as_fastas_are(make, tmp_path, capsys):
+    model, records = make(tmp_path / "model"), corpora.proteins()
+    data = corpora.fasta(tmp_path / "a.fa", records)
+    rows = [{"sequence": f"{own.lower()}*", "label": own[0] < "K"} for own in records.values()]
+    (table := tmp_path / "a.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    mlmfast.finetune(model, table, tmp_path / "tuned", task="classify", steps=1)
+    results = []
+    for given in (data, table):
+        command(capsys, "embed", model=model, input=given, output=tmp_path / "a.npy")
+        scores = [answer["score"] for answer in mlmfast.predict(tmp_path / "tuned", given)]
+        results.append(
+            (np.load(tmp_path / "a.npy").tolist(), scores, command(capsys, "evaluate", model=model, data=given))
+        )
+    assert results[0] == results[1] and len(set(results[0][1])) > 20
+
+
+@pytest.mark.parametrize("make", [corpora.esm_checkpoint, word_piece_checkpoint])
+def test_a_tagger_gives_each_residue_a_tag(make, tmp_path):
+    model, records = make(tmp_path / "model"), corpora.proteins(6)
+    rows = [{"sequence": own, "tags": "".join("HC"[residue < "K"] for residue in own)} for own in records.values()]
+    mlmfast.finetune(model, rows, tmp_path / "out", task="tag", steps=1)
+    for given in (corpora.fasta(tmp_path / "a.fa", records), rows):
+        assert [answer["words"] for answer in mlmfast.predict(tmp_path / "out", given)] == list(
+            map(list, records.values())
+        )
+
+
+def test_data_that_is_mostly_unknown_tokens_is_refused(tmp_path, capsys):
+    model = corpora.checkpoint(tmp_path / "model", transformers.BertForSequenceClassification)
+    rows = [{"text": own, "label": index % 2} for index, own in enumerate(corpora.proteins().values())]
+    (data := tmp_path / "a.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    for name, options in {
+        "train": {"data": data, "output": tmp_path / "out"},
+        "finetune": {"data": data, "output": tmp_path / "out", "task": "classify"},
+        "evaluate": {"data": data},
+        "predict": {"input": data},
+        "embed": {"input": data, "output": tmp_path / "a.npy"},
+    }.items():
+        assert "100% of the tokens are unknown to the model" in command(capsys, name, model=model, code=2, **options)
+    with pytest.raises(UsageError, match="of the tokens are unknown"):  # Here the first rows do not show it.
+        mlmfast.predict(model, [{"text": "ba"}] * 1000 + rows * 100)

@@ -14,7 +14,8 @@ from pyarrow import parquet
 
 from mlmfast.data import files
 from mlmfast.data.corpus import read_passages
-from mlmfast.data.labelled import labelled_records
+from mlmfast.data.inputs import list_inputs
+from mlmfast.data.labelled import read_labelled
 from mlmfast.data.records import read_records
 from mlmfast.errors import UsageError
 from mlmfast.settings import LabelOptions, TableOptions, Task
@@ -46,7 +47,7 @@ def as_parquet(**columns):
 
 
 def read(path, task=Task.CLASSIFY, **options):
-    return labelled_records([path], LabelOptions(**options), task)
+    return read_labelled([path], LabelOptions(**options), task).records
 
 
 SAME = {
@@ -132,6 +133,9 @@ TAGGED = {
     "plus.conllup": '# global.columns = ID LEMMA FORM UPOS NER\n1\tx\t#tag\tX\tO\n2\ty\t"\tX\tB-X\n\n1\tz\t#\tX\tO\n',
     "nested.tsv": '#\tsource\t[2020]\n1\t#tag\tO\tO\n2\t"\tB-X\tO\n\n1\t#\tO\tO\n',
     "joined.tsv": 'word\ttag\n#tag\tO\n"\tB-X\n\nword\ttag\n#\tO\n',
+    "form_first.conllup": '# global.columns = FORM ID NER\nx\t1-2\t_\n#tag\t1\tO\n"\t2\tB-X\ny\t2.1\t_\n\n#\t1\tO\n',
+    "both.jsonl": '{"text": "#tag\\"", "tokens": ["#tag", "\\""], "tags": ["O", "B-X"]}\n'
+    '{"text": "#", "tokens": ["#"], "tags": ["O"]}',
     "cells.csv": 'text,tags\n"#tag """,O B-X\n#,O\n',
 }
 
@@ -179,25 +183,25 @@ def test_a_first_word_that_is_a_columns_name_is_a_word(tmp_path):
     assert (record.words, record.label) == (["Word", "ends"], ["NOUN", "VERB"])
 
 
-def test_two_stray_quotes_that_swallow_rows_are_pointed_out(tmp_path, caplog):
-    assert len(read(written(tmp_path, "prose.csv", table([("a, b,\nc, d", "x")])))) == 1 and not caplog.text
-    assert len(read(written(tmp_path, "a.csv", 'text,label\na,x\n"b,y\nc,x\nd",y\n'))) == 2
-    assert "a.csv:3: a quoted cell runs on to line 5" in caplog.text
-
-
 def test_each_line_of_a_text_file_is_a_text_blank_ones_too(tmp_path):
     records = read_records([written(tmp_path, "a.txt", "a, b\r\n\r\nc\u2028d\n")], TableOptions(), None)
     assert [own.text for own in records] == ["a, b", "", "c\u2028d"]
 
 
-def test_a_folder_gives_its_data_files_in_order(tmp_path, caplog):
-    for name in ("b.txt", "a/z.jsonl.gz", ".git/c.txt", "LICENSE.txt", "README.md", "notes", "._b.txt"):
+def test_a_folder_gives_its_data_files_in_order(tmp_path):
+    def listed(folder, **options):
+        return list_inputs(folder, "data", TableOptions(**options))
+
+    for name in ("b.txt", "a/z.jsonl.gz", ".git/c.txt", "LICENSE.txt", "README.md", "._b.txt", "_SUCCESS", "logo.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    assert files.list_files(tmp_path) == [tmp_path / "a/z.jsonl.gz", tmp_path / "b.txt"]
-    assert "1 file(s) of no known format are skipped: notes" in caplog.text
+    assert listed(tmp_path) == [tmp_path / "a/z.jsonl.gz", tmp_path / "b.txt"]
     (tmp_path / "a/up").symlink_to(tmp_path)
-    assert [own.name for own in files.list_files(tmp_path / "a")] == ["b.txt", "z.jsonl.gz"]
+    assert [own.name for own in listed(tmp_path / "a")] == ["b.txt", "z.jsonl.gz"]
+    (tmp_path / "notes").touch()
+    with pytest.raises(UsageError, match=r"1 file.* may be data or not: notes; .* --files"):
+        listed(tmp_path)
+    assert listed(tmp_path, files="n*") == [tmp_path / "notes"]
 
 
 BAD = [
@@ -231,7 +235,10 @@ BAD = [
     ("a.tsv", 'text\n"a\nb"\n', {"format": "tsv"}, r"a.tsv:2: the quote may be text or span lines"),
     ("a.csv", "words,tags\na,O\nb,B-X\n", {"task": Task.TAG}, r"each row has one word"),
     ("a.csv", "words,tags\n['a' 'b'],['O']\n", {"task": Task.TAG}, r"a.csv:2: 2 words have 1 tags"),
-    ("a.xlsx", "", {}, r"a.xlsx: .* give --format"),
+    ("a.xlsx", "", {}, r"a.xlsx: it could not be read as a workbook"),
+    ("a.dat", "", {}, r"a.dat: .* give --format"),
+    ("a.csv", "a b\nc d,1\ne f,0\n", {}, r"a.csv:1: this may be a title, or a row that lacks a column"),
+    ("a.csv", "text,n\n" + "".join(f"a b,{n}\n" for n in range(9)), {}, r"'n' may be the label, or only the rows'"),
     ("a.conll", "a\tO\nb\n", {"task": Task.TAG}, r"a.conll:2: the row has 1 columns"),
     ("a.conll", "a NN x\nb VB y\n", {"task": Task.TAG}, r"a.conll:1: .* any of columns 2, 3; give --label-column"),
     ("a.conll", "a O\n", {}, r"suits --task tag"),

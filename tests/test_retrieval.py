@@ -24,7 +24,7 @@ from tests.corpora import command
 from tests.support import FAMILIES, ROOT, SMALL_MODEL, downloading
 
 QUERY, TEXTS = "ba be", ["bo bu .", "", "ka , kets", "bo bu .", "du " * 9, "mi"]
-IDS = ["007", "-3", "=A1", "b,c", "é", "x"]
+IDS = ["007", "-3", "A=1", "b,c", "é", "x"]
 SENTENCES = (ROOT / "docs/examples/bank.txt").read_text().splitlines()
 
 
@@ -135,7 +135,7 @@ def test_labels_with_a_gap_stop_only_what_needs_them(tmp_path):
 
 @pytest.mark.host
 def test_a_text_may_be_its_own_id(tmp_path):
-    (table := tmp_path / "a.csv").write_text("text,topic\nba be,ku ko ka\n")
+    (table := tmp_path / "a.csv").write_text("text,topic\nba be,ku\n")
     (answer,) = mlmfast.predict(classifier(tmp_path / "model"), table, id_column="text")
     assert answer["id"] == answer["text"] == "ba be"
     table.write_text("key\nk1\nk2\n")
@@ -162,9 +162,9 @@ def test_the_rerank_command(tmp_path, table, capsys):
     assert sorted(found.index for found in expected) == list(range(6))
     options = {"model": model, "query": QUERY, "input": table, "id_column": "key", "precision": "fp32"}
     printed = [json.loads(line) for line in command(capsys, "rerank", **options, top_k=4).splitlines()]
-    assert printed == [{"id": IDS[found.index], **vars(found)} for found in expected[:4]]
+    assert printed == [{"id": IDS[found.index], **vars(found)} for found in expected if found.text][:4]
     command(capsys, "rerank", **options, output=tmp_path / "ranked.csv")
-    assert {row["id"] for row in rows_of(tmp_path / "ranked.csv")} == {"007", "-3", "'=A1", "b,c", "é", "x"}
+    assert {row["id"] for row in rows_of(tmp_path / "ranked.csv")} == {"007", "-3", "A=1", "b,c", "é", "x"}
     assert "is an input file" in command(capsys, "rerank", **options, output=table, code=2)
 
 
@@ -190,9 +190,9 @@ def test_several_regression_outputs_are_numbers_by_name(tmp_path, table, capsys)
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(model)
     warmth, urgency = stock(**corpora.tokenizer()(TEXTS[0], return_tensors="pt")).logits[0].tolist()
     expected = {"text": TEXTS[0], "scores": pytest.approx({"warmth": warmth, "urgency": urgency}, abs=2e-5)}
-    assert Encoder.from_pretrained(model).predict(TEXTS[0]) == [expected]
+    assert Encoder.from_pretrained(model).predict(TEXTS[0]) == [expected | {"truncated": False}]
     mlmfast.predict(model, table, tmp_path / "answers.csv")
-    assert list(rows_of(tmp_path / "answers.csv")[0]) == ["text", "score(warmth)", "score(urgency)"]
+    assert list(rows_of(tmp_path / "answers.csv")[0]) == ["text", "score(warmth)", "score(urgency)", "truncated"]
     assert "evaluate cannot score" in command(capsys, "evaluate", model=model, data=table, code=2)
 
 
@@ -210,7 +210,7 @@ def test_ids_stay_with_their_vectors_in_each_format(tmp_path, table, capsys, mon
     assert parquet.read_table(tmp_path / "a.parquet").column_names == ["vector"]
     command(capsys, "embed", **options, id_column=1, output=tmp_path / "a.npy")
     assert np.array_equal(np.load(tmp_path / "a.npy"), expected)
-    assert [row["id"].lstrip("'") for row in rows_of(tmp_path / "a.ids.csv")] == IDS
+    assert [row["id"] for row in rows_of(tmp_path / "a.ids.csv")] == IDS
 
     before = {path: path.read_bytes() for path in tmp_path.glob("*a.*")}
     table.write_text("key,text\n1,ba\n,be\n")

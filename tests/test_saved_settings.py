@@ -98,7 +98,7 @@ def test_the_oldest_layout_is_read_and_trained_on(tmp_path):
     (model / "modules.json").write_text(json.dumps([first | {"path": inner.name}, *others]))
     assert_same_vectors(model)
 
-    mlmfast.train(model, corpora.corpus(tmp_path / "a.txt"), tmp_path / "trained", steps=1, lr=0)
+    mlmfast.train(model, corpora.corpus(tmp_path / "a.txt"), tmp_path / "trained", steps=1, lr=1e-12)
     assert_same_vectors(tmp_path / "trained")
     assert_same_vectors(tmp_path / "trained", reference=model)
 

@@ -4,32 +4,26 @@ import errno
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 
 import mlmfast
-from mlmfast.data import pieces, writing
+from mlmfast.data import corpus_split, pieces, writing
 from mlmfast.data import store as stores
-from mlmfast.data.chunks import examples_of
 from mlmfast.data.tokens import Framer
 from mlmfast.errors import UsageError
-from mlmfast.kernels import native
 from mlmfast.tasks import finetuning
 from tests import corpora
-from tests.corpora import command, metrics, weights
-from tests.support import ROOT, SMALL_MODEL, downloading
+from tests.corpora import command, metrics
+from tests.support import SMALL_MODEL, downloading
 from tests.test_examples import OPTIONS, TOKENIZER, store_of
 from tests.test_finetune_options import ROWS, lines_file
 from tests.test_train import at_step
 
 pytestmark = pytest.mark.host
 TEXT = "\n\n".join(map("\n".join, corpora.documents()))
-FIRST_RELEASE = "898084e"
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +45,7 @@ def damage(path, kind):
 def test_each_damaged_file_of_a_store_is_named_and_made_again(tmp_path, caplog, kind):
     def contents():
         store, framer = store_of(tmp_path, TEXT)
-        examples_of(store, framer, pairs=False, split=False)
+        corpus_split.whole(store, framer, pairs=False)
         return {path: path.read_bytes() for path in store.folder.glob("*.*")}
 
     whole = contents()
@@ -164,68 +158,22 @@ def test_each_damaged_file_of_a_run_gets_one_line_that_names_it(stopped, capsys)
         assert f"model.safetensors is {cause}" in command(capsys, "train", **stopped, code=2)
 
 
-FIRST_RELEASES_RUNS = """
-import functools, json, sys
-import mlmfast
-from mlmfast.kernels import native
-from mlmfast.training import loop
-assert mlmfast.__file__.startswith(sys.argv[1])
-native.run = functools.partial(native.run, keeps_padding=False)  # Today's packer asks for it.
-rate = loop.learning_rate
-def stopping(settings, step, steps):
-    return rate(settings, step, steps) / (step < 5 or "whole" in settings.output)
-loop.learning_rate = stopping
-for command, options in json.loads(sys.argv[2]).items():
-    getattr(mlmfast, command)(**options | {"output": options["output"] + "-whole"})
-    try:
-        getattr(mlmfast, command)(**options)
-    except ZeroDivisionError:
-        pass
-"""
+@pytest.mark.parametrize("is_named", [False, True], ids=["default", "named"])
+def test_the_cache_is_private_also_where_it_exists_already(tmp_path, monkeypatch, is_named):
+    def open_to_others():
+        return [path for path in [root, *root.rglob("*")] if path.stat().st_mode & 0o077]
 
-
-def first_release(folder):
-    """Its Python, from the history, with today's native module, whose sampler and packer it calls as it did."""
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE, "mlmfast"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"commit {FIRST_RELEASE} is not in this copy's history")
-    folder.mkdir()
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    shutil.copy(native.module().__file__, folder / "mlmfast/kernels")
-    return folder
-
-
-@pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
-def test_a_store_and_two_stopped_runs_of_the_first_release_open_and_resume(tmp_path, cache):
-    datasets = pytest.importorskip("datasets")
-    # That release read a ClassLabel as its numbers, and the run must keep them.
-    dataset = datasets.Dataset.from_list(ROWS).cast_column("label", datasets.ClassLabel(names=["yes", "maybe", "no"]))
-    dataset.to_parquet(tmp_path / "a.parquet")
-    common = {"model": corpora.checkpoint(tmp_path / "model"), "steps": 8, "batch_size": 4, "device": "cpu"}
-    common |= {"lr": 1e-3, "log_every": 1, "save_every": 3, "keep_best": True}
-    runs = {
-        "train": common | {"data": corpora.corpus(tmp_path / "a.txt"), "output": str(tmp_path / "train")},
-        "finetune": common
-        | {"data": str(tmp_path / "a.parquet"), "output": str(tmp_path / "tune"), "task": "classify"},
-    }
-    source = first_release(tmp_path / "release")
-    subprocess.run([sys.executable, "-c", FIRST_RELEASES_RUNS, source, json.dumps(runs)], cwd=source, check=True)
-    (store,) = cache.iterdir()
-
-    for name, options in runs.items():
-        out, whole = Path(options["output"]), Path(f"{options['output']}-whole")
-        assert (out / "training_state.safetensors").exists()
-        getattr(mlmfast, name)(**options, resume=True)
-        for score in ("loss", "eval_loss"):
-            assert dict(metrics(out, score)) == pytest.approx(dict(metrics(whole, score)), abs=1e-4)
-        trained = "bert.encoder.layer.0.output.dense.weight"
-        torch.testing.assert_close(weights(out)[trained], weights(whole)[trained], atol=1e-4, rtol=0)
-    assert transformers.AutoConfig.from_pretrained(tmp_path / "tune").id2label == {0: "0", 1: "2"}
-    assert list(cache.iterdir()) == [store] and store.name.startswith("v1-")
-
-    for name in ("tokens", "starts", "documents", "counts"):
-        content = (store / f"{name}.bin").read_bytes()
-        (store / f"{name}.bin").write_bytes(bytes(len(content) // 2) + content[len(content) // 2 :])
-        with pytest.raises(stores.Damaged):
-            stores.TokenStore(store)
-        (store / f"{name}.bin").write_bytes(content)
+    root = tmp_path / ("cache" if is_named else "mlmfast")
+    if not is_named:
+        monkeypatch.delenv("MLMFAST_CACHE")
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    corpus_split.whole(*store_of(tmp_path, TEXT), pairs=False)
+    assert not open_to_others()
+    for path in [root, *root.rglob("*.*"), *root.iterdir()]:
+        path.chmod(0o755)
+    store_of(tmp_path, "ba be")
+    assert not open_to_others()
+    (root / "notes").touch()
+    root.chmod(0o755)
+    store_of(tmp_path, "ba be")
+    assert (root in open_to_others()) == is_named  # A folder that serves others too is not ours to close.

@@ -6,9 +6,13 @@ import random
 import pytest
 
 import mlmfast
+from mlmfast.data.classes import class_names
+from mlmfast.data.labelled import Labelled
+from mlmfast.data.records import Record
 from mlmfast.data.tags import entities, marks_entities
 from mlmfast.data.word_rules import WordRules
 from mlmfast.errors import UsageError
+from mlmfast.settings import Task
 from tests import corpora
 from tests.test_labels import classes_of
 from tests.test_readers import written
@@ -38,17 +42,45 @@ def test_tags_without_a_type_or_without_a_role():
     assert marks_entities("BIO") and entities(["B", "I", "B", "O"]) == [(0, 2, "entity"), (2, 3, "entity")]
     assert marks_entities(["O", "PER", "LOC"])
     assert entities(["PER", "PER", "LOC", "O"]) == [(0, 2, "PER"), (2, 3, "LOC")]
-    for others in (["NOUN", "VERB"], ["N", "O", "V", "E"], ["0", "1", "2"], ["S", "M", "L"], ["O", "B-A", "X"]):
+    for others in (["NOUN", "VERB"], ["N", "O", "V", "E"], ["0", "1", "2"], ["S", "M", "L"], ["NOUN", "VERB", "X"]):
         assert not marks_entities(others)
 
 
-def test_a_slip_among_chunk_tags_is_named_with_its_line(tmp_path, caplog):
-    with pytest.raises(UsageError, match=r"a.conll:5: the tag '0' is not the letter O"):
-        classes_of(written(tmp_path, "a.conll", "a B-X\nb O\n\nc O\nd 0\n"), "tag")
-    classes_of(written(tmp_path, "b.conll", "a B-X\nb O\nc X\n"), "tag")
-    assert "b.conll:3: the tag 'X' marks no chunk" in caplog.text
-    classes_of([{"tokens": ["a", "b"], "ner_tags": [0, 3]}], "tag")
-    assert "the tags are numbers, so words are scored" in caplog.text
+def test_labels_that_only_pad_a_tag_set_change_nothing():
+    padded = ["[PAD]", "O", "B-A", "I-A", "X", "[CLS]", "[SEP]", "<pad>"]
+    assert marks_entities(padded) and entities(["B-A", "X", "[SEP]", "B-A"]) == [(0, 1, "A"), (3, 4, "A")]
+    records = [Record("a:1", "a b", words=["a", "b"], label=["O", "B-A"])]
+    assert class_names(Labelled(records, padded), Task.TAG) == padded
+
+
+@pytest.mark.parametrize(
+    ("usual", "slip", "message"),
+    [
+        ("B-A O", "0", "is not the letter O"),
+        ("B-A O", "A", "marks no chunk"),
+        ("B-A O", "X", "marks no chunk"),
+        ("B-A O", "_", "may mark a row that has none"),
+        ("PER LOC ORG O", "B-PER", "decides whether entities or words are scored"),
+        ("PER LOC O", "P", "decides whether"),
+        ("NOUN VERB", "O", "decides whether"),
+    ],
+)
+def test_no_single_row_changes_the_kind_of_score(tmp_path, usual, slip, message):
+    sentence = "".join(f"a {tag}\n" for tag in usual.split())
+    path = written(tmp_path, "a.conll", f"b {slip}\n\n" + "\n".join([sentence] * 30))
+    with pytest.raises(UsageError, match=rf"a.conll:1: the (tag|label) '{slip}' .*{message}.* give --"):
+        classes_of(path, "tag")
+    assert set(classes_of(path, "tag", skip_label=slip)) == set(usual.split())
+    assert set(classes_of(path, "tag", rename_label=f"{slip}={usual.split()[0]}")) == set(usual.split())
+    assert slip in classes_of(path, "tag", keep_label=slip)
+
+
+def test_entities_tags_that_are_numbers_need_names():
+    data = [{"tokens": ["a", "b"], "ner_tags": [0, 3]}]
+    with pytest.raises(UsageError, match=r"the tags are numbers, .* --rename-label 0=O .* --keep-label 0"):
+        classes_of(data, "tag")
+    assert classes_of(data, "tag", rename_label=["0=O", "3=B-A"]) == ["O", "B-A"]
+    assert classes_of(data, "tag", keep_label=0) == classes_of([{"tokens": ["a", "b"], "tags": [0, 3]}], "tag")
 
 
 TREEBANK = [
@@ -68,6 +100,8 @@ TREEBANK = [
         (["hi @sam #fun :) ok !"], "@lee likes #rain! :)", "@lee likes #rain ! :)"),
         (["Paris, and Rome."], "Oslo, or Bern.", "Oslo, or Bern."),
         (["北 京 很 大"], "上海ok。", "上 海 ok 。"),
+        (["ดี มี ok"], "ที่นี่ ok", "ที่ นี่ ok"),
+        ([" ".join("서울에서부산까지" * 4)], "부산에 ok", "부 산 에 o k"),
         (["a b"], "हिन्दी भाषा 👍🏽👍", "हिन्दी भाषा 👍🏽 👍"),
     ],
 )
@@ -79,8 +113,8 @@ def test_plain_text_is_split_as_the_training_data_was(training, text, words, tmp
 
 def test_unspaced_words_are_left_to_the_tokenizer_and_a_bad_file_is_named():
     assert not WordRules.learn([["北京", "很", "大"]]).can_split("上海")
-    with pytest.raises(UsageError, match=r"m: its word_rules\.json is of version 2"):
-        WordRules.from_json({"format_version": 2}, "m")
+    with pytest.raises(UsageError, match=r"m: its word_rules\.json is of version 3"):
+        WordRules.from_json({"format_version": 3}, "m")
     with pytest.raises(UsageError, match=r"m: its word_rules\.json is damaged"):
         WordRules.from_json({"format_version": 1, "joints": [["x", ".", "y"]], "literals": [], "by_character": 0}, "m")
 
@@ -92,7 +126,7 @@ def test_a_tagger_answers_alike_for_its_own_file_for_a_table_and_for_plain_text(
     sentences = [[*rng.choices(stems[10:], k=2), amount, ",", rng.choice(stems[10:]), "."] for amount in amounts]
     lines = ("".join(f"{word} {'B' if len(word) > 2 else 'O'}\n" for word in words) for words in sentences)
     data, out = written(tmp_path, "a.txt", "\n".join(lines)), tmp_path / "out"
-    options = {"task": "tag", "eval_data": data, "lr": 5e-3, "epochs": 8, "batch_size": 8}
+    options = {"task": "tag", "lr": 5e-3, "epochs": 8, "batch_size": 8}
     assert mlmfast.finetune(corpora.checkpoint(tmp_path / "model"), data, out, **options)["precision"] == 1
 
     texts = [" ".join(words).replace(" ,", ",").replace(" .", ".") for words in sentences]

@@ -25,6 +25,7 @@ from tests.corpora import command, metrics, weights
 from tests.support import DEVICE, fast_path_only, output_of
 
 DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
+TRIALS = 2  # of the weights, before the first step and after the last
 
 
 @pytest.fixture
@@ -32,6 +33,11 @@ def options(tmp_path):
     given = {"model": corpora.checkpoint(tmp_path / "model", **DROPOUT), "data": corpora.corpus(tmp_path / "a.txt")}
     sizes = {"steps": 8, "batch_tokens": 160, "max_length": 32, "log_every": 2}
     return given | sizes | {"output": tmp_path / "out", "lr": 1e-3, "precision": "fp32"}
+
+
+@pytest.fixture
+def held_out(tmp_path):
+    return corpora.other_corpus(tmp_path)
 
 
 def at_step(monkeypatch, number, action):
@@ -55,10 +61,10 @@ def assert_same_run(first, second):
 
 
 @pytest.mark.parametrize(("objective", "masking"), [("mlm", "word"), ("mlm+nsp", "token"), ("mlm+sbo", "span")])
-def test_each_objective_learns_and_ends_as_a_plain_checkpoint(options, objective, masking):
+def test_each_objective_learns_and_ends_as_a_plain_checkpoint(options, held_out, objective, masking):
     options |= {"steps": 60, "lr": 5e-3, "batch_tokens": 400, "objective": objective, "masking": masking}
     with fast_path_only():
-        scores = mlmfast.train(**options, eval_data=options["data"], from_scratch=True)
+        scores = mlmfast.train(**options, eval_data=held_out, from_scratch=True)
     out = options["output"]
     for name in {"eval_loss", "eval_sbo_loss" if objective == "mlm+sbo" else "eval_loss"}:
         (_, before), (_, after) = metrics(out, name)
@@ -116,14 +122,14 @@ def test_each_step_has_a_dropout_seed_of_its_own_which_follows_the_runs(options,
 
 def test_training_runs_the_kernels(options, triton_backend, launched):
     mlmfast.train(**options | {"steps": 1, "batch_tokens": 40, "data": corpora.corpus(Path(options["data"]), 2)})
-    assert launched["attention_key_gradient"] == 2 and launched["cross_entropy"] == launched["sample"] == 1
+    assert launched["attention_key_gradient"] == 2 and launched["cross_entropy"] == launched["sample"] == 1 + TRIALS
 
 
 @pytest.mark.host
 @pytest.mark.parametrize("kind", ["Roberta", "DistilBert", "ModernBert"])
-def test_other_families_train(options, tmp_path, kind):
+def test_other_families_train(options, held_out, tmp_path, kind):
     model = corpora.checkpoint(tmp_path / kind, getattr(transformers, f"{kind}ForMaskedLM"))
-    mlmfast.train(**options | {"model": model, "max_length": None}, eval_data=options["data"], objective="mlm+sbo")
+    mlmfast.train(**options | {"model": model, "max_length": None}, eval_data=held_out, objective="mlm+sbo")
     (_, before), (_, after) = metrics(options["output"], "eval_loss")
     assert after < before
     with pytest.raises(UsageError, match="needs BERT's next-sentence head"):
@@ -338,15 +344,17 @@ def test_from_scratch_with_a_new_tokenizer_and_a_config_alone(options, tmp_path,
 
 
 @pytest.mark.host
-def test_the_span_head_is_taken_up_again(options, tmp_path):
-    options |= {"objective": "mlm+sbo", "eval_data": options["data"]}
+def test_the_span_head_is_taken_up_again(options, held_out, tmp_path):
+    options |= {"objective": "mlm+sbo", "eval_data": held_out}
     ended = mlmfast.train(**options)
     mlmfast.train(**options | {"model": options["output"], "output": tmp_path / "next"}, seed=1)
     assert metrics(tmp_path / "next", "eval_loss")[0][1] == ended["loss"]
 
 
-def test_evaluate_gives_stocks_figures_and_trains_own(options, capsys):
-    ended = mlmfast.train(**options, eval_data=options["data"])
+def test_evaluate_gives_stocks_figures_and_trains_own(options, held_out, capsys):
+    Path(options["data"]).write_text("nu no ni ne na .\n" * 60)
+    ended = mlmfast.train(**options, eval_data=held_out)
+    options["data"] = held_out
     given = {"model": options["output"], "data": options["data"], "json": True, "precision": "fp32"}
     assert {"step": 8} | json.loads(command(capsys, "evaluate", **given, max_length=32)) == pytest.approx(ended)
     texts, tokenizer = ["ba be bi bo bu da de .", "ka ke kits ."] * 9, corpora.tokenizer()

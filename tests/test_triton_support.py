@@ -170,7 +170,13 @@ def test_on_a_slim_image_a_model_gives_stocks_results(slim_image, launched):
 @pytest.mark.gpu
 def test_on_a_slim_image_train_runs_without_a_graph_and_gives_the_cpus_loss(slim_image, tmp_path, caplog):
     model, data = corpora.checkpoint(tmp_path / "model"), corpora.corpus(tmp_path / "a.txt", 8)
-    options = {"steps": 3, "batch_tokens": 130, "dropout": 0.0, "precision": "fp32", "eval_data": data}
+    options = {
+        "steps": 3,
+        "batch_tokens": 130,
+        "dropout": 0.0,
+        "precision": "fp32",
+        "eval_data": corpora.other_corpus(tmp_path),
+    }
     with caplog.at_level(logging.INFO, "mlmfast"), pytest.warns(UserWarning, match="Triton needs a C compiler"):
         on_card = mlmfast.train(model, data, tmp_path / "card", device="cuda", **options)
     assert "without a CUDA graph, because the torch backend" in caplog.text

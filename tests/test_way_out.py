@@ -88,7 +88,9 @@ def test_fine_tuning_and_its_answers_are_the_same_on_either_path(tmp_path, monke
     model, options = corpora.checkpoint(tmp_path / "model"), {"steps": 2, "dropout": 0.0, "precision": "fp32"}
 
     def results(folder):
-        loss = mlmfast.finetune(model, rows, tmp_path / folder, task=task, eval_data=rows, **options)["loss"]
+        loss = mlmfast.finetune(model, rows, tmp_path / folder, task=task, eval_data=corpora.unseen(rows), **options)[
+            "loss"
+        ]
         answers = mlmfast.predict(tmp_path / folder, rows[:5], precision="fp32")
         return [loss, *(own["score"] for answer in answers for own in answer.get("entities", [answer]))]
 

@@ -14,6 +14,7 @@ from mlmfast.cli.learning import evaluate, finetune, train
 from mlmfast.cli.stores import stores
 from mlmfast.data.inert import printable
 from mlmfast.errors import UsageError
+from mlmfast.signals import unwinding_on_signals
 
 app = typer.Typer(
     help="Train and run BERT-family encoders faster, with the same results and checkpoints.",
@@ -42,7 +43,8 @@ def _options(
 def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
-        app(prog_name="mlmfast")
+        with unwinding_on_signals():
+            app(prog_name="mlmfast")
     except (UsageError, OSError) as error:
         messages.print(printable(f"mlmfast: {error}"))
         raise SystemExit(2) from None

@@ -82,7 +82,7 @@ def _give(answer: Callable[..., Iterator[dict[str, Any]]], settings: PredictSett
     from mlmfast.tasks.prediction import save, write
 
     with reporting():
-        inputs = list_inputs(settings.input, "input")
+        inputs = list_inputs(settings.input, "input", settings)
         if settings.output is None:
             write(sys.stdout, answer(inputs, settings), None)
         else:

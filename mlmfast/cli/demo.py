@@ -13,8 +13,8 @@ from mlmfast.settings import Precision
 
 
 def demo(
-    steps: Annotated[int, typer.Option(min=1, help="Optimiser steps.")] = 100,
-    batch_size: Annotated[int, typer.Option(min=1, help="Paragraphs in a step.")] = 32,
+    steps: Annotated[int, typer.Option(min=1, max=10**6, help="Optimiser steps.")] = 100,
+    batch_size: Annotated[int, typer.Option(min=1, max=1024, help="Paragraphs in a step.")] = 32,
     device: DeviceOption = "auto",
     precision: PrecisionOption = Precision.AUTO,
     max_length: Annotated[int, typer.Option(help="The most tokens in a sequence.")] = 128,

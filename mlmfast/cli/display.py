@@ -70,6 +70,12 @@ def reporting() -> Iterator[None]:
         log.setLevel(level)
 
 
+def _shown(value: float | None) -> str:
+    if value is None:
+        return "undefined"
+    return f"{value:.4g}" if 0 < abs(value) < 0.001 else str(round(value, 4))
+
+
 def print_scores(scores: dict[str, Any], as_json: bool) -> None:
     if not is_first_rank():
         return
@@ -78,7 +84,7 @@ def print_scores(scores: dict[str, Any], as_json: bool) -> None:
         return
     for name, value in scores.items():
         if name != "classes":
-            results.print(f"{name:10} {'undefined' if value is None else round(value, 4)}")
+            results.print(f"{name:10} {_shown(value)}")
     if classes := {printable(name): ratios for name, ratios in scores.get("classes", {}).items()}:
         width = max(map(len, classes))
         results.print(f"\n{'':{width}}  precision  recall     f1  support")

@@ -42,8 +42,3 @@ def _of_residues(tokenizer: Any) -> Tokenizer:
         (tokenizer.cls_token, tokenizer.cls_token_id), (tokenizer.eos_token, tokenizer.eos_token_id)
     )
     return backend
-
-
-def spelled(residues: str, backend: Tokenizer | None) -> str:
-    """WordPiece takes a whole protein for one unknown word, so its protein models read residues with spaces between."""
-    return " ".join(residues) if backend is not None and isinstance(backend.model, models.WordPiece) else residues

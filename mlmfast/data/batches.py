@@ -121,7 +121,7 @@ class Batches:
     def __init__(self, examples: Examples, seed: int, max_length: int, tokens: int | None, size: int | None) -> None:
         self.examples, self._seed, self._max_length, self.by_size = examples, seed, max_length, size is not None
         self._epoch, self._shuffle = -1, Shuffle(0, "")
-        lengths = [len(own.input_ids) for own in islice(self._from(0), _SAMPLED_EXAMPLES)]
+        lengths = [len(own.input_ids) for own in self.first(_SAMPLED_EXAMPLES)]
         self._mean_length = sum(lengths) / len(lengths)
         self._tokens = size * max_length if size else tokens or max_length
         # Fixed shapes need a bound on the sequences too. It is far enough above the mean to end hardly any step.
@@ -134,6 +134,9 @@ class Batches:
         if epoch != self._epoch:
             self._epoch, self._shuffle = epoch, Shuffle(len(self.examples), draw)
         return (self.examples.example(self._shuffle(index), draw) for index in range(first, len(self.examples)))
+
+    def first(self, count: int) -> Iterator[Example]:
+        return islice(self._from(0), count)
 
     def take(self, cursor: int) -> list[Example]:
         return next(by_tokens(islice(self._from(cursor), self._most), lambda own: len(own.input_ids), self._tokens))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 FACTS, LOCK = "store.json", "lock"
+_OF_OTHERS = 0o077
 _STORE_NAME = re.compile(r"v\d+-[0-9a-f]{32}-[0-9a-f]{16}")
 _STORE_FILE = re.compile(r"store\.json|(tokens|starts|documents|counts|(chunks|pairs)-\d+\.v\d+)\.bin|\..*\.partial")
 
@@ -28,9 +29,27 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MLMFAST_CACHE") or default)
 
 
+def make_private() -> None:
+    """A store can be decoded to its text. A $MLMFAST_CACHE that also holds other things stays open itself."""
+    root, stores = cache_folder(), _store_folders()
+    is_ours = not os.environ.get("MLMFAST_CACHE") or len(stores) == len(list(root.glob("*")))
+    for folder in [root, *stores] if is_ours else stores:
+        with suppress(OSError):  # It is not there, is another user's, or is on a disk that cannot be written.
+            if (mode := folder.stat().st_mode) & _OF_OTHERS:
+                folder.chmod(mode & ~_OF_OTHERS)
+                for path in _files_of(folder) if folder != root else ():
+                    path.chmod(path.stat().st_mode & ~_OF_OTHERS)
+
+
+def _store_folders() -> list[Path]:
+    """The folder may hold other things, which are none of ours."""
+    return [path for path in cache_folder().glob("v*") if _STORE_NAME.fullmatch(path.name) and path.is_dir()]
+
+
 def list_stores() -> list[StoreSummary]:
-    """Oldest first. The folder may hold other things, which are none of ours."""
-    folders = [path for path in cache_folder().glob("v*") if _STORE_NAME.fullmatch(path.name) and path.is_dir()]
+    """Oldest first, and only those that this user can read."""
+    make_private()
+    folders = (folder for folder in _store_folders() if os.access(folder, os.R_OK))
     return sorted(map(_summary, folders), key=lambda store: store.made)
 
 

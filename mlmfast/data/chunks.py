@@ -14,8 +14,8 @@ from mlmfast.data.starts import Start
 from mlmfast.data.store import FORMAT_VERSION, TokenStore, mapped
 from mlmfast.data.tokens import Example, Framer
 from mlmfast.data.writing import whole_file
-from mlmfast.errors import UsageError
 
+ONE_IN, MOST_HELD_OUT = 20, 2000
 _GOLDEN_RATIO = 0.6180339887498949
 _SHORT_PAIRS = 0.1
 _TRIES_FOR_LENGTH = 16
@@ -32,9 +32,7 @@ class Subset(NamedTuple):
     @classmethod
     def split(cls, total: int) -> tuple["Subset", "Subset"]:
         """One in twenty, and at most 2,000. Of fewer than twenty, none."""
-        stride = max(20, -(-total // 2000))
-        if total >= stride:
-            _log.info("Holding out %s of %s examples for evaluation.", f"{total // stride:,}", f"{total:,}")
+        stride = max(ONE_IN, -(-total // MOST_HELD_OUT))
         return cls(total, stride), cls(total, stride, held_out=True)
 
     @property
@@ -62,7 +60,7 @@ def chunk_table(store: TokenStore, framer: Framer, pairs: bool) -> np.ndarray:
             return table
         _log.warning("%s is damaged, so it is made again", path)
     checksum = 0
-    with whole_file(path) as file:
+    with whole_file(path, is_private=True) as file:
         for start, end in zip(store.documents[:-1], store.documents[1:], strict=True):
             for chunk in (_sentence_runs if pairs else _word_runs)(store.starts, int(start), int(end), room):
                 row = np.array(chunk, "<i8").tobytes()
@@ -134,15 +132,9 @@ class Pairs(Chunks):
     """A is a chunk's first sentences. B is the rest (label 0), or as much text from another document (label 1)."""
 
     def __init__(self, store: TokenStore, framer: Framer, table: np.ndarray, subset: Subset, others: Subset) -> None:
-        """`others` are the chunks that a random B may come from."""
+        """`others` are the chunks that a random B may come from. They are of two documents or more."""
         super().__init__(store, framer, table, subset)
         self.others = others
-        documents = {self._document(table[others.item(index)][0]) for index in (0, others.size - 1) if others.size}
-        if len(documents) < 2:
-            raise UsageError(
-                "next-sentence prediction needs two documents of two sentences or more; "
-                "in a text file, put a blank line between documents"
-            )
 
     def _document(self, position: int) -> int:
         return int(self.store.documents.searchsorted(position, side="right")) - 1
@@ -175,16 +167,13 @@ class Pairs(Chunks):
         return int(boundaries[first]), int(ends[np.abs(ends - boundaries[first] - length).argmin()])
 
 
-def examples_of(store: TokenStore, framer: Framer, pairs: bool, split: bool) -> tuple[Chunks, Chunks]:
-    """The examples to train on, and those held out: none without `split`."""
-    table = chunk_table(store, framer, pairs)
-    kept, held = Subset.split(len(table)) if split else (Subset(len(table)), Subset(0))
-    if not pairs:
-        return Chunks(store, framer, table, kept), Chunks(store, framer, table, held)
-    examples = Pairs(store, framer, table, kept, kept), Pairs(store, framer, table, held, kept)
-    if (lone := len(store.documents) - 1 - _documents_in(store, table)) > 0:
-        _log.warning("%s documents of one sentence give no pair, and are left out", f"{lone:,}")
-    return examples
+def has_two_documents(store: TokenStore, table: np.ndarray) -> bool:
+    return len(table) > 1 and len(set(store.documents.searchsorted(table[[0, -1], 0], side="right"))) == 2
+
+
+def lone_documents(store: TokenStore, framer: Framer) -> int:
+    """How many have only one sentence, and so give no pair."""
+    return len(store.documents) - 1 - _documents_in(store, chunk_table(store, framer, pairs=True))
 
 
 def _documents_in(store: TokenStore, table: np.ndarray, block: int = 2**16) -> int:

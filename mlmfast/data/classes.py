@@ -1,20 +1,24 @@
 """The classes that a head is taught: which there are, whether they make sense, and in what order they stand."""
 
 import logging
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from mlmfast.data.inert import some_of
 from mlmfast.data.labelled import Labelled
+from mlmfast.data.labels import DELIMITERS, NUMBERS_FOR_NO_LABEL, ask_if_a_class
 from mlmfast.data.records import Record
-from mlmfast.data.tags import has_role_and_label, marks_entities
+from mlmfast.data.tags import are_one_scheme, has_role_and_label, is_padding, marks_entities, parsed
 from mlmfast.data.values import as_number
 from mlmfast.errors import UsageError
 from mlmfast.settings import Task
 
 CLASS_LIMIT = 100_000
-_NO_GOLD_LABEL = ("-1", "-", "?", "-100")
+_NO_LABEL = re.compile(r"[-–—?._]+|(?i:unlabell?ed|no[ _]label)")
+_NO_TAG = ("_", "-1", "-100")
+_FEWEST_ROWS_FOR_A_SLIP = 20
 _LIKE_OUTSIDE = ("0", "Ο", "О")  # the digit, and the Greek and Cyrillic letters
 _log = logging.getLogger("mlmfast")
 
@@ -28,13 +32,13 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
 
 
-def class_names(data: Labelled, task: Task, kept: Collection[str]) -> list[str]:
+def class_names(data: Labelled, task: Task) -> list[str]:
     """Those that the data declares, in its order. Otherwise O first, and numbers in theirs, so that 1 is class 1."""
     places: dict[str, str] = {}  # where each first occurs
-    counts: Counter[str] = Counter()
+    rows: Counter[str] = Counter()  # how many have each
     for record in data.records:
+        rows.update(set(labels_in(record, task)))
         for index, name in enumerate(labels_in(record, task)):
-            counts[name] += 1
             if name not in places:
                 places[name] = record.place_of(index)
     declared = data.classes or []
@@ -46,17 +50,16 @@ def class_names(data: Labelled, task: Task, kept: Collection[str]) -> list[str]:
         cause = f"every label is {min(places)!r}" if places else "no row has a label"
         raise UsageError(f"{top}: {cause}, so there is nothing to learn; choose --label-column")
     _check_spellings({name: place for name, place in reversed(places.items()) if name not in declared})
+    unsettled = {name: places[name] for name in others if name not in data.kept}
+    for name in _marks_of_no_label(others, task):
+        if name in unsettled:
+            ask_if_a_class(places[name], name)
     if task is Task.TAG:
-        _check_tags(names, places)
+        _check_one_scheme(places, unsettled)
+        _check_no_row_decides(rows, len(data.records), unsettled)
     elif task is Task.CLASSIFY and not declared:
         _check_few_enough(names, data.records)
-    if task is not Task.TAG:
-        for name in _marks_of_no_label(others):
-            if name not in kept:
-                message = (
-                    "%s: %d row(s) have the label %r, which often stands for no label, but is trained as a class; "
-                )
-                _log.warning(f"{message}--skip-label=%s leaves them out", places[name], counts[name], name, name)
+        _check_not_joined(places, data.kept)
     _log.info("%d labels: %s", len(names), some_of(names, most=20))
     return names
 
@@ -83,25 +86,56 @@ def _check_few_enough(names: list[str], records: list[Record]) -> None:
             raise UsageError(f"{top}: {len(records)} rows have {len(names)} different labels; choose --label-column")
 
 
-def _check_tags(names: list[str], places: dict[str, str]) -> None:
-    """One slip among chunk tags would turn scoring by entity off."""
-    chunk_tags = {name for name in names if has_role_and_label(name)}
-    strays = [name for name in places if name != "O" and name not in chunk_tags]
-    for name in strays:
-        if chunk_tags and name in _LIKE_OUTSIDE and ("O" in names or not marks_entities(names)):
-            raise UsageError(f"{places[name]}: the tag {name!r} is not the letter O; write that for no entity")
-    if strays and len(chunk_tags) >= len(strays) and not marks_entities(names):
-        message = "%s: the tag %r marks no chunk as the others do, so words are scored and not entities"
-        _log.warning(message, places[strays[0]], strays[0])
-    if all(as_number(name) is not None for name in names):
-        message = "%s: the tags are numbers, so words are scored and not entities; give their names, or a ClassLabel"
-        _log.warning(message, next(iter(places.values())))
+def _check_not_joined(places: dict[str, str], kept: Collection[str]) -> None:
+    """As `sea|sky` is, whose parts recur in other company."""
+    for delimiter in DELIMITERS:
+        parts = {name: {part.strip() for part in name.split(delimiter)} for name in places}
+        counts = Counter(part for found in parts.values() for part in found)
+        joined = [name for name, found in parts.items() if len(found) > 1 and all(counts[own] > 1 for own in found)]
+        if joined and set(joined).isdisjoint(kept):
+            raise UsageError(
+                f"{places[joined[0]]}: {joined[0]!r} may be one class or several labels; choose --task multilabel, or "
+                f"give --keep-label={joined[0]!r} if each such cell is one class"
+            )
 
 
-def _marks_of_no_label(names: list[str]) -> Iterator[str]:
-    """-1 beside 1 alone is a class, as is - beside +."""
-    if set(names) not in ({"-1", "1"}, {"-1", "+1"}, {"-", "+"}):
-        yield from (name for name in _NO_GOLD_LABEL if name in names)
+def _check_one_scheme(places: dict[str, str], unsettled: dict[str, str]) -> None:
+    tags = [name for name in places if not is_padding(name)]
+    if not marks_entities(tags) or not any(map(has_role_and_label, tags)):
+        return
+    for name in unsettled:
+        if name in _LIKE_OUTSIDE and ("O" in places or not are_one_scheme(tags)):
+            raise UsageError(f"{places[name]}: the tag {name!r} is not the letter O; give --rename-label {name}=O")
+        if not (has_role_and_label(name) or is_padding(name) or are_one_scheme(tags) or name in ("O", "o", "0")):
+            raise _slip(places[name], name, "marks no chunk as the others do")
+
+
+def _check_no_row_decides(rows: Counter[str], total: int, unsettled: dict[str, str]) -> None:
+    """A few rows must not decide whether entities are scored, or words."""
+    common = [name for name, count in rows.items() if count > max(1, total // 100)]
+    if total < _FEWEST_ROWS_FOR_A_SLIP or not any(parsed(name)[1] for name in common):
+        return
+    by_entity = marks_entities(common)
+    if marks_entities(rows) != by_entity:
+        for name in unsettled:
+            if marks_entities([*common, name]) != by_entity:
+                raise _slip(unsettled[name], name, "is rare, but decides whether entities or words are scored")
+
+
+def _slip(place: str, name: str, fault: str) -> UsageError:
+    return UsageError(
+        f"{place}: the tag {name!r} {fault}, so it may be a slip or meant; give --rename-label {name}=TAG to mend it, "
+        f"--skip-label={name} to leave out its sentences, or --keep-label={name}"
+    )
+
+
+def _marks_of_no_label(names: list[str], task: Task) -> list[str]:
+    """-1 is a class beside 1 alone and beside -2, as is - beside +."""
+    if task is Task.TAG:
+        return [name for name in names if name in _NO_TAG]
+    is_scale = set(names) in ({"-1", "1"}, {"-1", "+1"}) or "-2" in names or "+" in names
+    marks = [name for name in names if name in NUMBERS_FOR_NO_LABEL or _NO_LABEL.fullmatch(name)]
+    return [name for name in marks if not (is_scale and name in ("-1", "-", "--"))]
 
 
 def in_order_of_head(names: list[str], head: Sequence[str]) -> list[str]:

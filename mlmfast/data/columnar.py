@@ -75,21 +75,38 @@ def _class_names(feature: Any) -> list[str] | None:
     return _class_names(feature.get("feature"))
 
 
-def parquet_table(path: Path) -> Table:
+def parquet_table(source: Path, files: Sequence[Path]) -> Table:
+    """One file, or a folder's files with the columns that its `name=value` subfolders stand for."""
     try:
-        from pyarrow import ArrowException, parquet
+        from pyarrow import ArrowException, dataset, unify_schemas
     except ImportError as error:
-        raise UsageError(f"{path}: reading Parquet needs pyarrow; install it") from error
+        raise UsageError(f"{source}: reading Parquet needs pyarrow; install it") from error
+
+    paths = [str(path.absolute()) for path in files]
+    where = {"partitioning": "hive", "partition_base_dir": str(source.absolute())} if source.is_dir() else {}
+    try:
+        found = dataset.dataset(paths, format="parquet", **where)
+        schemas = [part.physical_schema for part in found.get_fragments()]
+        partitions = [field for field in found.schema if field.name not in schemas[0].names]
+        schema = (
+            unify_schemas([found.schema, *schemas], promote_options="permissive") if len(files) > 1 else found.schema
+        )
+    except (ArrowException, OSError) as error:
+        raise UsageError(f"{source}: {first_line(error)}") from error
 
     def batches(names: list[str]) -> Iterator[Any]:
-        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield from file.iter_batches(batch_size=_BATCH_ROWS, columns=names)
+        """One file and one batch at a time, since reading ahead would take memory that grows with the files."""
+        options = dataset.ParquetFragmentScanOptions(use_buffered_stream=True, buffer_size=2**20, pre_buffer=False)
+        for part, own in zip(found.get_fragments(), schemas, strict=True):
+            if lacking := set(names) - {*own.names, *(field.name for field in partitions)}:
+                raise UsageError(f"{part.path} lacks the column {min(lacking)!r}; give such files one by one")
+            yield from part.to_batches(
+                schema, names, batch_size=_BATCH_ROWS, batch_readahead=0, fragment_scan_options=options
+            )
 
-    try:
-        with parquet.ParquetFile(path) as file:
-            return ArrowTable(path, "Parquet", file.schema_arrow, batches)
-    except (ArrowException, OSError) as error:
-        raise UsageError(f"{path}: {first_line(error)}") from error
+    table = ArrowTable(source, "Parquet", schema, batches)
+    table.files = files
+    return table
 
 
 def dataset_table(name: str, dataset: Any) -> Table:

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlmfast.data.columns import find_column
+from mlmfast.data.doubts import reads_as_before
 from mlmfast.data.files import read_lines
 from mlmfast.data.names import LABEL_NAMES, plain_name
-from mlmfast.data.tags import Role, has_role_and_label, is_chunk_tag, marks_entities, parsed
+from mlmfast.data.tags import Role, are_one_scheme, has_role_and_label, is_chunk_tag, parsed
 from mlmfast.errors import UsageError
 from mlmfast.settings import TableOptions
 
@@ -50,7 +51,7 @@ def read_sentences(path: Path, options: TableOptions, tagged: bool) -> Iterator[
         elif (cells := layout.sample.split(line)) != layout.header:
             if len(cells) != layout.width:
                 raise UsageError(f"{path}:{number}: the row has {len(cells)} columns, but the first has {layout.width}")
-            if not layout.is_numbered or cells[0].isdecimal():
+            if layout.number is None or cells[layout.number].isdecimal():
                 sentence.lines.append(number)
                 sentence.words.append(cells[layout.word])
                 if layout.tag is not None:
@@ -109,7 +110,7 @@ class _Layout:
         self._rows = [row for row in sample.rows if len(row) == self.width and row != self.header]
         self.is_numbered = self.width > 1 and bool(self._rows) and all(_INDEX.fullmatch(row[0]) for row in self._rows)
         self._last_cells = sample.last_cells()
-        self._ends_in_chunk_tags = marks_entities(self._last_cells)
+        self._ends_in_chunk_tags = are_one_scheme(self._last_cells)
 
         declared = sample.declared_names()
         if declared and sample.rows and len(declared) != self.width:
@@ -117,6 +118,9 @@ class _Layout:
         is_conllu = self.is_numbered and self.width == len(_CONLLU_NAMES)
         names = self.header or declared or (_CONLLU_NAMES if is_conllu else None)
         plain_names = list(map(plain_name, names or []))
+        self.number = 0 if self.is_numbered else None  # the column that tells words from ranges
+        if declared and "id" in plain_names and not reads_as_before():
+            self.number = plain_names.index("id")
         if options.text_column is not None:
             self.word = find_column(sample.top, names, self.width, "--text-column", options.text_column)
         else:
@@ -133,7 +137,7 @@ class _Layout:
         _log.info("%s: a word on each line; words from column %d%s", path, self.word + 1, found)
 
     def _other_columns(self) -> list[int]:
-        return [column for column in range(self.is_numbered, self.width) if column != self.word]
+        return [column for column in range(self.width) if column not in (self.number, self.word)]
 
     def _chunk_columns(self) -> list[int]:
         """Those that are mostly chunk tags: a slip in one is reported when its labels are read."""

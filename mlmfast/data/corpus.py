@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from mlmfast.data.backends import spelled
 from mlmfast.data.columns import Wanted, choose_columns
 from mlmfast.data.conll import read_sentences
-from mlmfast.data.fasta import read_proteins, warn_if_fasta
-from mlmfast.data.files import format_of, read_lines
+from mlmfast.data.disguises import check_content
+from mlmfast.data.fasta import read_proteins
+from mlmfast.data.files import read_lines
+from mlmfast.data.formats import format_of
 from mlmfast.data.inputs import Input, open_table
+from mlmfast.data.residues import spelled
 from mlmfast.data.tables import Table, cell_text
 from mlmfast.data.values import is_missing
 from mlmfast.errors import UsageError
@@ -36,17 +38,22 @@ class Passage(NamedTuple):
         return spelled(self.content, backend) if self.is_protein else self.content
 
 
-def read_passages(given: Input, options: TableOptions) -> Iterator[Passage]:
+def read_passages(given: Input, options: TableOptions, of_proteins: bool = False) -> Iterator[Passage]:
+    """With `of_proteins`, any text is read as FASTA's is."""
+    passages = _passages(given, options)
+    return (passage._replace(is_protein=True) for passage in passages) if of_proteins else passages
+
+
+def _passages(given: Input, options: TableOptions) -> Iterator[Passage]:
     if isinstance(given, Table):
-        yield from _from_table(given, options)
+        yield from _from_table(open_table(given, options), options)
         return
     match format_of(given, options.format):
         case Format.TEXT:
-            if options.format is None:
-                warn_if_fasta(given, options.encoding)
+            check_content(given, options)
             yield from _from_text(given, options.encoding)
         case Format.FASTA:
-            for protein in read_proteins(given, options.encoding):
+            for protein in read_proteins(given, options):
                 yield Passage(protein.residues, True, f"{given}:{protein.line}", is_protein=True)
         case Format.CONLL | Format.CONLLU:
             for sentence in read_sentences(given, options, tagged=False):

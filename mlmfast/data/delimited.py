@@ -1,30 +1,32 @@
 """A CSV or TSV file, whatever its separator and whether or not its quotes are quoting."""
 
 import csv
-import logging
+import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
+from mlmfast.data.doubts import ask
 from mlmfast.data.files import RECORD_LIMIT, read_lines
-from mlmfast.data.header import Cells, filled_count, first_table_row, has_header
-from mlmfast.data.tables import SAMPLE_ROWS, Row, Table
+from mlmfast.data.grids import GridTable, Numbered
+from mlmfast.data.header import Cells, filled_count, first_table_row
+from mlmfast.data.own_answers import holds_answers
+from mlmfast.data.tables import SAMPLE_ROWS
 from mlmfast.errors import UsageError
 from mlmfast.settings import TableOptions
 
 _SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _DECIMAL_COMMA = re.compile(r"(?<=[;\t])-?[\d.]++,\d++(?=[;\t]|$)|^-?[\d.]++,\d++(?=[;\t])")
 _QUOTED = re.compile(r'"[^"]*+(?:""[^"]*+)*+"')
-_log = logging.getLogger("mlmfast")
-Numbered = tuple[int, Cells]  # a row, with the number of its first line
+_TOO_MANY_FOR_STRAYS = 5  # lines that start with a quote
 
 
-class DelimitedTable(Table):
+class DelimitedTable(GridTable):
     def __init__(self, path: Path, usual_separator: str, options: TableOptions) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
-        self._path, self._encoding, self._first_line = path, options.encoding, 1
+        self._path, self._encoding, self._quoting = path, options.encoding, options.quoting
         lines = list(islice(dropwhile(lambda numbered: numbered[1].isspace(), self._lines()), SAMPLE_ROWS))
         if lines and (hint := re.fullmatch(r"sep=(.)\n?", lines[0][1])):  # Excel's way to name it
             self._separator = hint.group(1)
@@ -33,75 +35,44 @@ class DelimitedTable(Table):
             sample = [_DECIMAL_COMMA.sub("0", line) for _, line in lines]
             candidates = dict.fromkeys([usual_separator, *_SEPARATORS])
             self._separator = max(candidates, key=lambda separator: _fitness(sample, separator, options))
-        self._skip_title(lines, options)
+        rows = _loosely_split([line for _, line in lines], self._separator)
+        self._find_start([(lines[index][0], cells) for index, cells in rows], options)
         self._is_spaced = self._has_spaces_after_separators(lines)
-        self._quotes_are_text = self._separator == "\t" and self._has_stray_quotes()
-
-        first = list(islice((cells for _, cells in self._even_rows() if filled_count(cells)), SAMPLE_ROWS))
-        is_named = bool(first) and (has_header(first, options) if options.header is None else options.header)
-        if is_named is None:
-            raise UsageError(f"{self.top}: the first row may be names or data; give --header or --no-header")
-        separator = _SEPARATORS.get(self._separator, repr(self._separator))
-        description = f"split at {separator}, {'with' if is_named else 'without'} a header"
-        super().__init__(path, description, first[0] if is_named else None, len(first[0]) if first else 0)
+        if options.quoting is None:
+            self._quotes_are_text = self._separator == "\t" and self._has_stray_quotes()
+        else:
+            self._quotes_are_text = not options.quoting
+        super().__init__(f"split at {_SEPARATORS.get(self._separator, repr(self._separator))}", options)
         self.is_split_at_semicolons = self._separator == ";"
 
-    @property
-    def top(self) -> str:
-        return f"{self._path}:{self._first_line}"
-
-    def rows(self, columns: Sequence[int]) -> Iterator[Row]:
-        """An empty row counts where others follow it, so that answers line up with the rows of a spreadsheet."""
-        repeats, has_warned, waiting = list[int](), False, list[int]()
-        for number, cells in self._below_header():
-            if self._repeats_header(cells):
-                repeats.append(number)
-            elif filled_count(cells) or cells == [""]:  # That is "", which pandas writes for an empty text.
-                yield from ((f"{self._path}:{empty}", [""] * len(columns)) for empty in waiting)
-                waiting.clear()
-                has_warned = has_warned or self._warn_of_swallowed_rows(number, cells)
-                yield f"{self._path}:{number}", [cells[index] for index in columns]
-            elif len(cells) == self.width or self.width == 1:
-                waiting.append(number)
-        if repeats:
-            _log.warning("%s:%d: the header is repeated; %d such row(s) skipped", self._path, repeats[0], len(repeats))
-
-    def _first_rows(self) -> Iterator[list[Any]]:
-        return (cells for _, cells in self._below_header() if filled_count(cells) and not self._repeats_header(cells))
-
-    def _below_header(self) -> Iterator[Numbered]:
-        return islice(self._even_rows(), self.names is not None, None)
-
-    def _repeats_header(self, cells: Cells) -> bool:
-        """As where files were joined. In a single column, the name may as well be a text."""
-        if self.names is None or self.width == 1 or len(cells) != self.width:
-            return False
-        return all(cell.strip().lower() == name.strip().lower() for cell, name in zip(cells, self.names, strict=True))
-
-    def _warn_of_swallowed_rows(self, number: int, cells: Cells) -> bool:
-        """Two stray quotes make one cell of all between them. Prose, unlike a table, has a space after its commas."""
+    def _check_not_swallowed(self, number: int, cells: Cells) -> None:
+        """Two stray quotes make one cell of all the rows between them."""
         for cell in cells:
-            if self.width > 1 and (breaks := cell.count("\n")):
-                separators = len(re.findall(rf"{re.escape(self._separator)}(?![ \n])", cell))
-                if separators >= breaks * (self.width - 1):
-                    _log.warning(
-                        "%s:%d: a quoted cell runs on to line %d, and its lines look like rows; "
-                        "if they are, quote each cell that holds a quote, and write that quote twice",
-                        *(self._path, number, number + breaks),
-                    )
-                    return True
-        return False
+            if (breaks := cell.count("\n")) and self._may_be_rows(cell, breaks, len(cells)):
+                ask(
+                    f"{self._path}:{number}",
+                    f"the quotes here and on line {number + breaks} may enclose one cell, or be text in separate rows",
+                    "give --quoting or --no-quoting",
+                )
+
+    def _may_be_rows(self, cell: str, breaks: int, width: int) -> bool:
+        """Prose has a space after its commas, unlike most tables, and only its greeting ends in one."""
+        if width == 1:
+            return not self._quotes_other_cells
+        as_in_prose = 0 if self._is_spaced else cell.count(f"{self._separator} ")
+        if breaks < 3:
+            as_in_prose += cell.count(f"{self._separator}\n")
+        return cell.count(self._separator) - as_in_prose >= breaks * (width - 1)
+
+    @functools.cached_property
+    def _quotes_other_cells(self) -> bool:
+        """For a single column, where any line may be a row: whether a CSV writer has plainly been at work."""
+        quoted = [line.strip() for _, line in islice(filter(_starts_with_quote, self._lines()), _TOO_MANY_FOR_STRAYS)]
+        needed = (line for line in quoted if _QUOTED.fullmatch(line) and (self._separator in line or '""' in line))
+        return len(quoted) == _TOO_MANY_FOR_STRAYS or any(needed)
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         return dropwhile(lambda numbered: numbered[0] < self._first_line, read_lines(self._path, self._encoding))
-
-    def _skip_title(self, lines: list[tuple[int, str]], options: TableOptions) -> None:
-        rows = _loosely_split([line for _, line in lines], self._separator)
-        if rows:
-            start = first_table_row([cells for _, cells in rows], options)
-            self._first_line = lines[rows[start][0]][0]
-            if any(filled_count(cells) for _, cells in rows[:start]):
-                _log.warning("%s: the table starts here; what stands above it is taken for a title", self.top)
 
     def _has_spaces_after_separators(self, lines: list[tuple[int, str]]) -> bool:
         """As in a table that was typed. Its first row shows it."""
@@ -120,31 +91,39 @@ class DelimitedTable(Table):
                 if any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells):
                     stray = stray or number
         if stray and width == 1:
-            raise UsageError(f"{self._path}:{stray}: the quote may be text or span lines; give --format text or csv")
+            raise UsageError(
+                f"{self._path}:{stray}: the quote may be text or span lines; give --quoting or --no-quoting"
+            )
         return stray > 0
 
     def _even_rows(self) -> Iterator[Numbered]:
-        """Each row that is not empty has the first one's width."""
         quoting: Any = csv.QUOTE_NONE if self._quotes_are_text else csv.QUOTE_MINIMAL
         lines = (line for _, line in self._lines())
         reader = csv.reader(
             lines, delimiter=self._separator, quoting=quoting, skipinitialspace=self._is_spaced, strict=True
         )
-        number, width = self._first_line, 0
+        number, width, is_settled = self._first_line, 0, self._quoting is not None
         try:
             for cells in reader:
+                is_settled = is_settled or (not width and holds_answers(cells))
                 width = width or len(cells)
                 if filled_count(cells) and (len(cells) < width or filled_count(cells[width:])):
                     raise UsageError(
                         f"{self._path}:{number}: the row has {len(cells)} columns, but the first has {width}; "
                         "mend it, or read whole lines with --format text"
                     )
+                if not is_settled and self._first_line + reader.line_num > number + 1:
+                    self._check_not_swallowed(number, cells[:width])
                 yield number, cells[:width]
                 number = self._first_line + reader.line_num
         except csv.Error as error:
             raise UsageError(
-                f"{self._path}:{number}: {error}; a quote inside a quoted cell is written twice"
+                f"{self._path}:{number}: {error}; write a quote inside a quoted cell twice, or give --no-quoting"
             ) from error
+
+
+def _starts_with_quote(numbered: tuple[int, str]) -> bool:
+    return numbered[1].startswith('"')
 
 
 def _loosely_split(lines: list[str], separator: str) -> list[Numbered]:

@@ -1,20 +1,18 @@
 """FASTA files: a `>` line with an id, and then that record's residues on any number of lines."""
 
-import logging
 import re
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from mlmfast.data.doubts import ask
 from mlmfast.data.files import RECORD_LIMIT, read_lines
 from mlmfast.errors import UsageError
+from mlmfast.settings import TableOptions
 
 _NOT_A_RESIDUE = re.compile(r"[^A-Za-z.-]")
 _GAP = re.compile(r"[.-]")
-_PLAINLY_RESIDUES = re.compile(r"[A-Z]{20,}\*?")
 _STOP = "*"
-_log = logging.getLogger("mlmfast")
 Line = tuple[int, str]  # with its number
 
 
@@ -24,22 +22,13 @@ class Protein(NamedTuple):
     residues: str  # in upper case
 
 
-def read_proteins(path: Path, encoding: str | None) -> Iterator[Protein]:
-    has_warned = False
-    for header, lines in _records(path, encoding):
+def read_proteins(path: Path, options: TableOptions) -> Iterator[Protein]:
+    for header, lines in _records(path, options.encoding):
         protein = _protein(path, header, lines)
-        if not has_warned and (gap := _GAP.search(protein.residues)):
-            message = "%s:%d: %r holds %r, as an alignment does; gaps are kept, and the model reads each as a token"
-            _log.warning(message, path, protein.line, protein.id, gap.group())
-            has_warned = True
-        yield protein
-
-
-def warn_if_fasta(path: Path, encoding: str | None) -> None:
-    """For a file whose name says that it is plain text. Databases often name their downloads so."""
-    first = [text for _, text in islice(_filled_lines(path, encoding), 2)]
-    if len(first) == 2 and first[0].startswith(">") and _PLAINLY_RESIDUES.fullmatch(first[1]):
-        _log.warning("%s looks like FASTA, but is read as plain text, headers and all; give --format fasta", path)
+        if options.gaps is None and (gap := _GAP.search(protein.residues)):
+            doubt = f"{protein.id!r} holds {gap.group()!r}, as an alignment does, which a model can read or not"
+            ask(f"{path}:{protein.line}", doubt, "give --gaps to keep such gaps as tokens, or --no-gaps to drop them")
+        yield protein._replace(residues=_GAP.sub("", protein.residues)) if options.gaps is False else protein
 
 
 def _filled_lines(path: Path, encoding: str | None) -> Iterator[Line]:

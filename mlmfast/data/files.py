@@ -1,94 +1,27 @@
-"""Finding input files, and reading their text."""
+"""Reading a file's text."""
 
-import logging
-import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from fsspec import available_compressions
 from fsspec.core import OpenFile
 from fsspec.implementations.local import LocalFileSystem
 
-from mlmfast.data.inert import some_of
+from mlmfast.data.formats import CODECS
 from mlmfast.errors import UsageError, first_line
-from mlmfast.settings import Format, Paths
 
 RECORD_LIMIT = 2**24  # characters in a line or a cell
-_FORMATS = {f".{format}": format for format in Format} | {
-    **dict.fromkeys((".txt", ".raw", ".md", ".tokens"), Format.TEXT),
-    **dict.fromkeys((".ndjson", ".json"), Format.JSONL),
-    **dict.fromkeys((".iob", ".iob2", ".bio"), Format.CONLL),
-    **dict.fromkeys((".fa", ".faa"), Format.FASTA),
-    ".conllup": Format.CONLLU,
-    ".tab": Format.TSV,
-}
-# By fsspec's names. It would also open a zip archive, but read only its first member.
-_CODECS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".lzma": "lzma", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
-_ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar")
-_NOT_DATA = ("readme", "license", "licence")
 SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, and what `surrogateescape` makes of a bad byte
 _BYTE_ORDER_MARK = "\ufeff"
-_log = logging.getLogger("mlmfast")
-
-
-def list_files(paths: Paths) -> list[Path]:
-    """A folder gives the files of known formats under it, in order of name. Not hidden ones, READMEs or licences."""
-    given: Iterable[Any] = [paths] if isinstance(paths, str | os.PathLike) else paths
-    files: list[Path] = []
-    for path in map(Path, given):
-        if not os.path.exists(path):
-            raise UsageError(f"{path}: no such file or folder")
-        if path.is_file():
-            files.append(path)
-        elif path.is_dir():
-            files += _data_files(path)
-        else:
-            raise UsageError(f"{path}: is a pipe or a device; save it as a file, since it is read more than once")
-    return files
-
-
-def _data_files(folder: Path) -> list[Path]:
-    found = sorted(path for path in _walk(folder, set()) if path.name.lower().partition(".")[0] not in _NOT_DATA)
-    data = [path for path in found if _suffix(path) in _FORMATS]
-    if not data:
-        raise UsageError(f"{folder}: holds no file that ends in {', '.join(_FORMATS)}; name the files themselves")
-    if skipped := [str(path.relative_to(folder)) for path in found if _suffix(path) not in _FORMATS]:
-        _log.warning("%s: %d file(s) of no known format are skipped: %s", folder, len(skipped), some_of(skipped))
-    return data
-
-
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Follows links, but enters no folder twice."""
-    seen.add(folder.resolve())
-    for path in sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".")):
-        if path.is_file():
-            yield path
-        elif path.is_dir() and path.resolve() not in seen:
-            yield from _walk(path, seen)
-
-
-def _suffix(path: Path) -> str:
-    """The one before that of any compression."""
-    name = Path(path.name.lower())
-    return Path(name.stem).suffix if name.suffix in _CODECS else name.suffix
-
-
-def format_of(path: Path, given: str | None) -> Format:
-    suffix = _suffix(path)
-    if suffix in _ARCHIVES:
-        raise UsageError(f"{path}: is an archive; unpack it, and give its files or their folder")
-    if given is None and suffix and suffix not in _FORMATS:
-        raise UsageError(f"{path}: its name does not tell its format; give --format ({', '.join(Format)})")
-    return _FORMATS.get(suffix, Format.TEXT) if given is None else Format(given)
 
 
 @contextmanager
 def _opened(path: Path, encoding: str | None) -> Iterator[IO[str]]:
-    codec = _CODECS.get(path.suffix.lower())
+    codec = CODECS.get(path.suffix.lower())
     if codec not in available_compressions():
         package = "backports.zstd" if codec == "zstd" else codec
         raise UsageError(f"{path}: reading it needs the package {package}; install that, or unpack the file")

@@ -16,7 +16,7 @@ def filled_count(cells: Cells) -> int:
     return sum(not is_blank(cell) for cell in cells)
 
 
-def _recognised_count(cells: Cells, options: TableOptions) -> int:
+def recognised_count(cells: Cells, options: TableOptions) -> int:
     given = (plain_name(name) for name in options.given_columns.values() if not name.isdecimal())
     known = {*TEXT_NAMES, *PAIR_NAMES, *LABEL_NAMES, *given}
     return len(known.intersection(plain_name(cell) for cell in cells if len(cell) <= _LONGEST_NAME))
@@ -35,8 +35,8 @@ def first_table_row(rows: Sequence[Cells], options: TableOptions) -> int:
             continue
         is_set_apart = index - 1 not in filled
         are_captions = all(len(row) != width or filled_count(row) == 1 < width for row in above)
-        names_above = max(_recognised_count(row, options) for row in above)
-        is_header = options.header is not False and _recognised_count(cells, options) > names_above and are_short(cells)
+        names_above = max(recognised_count(row, options) for row in above)
+        is_header = options.header is not False and recognised_count(cells, options) > names_above and are_short(cells)
         if is_header and (are_captions or (is_set_apart and not names_above)):
             return index
         are_unsplit = all(len(row) == 1 for row in above)
@@ -48,7 +48,7 @@ def first_table_row(rows: Sequence[Cells], options: TableOptions) -> int:
 def has_header(rows: Sequence[Cells], options: TableOptions) -> bool | None:
     """None where the rows leave it in doubt."""
     columns = [(top.strip(), [cell.strip() for cell in below]) for top, *below in zip(*rows, strict=True)]
-    is_named = _recognised_count(rows[0], options) > 0
+    is_named = recognised_count(rows[0], options) > 0
     if len(rows) > 1 and any(are_numbers([top]) and are_numbers(below) for top, below in columns):
         is_numbered = [top for top, _ in columns] == list(map(str, range(len(columns))))  # as pandas names columns
         return None if is_named or is_numbered else False

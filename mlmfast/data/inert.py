@@ -7,6 +7,7 @@ from mlmfast.data.values import as_number
 
 # Control characters, those that turn the direction of writing round, and those that XML forbids
 _ACTIVE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
 
 
 def printable(text: str) -> str:
@@ -26,9 +27,14 @@ def some_of(names: Sequence[str], most: int = 12) -> str:
 
 def inert(text: str) -> str:
     """For a cell that is written. A spreadsheet would run one that starts like a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+    return f"'{text}" if _FORMULA.match(text.lstrip("'")) else text
 
 
-def inert_name(text: str) -> str:
-    """For a label or an id. One such as -1 stays the number that it is."""
+def as_it_was(cell: str) -> str:
+    """Undoes `inert`."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell.lstrip("'")) else cell
+
+
+def inert_label(text: str) -> str:
+    """One such as -1 stays the number that it is."""
     return text if as_number(text) is not None else inert(text)

@@ -4,15 +4,19 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mlmfast.data.columnar import FrameTable, arrow_table, dataset_table, parquet_table
 from mlmfast.data.delimited import DelimitedTable
-from mlmfast.data.files import format_of, list_files
+from mlmfast.data.disguises import check_content
+from mlmfast.data.folders import check_rereadable, data_files
+from mlmfast.data.formats import format_of, is_parquet
 from mlmfast.data.objects import json_table, list_table
+from mlmfast.data.own_answers import by_text, holds_entity_rows
 from mlmfast.data.tables import Table, TextTable
+from mlmfast.data.workbooks import WorkbookTable
 from mlmfast.errors import UsageError
 from mlmfast.settings import Data, Format, TableOptions
 
@@ -51,17 +55,26 @@ def as_inputs(data: Data, name: str) -> list[Input]:
     raise UsageError(f"{name} is a {type(given).__name__}, but must be {kinds}")
 
 
-def expanded(inputs: Sequence[Input]) -> list[Input]:
-    """With each folder's files in its place."""
-    return [found for given in inputs for found in (list_files(given) if isinstance(given, Path) else [given])]
+def expanded(inputs: Sequence[Input], options: TableOptions, unwanted: Collection[Path] = ()) -> list[Input]:
+    """With each folder's files in its place, but for the `unwanted` ones. A folder of Parquet files is one table."""
+    found: list[Input] = []
+    for given in inputs:
+        if isinstance(given, Path):
+            check_rereadable(given)
+        if isinstance(given, Path) and given.is_dir():
+            files = [path for path in data_files(given, options.files) if path.resolve() not in unwanted]
+            found += [parquet_table(given, files)] if files and all(map(is_parquet, files)) else files
+        else:
+            found.append(given)
+    return found
 
 
-def list_inputs(data: Data, name: str) -> list[Input]:
-    return expanded(as_inputs(data, name))
+def list_inputs(data: Data, name: str, options: TableOptions) -> list[Input]:
+    return expanded(as_inputs(data, name), options)
 
 
 def files_among(inputs: Iterable[Input]) -> list[Path]:
-    return [given for given in inputs if isinstance(given, Path)]
+    return [path for given in inputs for path in ([given] if isinstance(given, Path) else given.files)]
 
 
 def file_format(given: Input, options: TableOptions) -> Format | None:
@@ -69,28 +82,40 @@ def file_format(given: Input, options: TableOptions) -> Format | None:
 
 
 def open_table(given: Input, options: TableOptions) -> Table:
-    if isinstance(given, Table):
-        return given
-    match format := format_of(given, options.format):
+    table = given if isinstance(given, Table) else _table_in(given, options)
+    if {"data", "annotations"} <= set(table.names or ()) and options.text_column is None:
+        raise UsageError(f"{table}: is Label Studio's full export; export the project as JSON-MIN")
+    return by_text(table) if holds_entity_rows(table.names) and options.text_column is None else table
+
+
+def _table_in(path: Path, options: TableOptions) -> Table:
+    check_content(path, options)
+    match format := format_of(path, options.format):
         case Format.CSV | Format.TSV:
-            return DelimitedTable(given, "," if format is Format.CSV else "\t", options)
+            return DelimitedTable(path, "," if format is Format.CSV else "\t", options)
         case Format.JSONL:
-            return json_table(given, options.encoding)
+            return json_table(path, options.encoding)
         case Format.PARQUET:
-            return parquet_table(given)
-    return TextTable(given, options.encoding)
+            return parquet_table(path, [path])
+        case Format.WORKBOOK:
+            return WorkbookTable(path, options)
+    return TextTable(path, options.encoding)
 
 
 def text_fingerprint(inputs: Sequence[Input], options: TableOptions) -> str:
     """Of the content and of how it is read. Files' names and dates do not count."""
-    reading = (options.header, options.text_column) + (() if options.encoding is None else (options.encoding,))
+    reading: tuple[Any, ...] = (options.header, options.text_column)
+    if options.encoding is not None:
+        reading += (options.encoding,)
+    if (settled := (options.sheet, options.quoting, options.gaps)) != (None, None, None):
+        reading += settled
     digest = hashlib.sha256(repr(reading).encode())
     for given in inputs:
-        if isinstance(given, Table):
+        if isinstance(given, Table) and not given.files:
             digest.update(_table_digest(given))
-        else:
-            with given.open("rb") as file:
-                digest.update(format_of(given, options.format).encode() + hashlib.file_digest(file, "sha256").digest())
+        for path in files_among([given]):
+            with path.open("rb") as file:
+                digest.update(format_of(path, options.format).encode() + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:32]
 
 

@@ -1,11 +1,22 @@
 """Any number of labels for each row: from lists, from delimited cells, or from columns of 0 and 1."""
 
 import logging
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mlmfast.data.labels import DELIMITERS, LabelColumn, LabelRules, Namer, all_or_none, declared_classes
+from mlmfast.data.doubts import ask
+from mlmfast.data.labels import (
+    CLASS_OR_MISSING,
+    DELIMITERS,
+    LabelColumn,
+    LabelRules,
+    Namer,
+    all_or_none,
+    ask_if_a_class,
+    declared_classes,
+)
 from mlmfast.data.names import LABEL_NAMES, plain_name
 from mlmfast.data.values import MISSING_SPELLINGS, as_flag, as_list, is_blank, is_bracketed, is_missing
 from mlmfast.errors import UsageError
@@ -20,7 +31,7 @@ class LabelSets(NamedTuple):
 
 def label_sets(columns: Sequence[LabelColumn], rules: LabelRules) -> LabelSets:
     if len(columns) > 1 or _is_named_for_its_label(columns[0]):
-        names = [column.name.strip() for column in columns]
+        names = [unicodedata.normalize("NFC", column.name.strip()) for column in columns]
         rows = zip(*(column.cells for column in columns), strict=True)
         flags = [(cells[0][0], [value for _, value in cells]) for cells in rows]
         return LabelSets([_flagged(place, values, names, rules) for place, values in flags], sorted(names))
@@ -49,6 +60,8 @@ def _is_named_for_its_label(column: LabelColumn) -> bool:
 def _flagged(place: str, values: Sequence[Any], names: Sequence[str], rules: LabelRules) -> list[str] | None:
     if any(is_missing(value) or str(value).strip() in rules.skipped for value in values):
         return None
+    if len(values) != len(names):
+        raise UsageError(f"{place}: the list has {len(values)} items, but most rows have {len(names)} of 0 and 1")
     for name, value in zip(names, values, strict=True):
         if as_flag(value) is None:
             raise UsageError(
@@ -60,15 +73,12 @@ def _flagged(place: str, values: Sequence[Any], names: Sequence[str], rules: Lab
 
 
 def _flag_count(lists: list[list[Any]], classes: list[str] | None) -> int:
-    """The length of lists such as [0, 1, 1, 0], or 0. A list of labels' numbers holds none twice."""
-    widths = set(map(len, lists))
-    if len(widths) != 1 or any(as_flag(item) is None for items in lists for item in items):
-        return 0
-    (width,) = widths
-    repeats = any(len(set(items)) < width for items in lists)
-    has_fractions_or_truths = any(isinstance(item, float | bool) for items in lists for item in items)
-    is_flags = width > 1 and (repeats or has_fractions_or_truths) and (classes is None or len(classes) == width)
-    return width if is_flags else 0
+    """The length of lists such as [0, 1, 1, 0], or 0. Most rows decide, so that a slip is reported with its place."""
+    flags = Counter(len(items) for items in lists if len(items) > 1 and all(as_flag(own) is not None for own in items))
+    width, count = next(iter(flags.most_common(1)), (0, 0))
+    if width == 2 and count < len(lists) and not any(len(items) == 2 and items[0] == items[1] for items in lists):
+        return 0  # Beside [0] and [1], [0, 1] holds the numbers of two labels.
+    return width if 2 * count > len(lists) and (classes is None or len(classes) == width) else 0
 
 
 def _lists(column: LabelColumn, rules: LabelRules) -> list[list[Any] | None]:
@@ -76,36 +86,49 @@ def _lists(column: LabelColumn, rules: LabelRules) -> list[list[Any] | None]:
     values = [value for _, value in column.cells]
     lists = [as_list(value) for value in values]
     has_lists = any(items is not None for items in lists)
-    texts = {value for value, items in zip(values, lists, strict=True) if items is None and isinstance(value, str)}
+    texts = {
+        value: place
+        for (place, value), items in zip(column.cells, lists, strict=True)
+        if items is None and isinstance(value, str)
+    }
     splitter = _Splitter(texts, rules)
 
-    def items_in(value: Any) -> list[Any] | None:
+    def items_in(place: str, value: Any) -> list[Any] | None:
         if is_blank(value):
-            return None if has_lists else []
-        if is_missing(value) and value.strip() not in rules.kept | rules.known:
+            return None if has_lists or "" in rules.skipped else []
+        if is_missing(value) and (name := value.strip()) not in rules.kept | rules.known:
+            if name in CLASS_OR_MISSING and name not in rules.skipped:
+                ask_if_a_class(place, name)
             return None
         return splitter(value) if isinstance(value, str) else [value]
 
-    if not has_lists and (empty := [place for place, value in column.cells if is_blank(value)]):
-        _log.warning("%s: the cell is empty, as in %d row(s) in all; such a text has no label", empty[0], len(empty))
-    return [items_in(value) if items is None else items for value, items in zip(values, lists, strict=True)]
+    if not has_lists and "" not in rules.skipped and (empty := sum(map(is_blank, values))):
+        _log.info(
+            "%s row(s) have an empty cell, and so none of the labels; --skip-label '' leaves them out", f"{empty:,}"
+        )
+    return [items_in(*cell) if items is None else items for cell, items in zip(column.cells, lists, strict=True)]
 
 
 class _Splitter:
     """At the first of `|`, `;` and `,` that the column has. A later one may be part of a name: `Arts, crafts|Sport`."""
 
-    def __init__(self, texts: set[str], rules: LabelRules) -> None:
-        self._whole = rules.known | rules.kept
-        texts = {text for text in map(_unbracketed, texts) if text not in self._whole}
-        self._delimiter = next((mark for mark in DELIMITERS if any(mark in text for text in texts)), None)
-        if self._delimiter is None and _are_words_in_any_order(texts, self._whole):
-            self._delimiter = " "
-        self._names = {name for text in texts for name in _split(text, self._delimiter)} | self._whole
+    def __init__(self, places: dict[str, str], rules: LabelRules) -> None:
+        self._whole, self._is_given = rules.known | rules.kept, rules.separator is not None
+        places = {_unbracketed(text): place for text, place in places.items() if _unbracketed(text) not in self._whole}
+        self._delimiter = rules.separator or next(
+            (own for own in DELIMITERS if any(own in text for text in places)), None
+        )
+        if self._delimiter is None and _are_words_in_any_order(set(places), self._whole):
+            self._delimiter, alone = " ", {*places, *self._whole}
+            if doubtful := next((text for text in places if not alone.issuperset(text.split())), None):
+                remedy = "give --label-separator ' ' if it is several, or --label-separator '|' if it is one"
+                ask(places[doubtful], f"{doubtful!r} may be one label or several", remedy)
+        self._names = {name for text in places for name in _split(text, self._delimiter)} | self._whole
 
     def __call__(self, text: str) -> list[str]:
         text = _unbracketed(text)
         names = [text] if text in self._whole else _split(text, self._delimiter)
-        return [part for name in names for part in self._parts(name)]
+        return names if self._is_given else [part for name in names for part in self._parts(name)]
 
     def _parts(self, name: str) -> list[str]:
         """Some cells may have another delimiter, between labels that also stand alone."""

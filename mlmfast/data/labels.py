@@ -1,20 +1,21 @@
 """A column of labels, as classes, numbers or tags. A row whose label is missing, or is to be skipped, gets None."""
 
-import logging
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from mlmfast.data.inert import some_of
+from mlmfast.data.doubts import ask
 from mlmfast.data.numbers import read_numbers
 from mlmfast.data.tables import only_characters
-from mlmfast.data.values import MISSING_SPELLINGS, as_list, is_blank, is_bracketed, is_missing
+from mlmfast.data.values import MISSING_SPELLINGS, are_numbers, as_list, is_blank, is_bracketed, is_missing
 from mlmfast.errors import UsageError
 
 DELIMITERS = "|;,"
-_MAY_BE_CLASSES = ("None", "NA")  # as for no emotion, or no relation
-_log = logging.getLogger("mlmfast")
+CLASS_OR_MISSING = frozenset({"None", "NA", "N/A", "n/a"})  # as for no emotion, North America, or not applicable
+NUMBERS_FOR_NO_LABEL = ("-1", "-99", "-100", "-999", "-9999")
+_NUMBERED = re.compile(r"(?:LABEL_)?\d+")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class LabelRules:
     skipped: frozenset[str] = frozenset()
     kept: frozenset[str] = frozenset()  # These are classes, even if they are spelled like a missing value.
     known: frozenset[str] = frozenset()  # the labels of the model that the data is for, if it has any yet
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    separator: str | None = None  # between the labels in a cell
+
+    def settles(self, name: str) -> bool:
+        return name in self.kept or name in self.known or name in self.skipped
 
 
 class LabelColumn(NamedTuple):
@@ -31,20 +37,30 @@ class LabelColumn(NamedTuple):
 
 
 def plain_label(place: str, value: Any) -> str:
-    """1, 1.0 and "1.0" are one class."""
+    """1, 1.0 and "1.0" are one class, and so are spellings that Unicode calls equal."""
     if isinstance(value, list | dict | bytes):
         raise UsageError(f"{place}: the label is a {type(value).__name__}; choose --label-column")
-    name = only_characters(place, str(value).strip())
+    name = unicodedata.normalize("NFC", only_characters(place, str(value).strip()))
     whole, _, fraction = name.partition(".")
     return whole if fraction and not fraction.strip("0") and whole.lstrip("-").isdecimal() else name
 
 
 def declared_classes(column: LabelColumn, rules: LabelRules) -> list[str] | None:
-    """None also for a model that knows none of their names: it may know their numbers."""
-    known = {name.casefold() for name in rules.known}
-    if column.classes and known and known.isdisjoint(name.casefold() for name in column.classes):
+    """None also where the model's names or the column's are only numbers, since the numbers must then match."""
+    if column.classes is None:
         return None
-    return column.classes
+    names = [unicodedata.normalize("NFC", name) for name in column.classes]
+    are_others = bool(rules.known) and rules.known.isdisjoint(rules.renamed.get(name, name) for name in names)
+    return None if are_others and (_are_numbered(rules.known) or _are_numbered(names)) else names
+
+
+def _are_numbered(names: Collection[str]) -> bool:
+    return all(map(_NUMBERED.fullmatch, names))
+
+
+def ask_if_a_class(place: str, name: str) -> None:
+    remedy = f"give --keep-label={name} if it is one, or --skip-label={name} to leave out such rows"
+    ask(place, f"the label {name!r} may be a class, or may mark a row that has none", remedy)
 
 
 class Namer:
@@ -70,39 +86,23 @@ class Namer:
         return None if self._classes[int(name)] in self._skipped else self._classes[int(name)]
 
 
+def _only_item(place: str, value: Any) -> Any:
+    """Annotation tools write one label as a list of one."""
+    items = as_list(value)
+    is_loose_list = isinstance(value, str) and value.startswith("[") and is_bracketed(value) and "," in value
+    if len(items) > 1 if items is not None else is_loose_list:
+        raise UsageError(f"{place}: the label is a list; choose --task multilabel, --task tag or --label-column")
+    return value if items is None else next(iter(items), None)
+
+
 def class_labels(column: LabelColumn, rules: LabelRules) -> list[str | None]:
-    for place, value in column.cells:
-        is_loose_list = isinstance(value, str) and value.startswith("[") and is_bracketed(value) and "," in value
-        if is_loose_list or as_list(value) is not None:
-            raise UsageError(f"{place}: the label is a list; choose --task multilabel, --task tag or --label-column")
-    namer = Namer(column, rules, MISSING_SPELLINGS - _frequent_lookalikes(column, rules))
-    labels = [namer(place, value) for place, value in column.cells]
-    _warn_of_joined_labels(column, labels)
-    return labels
-
-
-def _frequent_lookalikes(column: LabelColumn, rules: LabelRules) -> set[str]:
-    """Those that a quarter of the rows have are taken for classes. A model's own labels leave nothing to judge."""
-    counts = Counter(value.strip() for _, value in column.cells if isinstance(value, str))
-    undecided = set() if rules.known else set(_MAY_BE_CLASSES) - rules.kept - rules.skipped
-    frequent = {name for name in undecided if counts[name] >= max(3, len(column.cells) / 4)}
-    for name in sorted(frequent):
-        place = next(place for place, value in column.cells if str(value).strip() == name)
-        message = "%s: %d rows have the label %r, so it is a class; --skip-label %s leaves them out"
-        _log.warning(message, place, counts[name], name, name)
-    return frequent
-
-
-def _warn_of_joined_labels(column: LabelColumn, labels: list[str | None]) -> None:
-    places = {label: place for (place, _), label in zip(column.cells[::-1], labels[::-1], strict=True) if label}
-    for delimiter in DELIMITERS:
-        parts = {label: {part.strip() for part in label.split(delimiter)} for label in places}
-        counts = Counter(part for found in parts.values() for part in found)
-        recurring = {part for part, count in counts.items() if count > 1}
-        if joined := [label for label, found in parts.items() if len(found) > 1 and found <= recurring]:
-            message = "%s: each of %s is one class; if they are several labels, choose --task multilabel"
-            _log.warning(message, places[joined[-1]], some_of(sorted(joined), most=3))
-            return
+    cells = [(place, _only_item(place, value)) for place, value in column.cells]
+    if not are_numbers([value for _, value in cells]):  # Among numbers, NA is as R writes a missing one.
+        for place, value in cells:
+            if isinstance(value, str) and value.strip() in CLASS_OR_MISSING and not rules.settles(value.strip()):
+                ask_if_a_class(place, value.strip())
+    namer = Namer(column, rules)
+    return [namer(place, value) for place, value in cells]
 
 
 def number_labels(column: LabelColumn, rules: LabelRules, is_split_at_semicolons: bool) -> list[float | None]:
@@ -110,15 +110,28 @@ def number_labels(column: LabelColumn, rules: LabelRules, is_split_at_semicolons
         is_unlabelled = column.classes is not None and value == -1
         return is_missing(value) or is_unlabelled or plain_label(place, value) in rules.skipped
 
-    present = [not is_left_out(*cell) for cell in column.cells]
-    cells = [cell for cell, is_present in zip(column.cells, present, strict=True) if is_present]
-    numbers = iter(read_numbers(cells, is_split_at_semicolons))
-    return [next(numbers) if is_present else None for is_present in present]
+    cells = [(place, _only_item(place, value)) for place, value in column.cells]
+    present = [not is_left_out(*cell) for cell in cells]
+    cells = [cell for cell, is_present in zip(cells, present, strict=True) if is_present]
+    numbers = read_numbers(cells, is_split_at_semicolons)
+    _check_no_mark_among(numbers, [place for place, _ in cells], rules)
+    found = iter(numbers)
+    return [next(found) if is_present else None for is_present in present]
+
+
+def _check_no_mark_among(numbers: list[float], places: list[str], rules: LabelRules) -> None:
+    """Such as -1 among ratings from 0 to 5. Beside 0 and 1 alone, it is the third of three."""
+    negatives, others = {own for own in numbers if own < 0}, {own for own in numbers if own >= 0}
+    name = f"{min(negatives):g}" if len(negatives) == 1 else None
+    if name in NUMBERS_FOR_NO_LABEL and name not in rules.kept and (name != "-1" or max(others, default=0) > 1):
+        remedy = f"give --keep-label={name} if it is one, or --skip-label={name} to leave out such rows"
+        doubt = f"{name} is the only label below 0, and may be a number like the others or mark a row that has none"
+        ask(places[numbers.index(min(negatives))], doubt, remedy)
 
 
 def tag_labels(column: LabelColumn, rules: LabelRules) -> list[list[str] | None]:
     """A sentence that lacks one tag has none that can be trusted."""
-    namer = Namer(column, rules, MISSING_SPELLINGS.difference(_MAY_BE_CLASSES))
+    namer = Namer(column, rules, MISSING_SPELLINGS - {"None", "NA"})
     return [
         None if is_missing(value) else all_or_none([namer(place, item) for item in items_of(value)])
         for place, value in column.cells

@@ -6,8 +6,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from mlmfast.data.doubts import ask
 from mlmfast.data.files import read_lines, read_text
+from mlmfast.data.names import PAIR_NAMES, TEXT_NAMES, plain_name
 from mlmfast.data.tables import SAMPLE_ROWS, Row, Table
+from mlmfast.data.values import is_blank
 from mlmfast.errors import UsageError, first_line
 
 Placed = tuple[str, Any]
@@ -29,8 +32,13 @@ class ObjectTable(Table):
             yield place, row
 
     def rows(self, columns: Sequence[int]) -> Iterator[Row]:
-        keys = [self._keys[index] for index in columns]
+        keys, known = [self._keys[index] for index in columns], set(self._keys)
         for place, row in self._checked():
+            for key in row.keys() - known:
+                known.add(key)
+                if plain_name(str(key)) in (*TEXT_NAMES, *PAIR_NAMES) and not is_blank(row[key]):
+                    doubt = f"{key!r} may hold text to read or not, but none of the first {SAMPLE_ROWS} rows has it"
+                    ask(place, doubt, "give every row the same keys")
             yield place, [python_value(row.get(key)) for key in keys]
 
 
@@ -46,7 +54,18 @@ def python_value(value: Any) -> Any:
 
 
 def list_table(source: Path | str, description: str, rows: Sequence[Any]) -> Table:
-    return ObjectTable(source, description, lambda: ((f"{source}[{index}]", row) for index, row in enumerate(rows)))
+    def objects() -> Iterator[Placed]:
+        return ((f"{source}[{index}]", _as_object(row)) for index, row in enumerate(rows))
+
+    return ObjectTable(source, description, objects)
+
+
+def _as_object(row: Any) -> Any:
+    """spaCy's examples are pairs of a text and an object with its entities."""
+    match row:
+        case [str(text), {"entities": entities}]:
+            return {"text": text, "entities": entities}
+    return row
 
 
 def json_table(path: Path, encoding: str | None) -> Table:
@@ -60,7 +79,7 @@ def json_table(path: Path, encoding: str | None) -> Table:
 def _on_each_line(path: Path, encoding: str | None) -> Iterator[Placed]:
     for number, line in read_lines(path, encoding):
         if not line.isspace():
-            yield f"{path}:{number}", _parsed(path, number, line.removesuffix("\n"))
+            yield f"{path}:{number}", _as_object(_parsed(path, number, line.removesuffix("\n")))
 
 
 def _parsed(path: Path, first_line_number: int, text: str) -> Any:

@@ -5,16 +5,17 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer
-
-from mlmfast.data.backends import spelled
-from mlmfast.data.columns import Columns, Wanted, choose_columns
+from mlmfast.data.columns import Columns, Wanted, choose_columns, find_column
 from mlmfast.data.conll import Sentence, holds_tagged_words, read_sentences
-from mlmfast.data.fasta import read_proteins, warn_if_fasta
+from mlmfast.data.fasta import read_proteins
 from mlmfast.data.files import read_lines
+from mlmfast.data.inert import inert_label
 from mlmfast.data.inputs import Input, file_format, open_table
 from mlmfast.data.names import TAGS_NAMES, WORDS_NAMES, plain_name
+from mlmfast.data.own_answers import holds_entity_rows
+from mlmfast.data.residues import spelled
 from mlmfast.data.tables import Table, TextTable, cell_text, only_characters
+from mlmfast.data.tokens import Framer
 from mlmfast.data.values import as_list, is_blank, is_missing
 from mlmfast.errors import UsageError
 from mlmfast.settings import Format, TableOptions, Task
@@ -31,16 +32,21 @@ class Record(NamedTuple):
     id: str | None = None
     is_protein: bool = False
     word_lines: list[int] | None = None  # where each word has a line of its own
+    word_spans: list[tuple[int, int]] | None = None  # where the words were found in `text`, which stays as it was
+    lacks_text: bool = False
 
-    def spelled_for(self, backend: Tokenizer | None) -> "Record":
-        return self._replace(text=spelled(self.text, backend)) if self.is_protein else self
+    def spelled_for(self, framer: Framer, keeps_apart: bool = False) -> "Record":
+        """A model of proteins reads any sequence as it reads FASTA's. A tagger `keeps_apart` the residues itself."""
+        if self.lacks_text or not (self.is_protein or framer.reads_residues):
+            return self
+        if self.words is not None:
+            in_upper_case = self._replace(text=self.text.upper(), words=[word.upper() for word in self.words])
+            return in_upper_case if self.text.isascii() and "<" not in self.text else self
+        backend = None if keeps_apart else framer.backend
+        return self._replace(text=spelled(self.text, backend), pair=self.pair and spelled(self.pair, backend))
 
     def place_of(self, word: int) -> str:
         return self.place if self.word_lines is None else f"{self.place.rpartition(':')[0]}:{self.word_lines[word]}"
-
-    @property
-    def lacks_text(self) -> bool:
-        return is_missing(self.text) or (self.pair is not None and is_missing(self.pair))
 
 
 def read_records(
@@ -51,6 +57,27 @@ def read_records(
     if any(is_fasta) and not all(is_fasta):
         raise UsageError(f"{inputs[is_fasta.index(False)]}: it has no ids, unlike the FASTA files; give it on its own")
     return of_one_kind(record for given in inputs for record in _records(given, options, task, known_tags))
+
+
+def check_ids_fit_a_table(inputs: Sequence[Input], options: TableOptions, other_format: str) -> None:
+    """Before any work is done. An id that was changed could not be joined on."""
+    for place, name in (own for given in inputs for own in _ids(given, options)):
+        if inert_label(name) != name and not name.startswith("'"):
+            raise UsageError(
+                f"{place}: a spreadsheet would run the id {name!r} as a formula, and a table cannot prevent that "
+                f"without changing it; give an --output that ends in {other_format}"
+            )
+
+
+def _ids(given: Input, options: TableOptions) -> Iterator[tuple[str, str]]:
+    format, wanted = file_format(given, options), options.given_columns.get("id")
+    if isinstance(given, Path) and format is Format.FASTA:
+        yield from ((f"{given}:{protein.line}", protein.id) for protein in read_proteins(given, options))
+    elif wanted is not None and format not in (Format.CONLL, Format.CONLLU):
+        table = open_table(given, options)
+        if table.sample:
+            column = find_column(table.top, table.names, table.width, "--id-column", wanted)
+            yield from ((place, _id(place, value, may_be_empty=True)) for place, (value,) in table.rows([column]))
 
 
 def of_one_kind(records: Iterable[Record]) -> Iterator[Record]:
@@ -64,16 +91,14 @@ def of_one_kind(records: Iterable[Record]) -> Iterator[Record]:
 
 def _records(given: Input, options: TableOptions, task: Task | None, known_tags: Collection[str]) -> Iterator[Record]:
     if isinstance(given, Table):
-        return _from_table(given, options, task)
+        return _from_table(open_table(given, options), options, task)
     format = file_format(given, options)
     if "id" in options.given_columns and format in (Format.FASTA, Format.CONLL, Format.CONLLU):
         raise UsageError(f"{given}: --id-column is for tables, and this is {format}")
     if format is Format.FASTA:
-        proteins = read_proteins(given, options.encoding)
+        proteins = read_proteins(given, options)
         return (Record(f"{given}:{line}", residues, id=name, is_protein=True) for line, name, residues in proteins)
     is_named_as_text = format is Format.TEXT and options.format is None
-    if is_named_as_text:
-        warn_if_fasta(given, options.encoding)
     if has_a_word_a_line(given, options, task) or (
         is_named_as_text and task is Task.TAG and holds_tagged_words(given, options.encoding, known_tags)
     ):
@@ -85,9 +110,13 @@ def has_a_word_a_line(path: Path, options: TableOptions, task: Task | None) -> b
     """Tagged files are often named .tsv. Such a one has no space inside a cell."""
     format = file_format(path, options)
     if task is Task.TAG and options.format is None and format is Format.TSV and "id" not in options.given_columns:
-        lines = (line for _, line in read_lines(path, options.encoding) if not line.startswith("#"))
-        return not any(" " in cell.strip() for line in lines for cell in line.split("\t"))
+        lines = (line.rstrip("\n") for _, line in read_lines(path, options.encoding) if not line.startswith("#"))
+        return not any(holds_entity_rows(cells := line.split("\t")) or _has_spaces(cells) for line in lines)
     return format in (Format.CONLL, Format.CONLLU)
+
+
+def _has_spaces(cells: list[str]) -> bool:
+    return any(" " in cell.strip() for cell in cells)
 
 
 def sentence_record(path: Path, sentence: Sentence) -> Record:
@@ -100,8 +129,11 @@ def _from_table(table: Table, options: TableOptions, task: Task | None) -> Itera
         return
     columns = choose_columns(table, options, Wanted.TEXT if task in (None, Task.TAG) else Wanted.TEXTS)
     as_words = task is Task.TAG and _holds_words(table, columns.text)
+    are_lists = as_words and any(map(as_list, table.sample[columns.text]))
     first_lacking, lacking = None, 0
     for record, _ in table_records(table, columns, as_words):
+        if as_words and not are_lists and len(record.words or ()) == 1:
+            record = record._replace(words=None)  # Without a space, nothing says that it is split.
         if record.lacks_text:
             first_lacking, lacking = first_lacking or record.place, lacking + 1
         yield record
@@ -113,7 +145,8 @@ def _from_table(table: Table, options: TableOptions, task: Task | None) -> Itera
 def _holds_words(table: Table, column: int) -> bool:
     """Whether a tagger's input is already split into words, as it was for training."""
     names = list(map(plain_name, table.names or []))
-    is_named = bool(names) and (names[column] in WORDS_NAMES or not {"tags", *TAGS_NAMES}.isdisjoint(names))
+    is_beside_tags = not {"tags", *TAGS_NAMES}.isdisjoint(names) and set(WORDS_NAMES).isdisjoint(names)
+    is_named = bool(names) and (names[column] in WORDS_NAMES or is_beside_tags)
     return is_named or any(as_list(value) for value in table.sample[column])
 
 
@@ -121,12 +154,14 @@ def table_records(table: Table, columns: Columns, as_words: bool) -> Iterator[tu
     """Each row's record, and the cells of its label columns."""
     roles = {"text": columns.text, "pair": columns.pair, "id": columns.id}
     used = {role: column for role, column in roles.items() if column is not None}
+    is_absent = is_blank if isinstance(table, TextTable) else is_missing
     for place, values in table.rows([*used.values(), *columns.labels]):
         cells = dict(zip(used, values, strict=False))
         text, words = _text_and_words(place, cells["text"]) if as_words else (cell_text(place, cells["text"]), None)
         pair = cell_text(place, cells["pair"]) if "pair" in cells else None
         name = _id(place, cells["id"], may_be_empty=is_blank(text)) if "id" in cells else None
-        yield Record(place, text, pair, words, id=name), values[len(used) :]
+        lacks_text = is_absent(text) or (pair is not None and is_absent(pair))
+        yield Record(place, text, pair, words, id=name, lacks_text=lacks_text), values[len(used) :]
 
 
 def _text_and_words(place: str, value: Any) -> tuple[str, list[str]]:

@@ -1,26 +1,32 @@
 """The token store: a corpus tokenised once, and then mapped into memory. docs/formats.md describes its files."""
 
+import hashlib
 import json
 import logging
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
-from mlmfast.data.cache import FACTS, LOCK, cache_folder, delete_store, empty_store
+from mlmfast.data.cache import FACTS, LOCK, cache_folder, delete_store, empty_store, make_private
 from mlmfast.data.corpus import Passage, read_passages
-from mlmfast.data.inputs import Input, changed, check_unchanged, stamps_of, text_fingerprint
+from mlmfast.data.doubts import reads_as_before
+from mlmfast.data.inputs import Input, changed, check_unchanged, file_format, stamps_of, text_fingerprint
 from mlmfast.data.starts import Start, tokenised
 from mlmfast.data.tokens import Framer
+from mlmfast.data.unknown import check_mostly_known
 from mlmfast.data.writing import whole_file
 from mlmfast.errors import UsageError
-from mlmfast.settings import TableOptions
+from mlmfast.settings import Format, TableOptions
+from mlmfast.signals import unwinding_on_signals
 
 FORMAT_VERSION = 2
 _BATCH_CHARACTERS = 2**19
 _BLOCK = 2**20  # of bytes or tokens that are checked at once
+_PRIVATE = 0o700
 _ARRAYS = ("tokens", "starts", "documents", "counts")
 _log = logging.getLogger("mlmfast")
 
@@ -84,16 +90,30 @@ class TokenStore:
 
 def open_store(inputs: Sequence[Input], options: TableOptions, framer: Framer, fingerprint: str) -> TokenStore:
     """Makes the store, unless this text is already stored with this tokenizer. Other processes wait for it."""
-    first_version, folder = (cache_folder() / f"v{version}-{fingerprint}-{framer.fingerprint}" for version in (1, 2))
+    make_private()
+    has_other_formats = any(file_format(given, options) is not Format.FASTA for given in inputs)
+    of_proteins = has_other_formats and framer.reads_residues and not reads_as_before()
+    rules = hashlib.sha256(f"{framer.fingerprint} residues".encode()).hexdigest()[:16] if of_proteins else None
+    first_version, folder = (cache_folder() / f"v{own}-{fingerprint}-{rules or framer.fingerprint}" for own in (1, 2))
     if store := _reused(folder) or _reused(first_version):
-        return store
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / LOCK):
+        for given in inputs:  # An earlier release may have made it of a file that it should have asked about.
+            next(read_passages(given, options), None)
+    else:
+        store = _made(folder, partial(_write, folder, inputs, options, of_proteins, framer, fingerprint))
+    if (unknown_id := framer.tokenizer.unk_token_id) is not None:
+        check_mostly_known(inputs[0], store.counts[unknown_id] / len(store.tokens))
+    return store
+
+
+def _made(folder: Path, write: Callable[[], None]) -> TokenStore:
+    folder.parent.mkdir(_PRIVATE, parents=True, exist_ok=True)
+    folder.mkdir(_PRIVATE, exist_ok=True)
+    with unwinding_on_signals(), FileLock(folder / LOCK, mode=_PRIVATE & 0o666):
         if store := _reused(folder, reports_damage=False):  # Another process has made it meanwhile.
             return store
         try:
             empty_store(folder)
-            _write(folder, inputs, options, framer, fingerprint)
+            write()
         except BaseException:
             delete_store(folder)
             raise
@@ -113,10 +133,12 @@ def _reused(folder: Path, reports_damage: bool = True) -> TokenStore | None:
     return store
 
 
-def _write(folder: Path, inputs: Sequence[Input], options: TableOptions, framer: Framer, fingerprint: str) -> None:
+def _write(
+    folder: Path, inputs: Sequence[Input], options: TableOptions, of_proteins: bool, framer: Framer, fingerprint: str
+) -> None:
     """store.json comes last, so a store without it is one that was interrupted."""
     source, stamps = f"{inputs[0]}{' and the other files' * (len(inputs) > 1)}", stamps_of(inputs)
-    passages = (passage for given in inputs for passage in read_passages(given, options))
+    passages = (passage for given in inputs for passage in read_passages(given, options, of_proteins))
     tokens, documents = _write_arrays(folder, passages, framer)
     # The stamps show a change while the text was tokenised, and the fingerprint one since it was first taken.
     if text_fingerprint(inputs, options) != fingerprint:
@@ -132,7 +154,7 @@ def _write(folder: Path, inputs: Sequence[Input], options: TableOptions, framer:
         "source": source,
         "crc32": {name: _checksum(folder / f"{name}.bin") for name in _ARRAYS},
     }
-    with whole_file(folder / FACTS, "w") as file:
+    with whole_file(folder / FACTS, "w", is_private=True) as file:
         json.dump(facts, file)
     _log.info("Stored %s tokens of %s documents in %s", f"{tokens:,}", f"{documents:,}", folder)
 
@@ -141,9 +163,9 @@ def _write_arrays(folder: Path, passages: Iterable[Passage], framer: Framer) -> 
     """Returns the numbers of tokens and of documents."""
     counts, total, documents = np.zeros(framer.vocab_size, "<i8"), 0, 0
     with (
-        whole_file(folder / "documents.bin") as document_file,
-        whole_file(folder / "starts.bin") as start_file,
-        whole_file(folder / "tokens.bin") as token_file,
+        whole_file(folder / "documents.bin", is_private=True) as document_file,
+        whole_file(folder / "starts.bin", is_private=True) as start_file,
+        whole_file(folder / "tokens.bin", is_private=True) as token_file,
     ):
         for ids, starts in _blocks(passages, framer):
             firsts = total + np.flatnonzero(starts == Start.DOCUMENT).astype("<i8")
@@ -153,7 +175,7 @@ def _write_arrays(folder: Path, passages: Iterable[Passage], framer: Framer) -> 
             total, documents = total + len(ids), documents + len(firsts)
             _log.info("%s tokens", f"{total:,}", extra={"activity": "Tokenising"})
         document_file.write(np.array(total, "<i8").tobytes())
-    with whole_file(folder / "counts.bin") as file:
+    with whole_file(folder / "counts.bin", is_private=True) as file:
         file.write(counts.tobytes())
     return total, documents
 

@@ -19,6 +19,7 @@ class Table(ABC):
     """`names` is None where there is no header. `class_names` has, by column, what its numbers stand for."""
 
     is_split_at_semicolons = False
+    files: Sequence[Path] = ()  # of a table that is a folder
 
     def __init__(self, source: Path | str, description: str, names: list[str] | None, width: int | None = None) -> None:
         self.source, self.description, self.names = source, description, names

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 UNTYPED = "entity"  # the label of a chunk whose tags give none
 _OUTSIDE = ("O", "o", "0")
+_PADDING = re.compile(r"\[[A-Za-z]+\]|</?[A-Za-z]+>|_*(?:PAD|pad)_*")  # which some add to a tag set, beside X
 _PREFIXED = re.compile(r"(?P<letter>[BIMELSUW])[-_](?P<label>.+)", re.IGNORECASE)
 _SUFFIXED = re.compile(r"(?P<label>.+)[-_](?P<letter>[BIMELSUW])")
 
@@ -42,7 +43,7 @@ def is_chunk_tag(tag: str) -> bool:
 @functools.lru_cache(maxsize=2**14)
 def parsed(tag: str) -> tuple[Role, str]:
     """A tag that is a label alone continues a chunk, as in the IO scheme."""
-    if tag in _OUTSIDE:
+    if tag in _OUTSIDE or tag == "X" or is_padding(tag):
         return Role.OUTSIDE, ""
     if tag in _ROLES:
         return _ROLES[tag], UNTYPED
@@ -50,8 +51,18 @@ def parsed(tag: str) -> tuple[Role, str]:
     return (_ROLES[found["letter"].upper()], found["label"]) if found else (Role.INNER, tag)
 
 
+def is_padding(tag: str) -> bool:
+    return _PADDING.fullmatch(tag) is not None
+
+
 def marks_entities(tags: Collection[str]) -> bool:
-    """Whether these are all the tags of one chunk scheme. Parts of speech are not."""
+    """Whether a model with these tags finds chunks, though a few may only pad the set. Parts of speech do not."""
+    inside = [tag for tag in tags if tag not in _OUTSIDE and not is_padding(tag)]
+    mostly_chunks = bool(inside) and 2 * sum(map(has_role_and_label, inside)) >= len(inside)
+    return mostly_chunks or are_one_scheme([tag for tag in tags if not is_padding(tag)])
+
+
+def are_one_scheme(tags: Collection[str]) -> bool:
     inside = [tag for tag in tags if tag not in _OUTSIDE]
     if all(map(has_role_and_label, inside)):
         return True

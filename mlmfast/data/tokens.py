@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, normalizers
 
 from mlmfast.data.backends import backend_of
 from mlmfast.data.pieces import PIECE_CHARACTERS, Tokens, by_pieces
+from mlmfast.data.residues import reads_residues
 from mlmfast.errors import UsageError
 from mlmfast.sampling.words import continuations
 
@@ -42,6 +43,7 @@ class Example(NamedTuple):
     word_ids: np.ndarray | None = None
     tags: np.ndarray | None = None
     label: int | float | LabelSet | None = None
+    is_cut: bool = False
 
 
 class Framer:
@@ -105,6 +107,10 @@ class Framer:
     @functools.cached_property
     def continuations(self) -> np.ndarray:
         return continuations(self.tokenizer).numpy()
+
+    @functools.cached_property
+    def reads_residues(self) -> bool:
+        return reads_residues(self.tokenizer, self.backend)
 
     @property
     def lead(self) -> int:
@@ -174,14 +180,16 @@ class Framer:
         """Cuts the texts where they do not fit, on the side that the tokenizer names."""
         if second is None:
             before, after = self._templates[1][0]
-            return Example(np.concatenate([before, self._cut(first, self.room(1)), after]))
+            ids = np.concatenate([before, self._cut(first, self.room(1)), after])
+            return Example(ids, is_cut=len(first) > self.room(1))
         (before, between, after), types, text_types = self._templates[2]
         sizes = self.shares(len(first), len(second))
         ids = np.concatenate([before, self._cut(first, sizes[0]), between, self._cut(second, sizes[1]), after])
+        is_cut = sizes != (len(first), len(second))
         if "token_type_ids" not in self.tokenizer.model_input_names:
-            return Example(ids)
+            return Example(ids, is_cut=is_cut)
         first_types, second_types = (np.full(*own, np.int32) for own in zip(sizes, text_types, strict=True))
-        return Example(ids, np.concatenate([types[0], first_types, types[1], second_types, types[2]]))
+        return Example(ids, np.concatenate([types[0], first_types, types[1], second_types, types[2]]), is_cut=is_cut)
 
     def _cut(self, ids: np.ndarray, size: int) -> np.ndarray:
         if len(ids) <= size:

@@ -1,27 +1,32 @@
 """A new tokenizer for a corpus, and a config that fits it."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from mlmfast.data.backends import between_ends, has_backend
+from mlmfast.data.backends import backend_of, between_ends, has_backend
 from mlmfast.data.corpus import Passage, read_passages
 from mlmfast.data.inputs import Input
 from mlmfast.data.pieces import pieces_of
+from mlmfast.data.residues import reads_residues
 from mlmfast.errors import UsageError
 from mlmfast.models.loading.checkpoints import embedding_layout
 from mlmfast.settings import TableOptions
 
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _RESIDUE_SPECIAL_TOKENS = {"cls": "<cls>", "pad": "<pad>", "eos": "<eos>", "unk": "<unk>", "mask": "<mask>"}
+# An email address, or a word with five digits that are at most a mark apart
+_PERSONAL = re.compile(r"(?<!\S)(?=\S{0,64}(?:\w@\w|\d(?:[-./]?\d){4}))\S+")
 
 
 def new_tokenizer(like: Any | None, inputs: Sequence[Input], options: TableOptions, size: int, config: Any) -> Any:
     """For a model of this config. Ready-made ids keep their numbers, and special ones follow them."""
-    passages = (passage for given in inputs for passage in read_passages(given, options))
+    of_proteins = like is not None and reads_residues(like, backend_of(like))
+    passages = (passage for given in inputs for passage in read_passages(given, options, of_proteins))
     first = next(passages, None)
     if first is None:
         raise UsageError(f"{inputs[0]}: the corpus holds no text")
@@ -81,7 +86,8 @@ def _trained(rules: Any, passages: Iterable[Passage], size: int) -> Any:
         try:
             for passage in passages:
                 if isinstance(passage.content, str):
-                    yield from (piece for _, piece in pieces_of(passage.text_for(rules.backend_tokenizer)))
+                    pieces = pieces_of(passage.text_for(rules.backend_tokenizer))
+                    yield from (_PERSONAL.sub(_in_fragments, piece) for _, piece in pieces)
         except UsageError as error:  # The trainer would wrap it in an error of its own.
             failures.append(error)
 
@@ -89,6 +95,11 @@ def _trained(rules: Any, passages: Iterable[Passage], size: int) -> Any:
     if failures:
         raise failures[0]
     return tokenizer
+
+
+def _in_fragments(found: re.Match[str]) -> str:
+    """A vocabulary is saved with the model. From these it learns to spell the word, and cannot learn the word."""
+    return " ".join(first + second for first, second in pairwise(found.group()))
 
 
 def fit_config(config: Any, tokenizer: Any) -> None:

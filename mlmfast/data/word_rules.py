@@ -1,13 +1,14 @@
 """How a tagger's training data splits text into words, so that plain text can be split alike.
 
-The rules are learnt from the words themselves, and saved beside the model. docs/formats.md describes the file.
+The rules are learnt from the words themselves, and saved beside the model, so they hold no word of that data
+but a common abbreviation or ending. docs/formats.md describes the file.
 """
 
 import functools
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -16,14 +17,25 @@ import regex
 
 from mlmfast.errors import UsageError
 
-WORD_RULES, FORMAT_VERSION = "word_rules.json", 1
+WORD_RULES, FORMAT_VERSION = "word_rules.json", 2
 LETTER, DIGIT, EDGE = "letter", "digit", "edge"
 _CHARACTERS = {LETTER: r"[\p{L}\p{M}\p{Cf}]", DIGIT: r"\p{N}"}
 _WORDLIKE = r"[\p{L}\p{M}\p{Cf}\p{N}]"
 _MARKS = regex.compile(r"[^\s\p{L}\p{M}\p{Cf}\p{N}]+")
-_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
+UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
 _CLITIC = regex.compile(r"'\p{L}{1,2}|n't", regex.IGNORECASE)
-_LONGEST_LITERAL, _LONGEST_RARE_LITERAL, _MOST_LITERALS, _MOST_JOINTS = 24, 6, 5000, 200
+_CHARACTER = regex.compile(r"(?=\S)\X")
+_INITIALS = regex.compile(r"(?:\p{L}\.){2,}+")
+_EMOTICON = regex.compile(r"[^\s\p{L}\p{M}\p{Cf}\p{N}]{2,3}|[:;=]-?[DPpOo3]|<3")
+_ABBREVIATIONS = frozenset(
+    f"{stem}."
+    for stem in """
+    mr mrs ms dr prof st sr sra srta jr mme mlle hr fr dra gen gov sen rep rev lt col capt sgt mt ave av blvd rd
+    inc corp co ltd ltda bros dept univ no nr vol fig pp ed art approx ca etc vs cf al bzw usw ggf vgl ph.d
+    jan feb mar apr jun jul aug sep sept oct nov dec
+    """.split()  # noqa: SIM905
+)
+_MOST_MARKS, _MOST_JOINTS, _FEWEST_LONE_CHARACTERS = 3, 200, 32
 
 
 class Joint(NamedTuple):
@@ -39,27 +51,36 @@ class WordRules:
     joints: tuple[Joint, ...]
     literals: frozenset[str]  # words that the joints would split, such as `Mr.` and `n't`
     by_character: bool  # whether each character of a script without spaces is a word
+    all_characters: bool = False  # whether each character of any script is
+    initials: bool = False  # whether a word such as `U.S.` stays whole
+
+    @classmethod
+    def plain(cls, all_characters: bool = False) -> Self:
+        """Each mark stands alone, and so does each character of a script without spaces."""
+        return cls((), frozenset(), by_character=True, all_characters=all_characters)
 
     @classmethod
     def learn(cls, sentences: Sequence[Sequence[str]]) -> Self:
         sentences = [[_straight(word) for word in words] for words in sentences]
         counts = Counter(word for words in sentences for word in words)
-        unspaced = Counter(len(word) == 1 for word in counts.elements() if _UNSPACED.match(word))
+        lone = {word for word in counts if _CHARACTER.fullmatch(word) or not word.strip()}
+        if counts.total() >= _FEWEST_LONE_CHARACTERS and len(lone) == len(counts):
+            return cls.plain(all_characters=True)
+        unspaced = Counter(word in lone for word in counts.elements() if UNSPACED.match(word))
         plain = cls(_joints(sentences, counts), frozenset(), by_character=unspaced[True] > 9 * unspaced[False])
-        split = {word for word in counts if _may_be_literal(word, counts[word]) and len(list(plain.spans(word))) > 1}
-        split |= {word for word in counts if _CLITIC.fullmatch(word)}
         apart = Counter(first + second for words in sentences for first, second in pairwise(words))
-        literals = sorted(
-            (word for word in split if counts[word] > apart[word]), key=lambda word: (-counts[word], word)
-        )
-        return cls(plain.joints, frozenset(literals[:_MOST_LITERALS]), plain.by_character)
+        whole = [word for word in counts if counts[word] > apart[word]]
+        literals = {word for word in whole if _CLITIC.fullmatch(word)}
+        literals |= {word for word in whole if _is_public(word) and len(list(plain.spans(word))) > 1}
+        return replace(plain, literals=frozenset(literals), initials=any(map(_INITIALS.fullmatch, whole)))
 
     @classmethod
     def from_json(cls, saved: Any, model: str) -> Self:
         try:
-            if (version := saved["format_version"]) == FORMAT_VERSION:
+            if (version := saved["format_version"]) in (1, FORMAT_VERSION):
                 joints = tuple(Joint(*joint) for joint in saved["joints"])
-                rules = cls(joints, frozenset(saved["literals"]), bool(saved["by_character"]))
+                switches = ["by_character"] if version == 1 else ["by_character", "all_characters", "initials"]
+                rules = cls(joints, frozenset(saved["literals"]), **{name: bool(saved[name]) for name in switches})
                 list(rules.spans("a trial"))
                 return rules
         except (KeyError, TypeError) as error:
@@ -67,19 +88,23 @@ class WordRules:
         raise UsageError(f"{model}: its {WORD_RULES} is of version {version}; upgrade mlmfast")
 
     def save(self, folder: Path) -> None:
-        saved = {"joints": self.joints, "literals": sorted(self.literals), "by_character": self.by_character}
-        (folder / WORD_RULES).write_text(json.dumps({"format_version": FORMAT_VERSION} | saved))
+        saved = {"format_version": FORMAT_VERSION} | asdict(self) | {"literals": sorted(self.literals)}
+        (folder / WORD_RULES).write_text(json.dumps(saved))
 
     def can_split(self, text: str) -> bool:
         """Words in a script without spaces take a segmenter, which no rule replaces."""
-        return self.by_character or not _UNSPACED.search(text)
+        return self.by_character or not UNSPACED.search(text)
 
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
         """At each word's start, the longer of what the joints allow and of the literals that stand there."""
+        if self.all_characters:
+            yield from (found.span() for found in _CHARACTER.finditer(text))
+            return
         text, end = _straight(text), 0
         while found := self._word.search(text, end):
             start = found.start()
-            end = max(found.end(), self._literal_end(text, start))
+            initials = _INITIALS.match(text, start) if self.initials else None
+            end = max(found.end(), self._literal_end(text, start), initials.end() if initials else start)
             yield start, end
 
     def _literal_end(self, text: str, start: int) -> int:
@@ -103,7 +128,7 @@ class WordRules:
         trailing = any_of([joint for joint in self.joints if joint.after == EDGE])
         inner = any_of([joint for joint in self.joints if EDGE not in (joint.before, joint.after)])
         clitics = "|".join(regex.escape(word) for word in sorted(self.literals) if _CLITIC.fullmatch(word)) or "(?!)"
-        goes_on = f"(?!(?:{clitics})(?!{_WORDLIKE}))" + f"(?!{_UNSPACED.pattern})" * self.by_character
+        goes_on = f"(?!(?:{clitics})(?!{_WORDLIKE}))" + f"(?!{UNSPACED.pattern})" * self.by_character
         run = f"(?:{goes_on}{_WORDLIKE})++"
         return regex.compile(rf"(?:{leading})?{run}(?:{goes_on}(?:{inner}){run})*+(?:{trailing})?|(?=\S)\X")
 
@@ -129,7 +154,8 @@ def _joints(sentences: Sequence[Sequence[str]], counts: Counter[str]) -> tuple[J
     for word, count in counts.items():
         for found in _MARKS.finditer(word):
             start, end = found.span()
-            inside[Joint(_kind(word[start - 1 : start]), found.group(), _kind(word[end : end + 1]))] += count
+            if end - start <= _MOST_MARKS:
+                inside[Joint(_kind(word[start - 1 : start]), found.group(), _kind(word[end : end + 1]))] += count
     marks = {joint.marks for joint in inside}
     apart: Counter[Joint] = Counter()
     for words in sentences:
@@ -146,7 +172,6 @@ def _joints(sentences: Sequence[Sequence[str]], counts: Counter[str]) -> tuple[J
     return tuple(filter(holds, (joint for joint, _ in inside.most_common())))[:_MOST_JOINTS]
 
 
-def _may_be_literal(word: str, count: int) -> bool:
-    """A long word that occurs once, such as an address, is data and no rule."""
-    is_short = len(word) <= (_LONGEST_LITERAL if count > 1 else _LONGEST_RARE_LITERAL)
-    return is_short and bool(_MARKS.search(word)) and len(word.split()) == 1
+def _is_public(word: str) -> bool:
+    """Any other word may be a name, an address or a password."""
+    return word.casefold() in _ABBREVIATIONS or _EMOTICON.fullmatch(word) is not None

@@ -5,9 +5,14 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
 from mlmfast.data.pieces import Tokens
 from mlmfast.data.tokens import Example, Framer
+from mlmfast.data.word_rules import UNSPACED
+
+_ATTACHED = regex.compile(r"[\p{M}\u200c\u200d\p{Emoji_Modifier}]*+")
+_AFTER_A_MARK = regex.compile(rf"(?<=\p{{L}}[\p{{M}}\u200c\u200d]{{1,8}})(?!{UNSPACED.pattern})\p{{L}}")
 
 
 class Words(NamedTuple):
@@ -18,7 +23,11 @@ class Words(NamedTuple):
 
 
 def found_words(text: str, tokens: Tokens) -> Words:
-    """The tokenizer's own words, with punctuation apart, which SentencePiece leaves attached."""
+    """The tokenizer's own words, with punctuation apart, which SentencePiece leaves attached.
+
+    A word keeps its combining marks, which one tokenizer drops and another splits at. In a script without spaces, a
+    tokenizer may take a whole line for one word, so there each token is one.
+    """
     pieces: list[list[int]] = []
     spans: list[tuple[int, int]] = []
     previous = None
@@ -27,8 +36,12 @@ def found_words(text: str, tokens: Tokens) -> Words:
         piece = text[start:end].lstrip()
         if not piece:
             continue
-        start, kind = end - len(piece), (word, all(unicodedata.category(own)[0] == "P" for own in piece))
-        if spans and (kind == previous or start < spans[-1][1]):  # The bytes of one character share its offsets.
+        start, is_punctuation = end - len(piece), all(unicodedata.category(own)[0] == "P" for own in piece)
+        is_unspaced = not piece.isascii() and UNSPACED.search(piece) is not None
+        kind = (-1 - index if is_unspaced else word, is_punctuation)
+        end = _ATTACHED.match(text, end).end()
+        is_inside = bool(spans) and start < spans[-1][1]  # The bytes of one character share its offsets.
+        if is_inside or kind == previous or (spans and start == spans[-1][1] and _AFTER_A_MARK.match(text, start)):
             spans[-1], pieces[-1][1] = (spans[-1][0], max(end, spans[-1][1])), index + 1
         else:
             pieces.append([index, index + 1])

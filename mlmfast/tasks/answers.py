@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import expit, softmax
@@ -24,7 +24,13 @@ _DENYING_PREFIXES = ("no", "not", "non", "un", "in", "im", "ir", "dis", "mis")
 _log = logging.getLogger("mlmfast")
 
 
-def _with_logits(learner: TaskModel, records: Iterable[Record]) -> Iterator[tuple[list[Record], list[np.ndarray]]]:
+class _Read(NamedTuple):
+    record: Record
+    logits: np.ndarray  # a row, or under tagging a row for each word
+    is_cut: bool
+
+
+def _read(learner: TaskModel, records: Iterable[Record]) -> Iterator[list[_Read]]:
     """A stretch at a time."""
 
     def framed(stretch: list[Record]) -> tuple[list[Record], list[list[Example]]]:
@@ -32,38 +38,41 @@ def _with_logits(learner: TaskModel, records: Iterable[Record]) -> Iterator[tupl
 
     done = 0
     for stretch, examples in one_ahead(framed, stretches(records, min(1024, learner.rows_at_once))):
-        yield stretch, [rows.astype(np.float64) for rows in learner.logits(examples)]
+        results = zip(stretch, learner.logits(examples), examples, strict=True)
+        yield [_Read(record, rows.astype(np.float64), group[0].is_cut) for record, rows, group in results]
         done += len(stretch)
         _log.info("%s texts", f"{done:,}", extra={"activity": "Predicting"})
     learner.cutter.report()
 
 
 def answers(learner: TaskModel, records: Iterable[Record]) -> Iterator[Answer]:
-    for stretch, logits in _with_logits(learner, records):
+    for stretch in _read(learner, records):
         if learner.task is Task.TAG:
-            for record, rows, words in zip(stretch, logits, learner.words(stretch), strict=True):
-                probabilities = softmax(rows, 1) if len(rows) else rows
-                yield _identity(record) | _tagged(learner, record.text, words.spans, probabilities)
+            for (record, rows, _), words in zip(stretch, learner.words([own.record for own in stretch]), strict=True):
+                spans, rows = ([], rows[:0]) if record.lacks_text else (words.spans, rows)
+                tagged = _tagged(learner, record.text, spans, softmax(rows, 1) if len(rows) else rows)
+                yield _identity(record) | tagged | {"truncated": False}
         else:
-            yield from (_labelled(learner, record, rows[0]) for record, rows in zip(stretch, logits, strict=True))
+            yield from (_labelled(learner, record, rows[0]) | {"truncated": is_cut} for record, rows, is_cut in stretch)
 
 
 def ranking(learner: TaskModel, query: str, documents: Iterable[Record], top_k: int | None) -> list[Answer]:
-    """Best first. With `top_k`, only that many are held."""
+    """Best first, and missing texts last. With `top_k`, only that many are held."""
     relevance = _relevance(learner)
     pairs = (document._replace(text=query, pair=document.text) for document in documents)
 
-    def scored() -> Iterator[tuple[float, float, Record]]:
-        for stretch, rows in _with_logits(learner, pairs):
-            scores, logits = relevance(np.concatenate(rows))
+    def scored() -> Iterator[tuple[float, float, _Read]]:
+        for stretch in _read(learner, pairs):
+            scores, logits = relevance(np.concatenate([own.logits for own in stretch]))
             yield from zip(scores.tolist(), logits.tolist(), stretch, strict=True)
 
-    # A sigmoid rounds all large logits to 1, so the logit settles equal scores.
-    found = (
-        ((score, logit), _identity(pair) | {"index": index, "score": score, "text": pair.pair})
-        for index, (score, logit, pair) in enumerate(scored())
-    )
-    merit = itemgetter(0)
+    def with_merits() -> Iterator[tuple[tuple[bool, float, float], Answer]]:
+        """A sigmoid rounds all large logits to 1, so the logit settles equal scores."""
+        for index, (score, logit, (pair, _, is_cut)) in enumerate(scored()):
+            answer = {"index": index, "score": None if pair.lacks_text else score, "text": pair.pair}
+            yield (not pair.lacks_text, score, logit), _identity(pair) | answer | {"truncated": is_cut}
+
+    found, merit = with_merits(), itemgetter(0)
     best = sorted(found, key=merit, reverse=True) if top_k is None else heapq.nlargest(top_k, found, key=merit)
     return [answer for _, answer in best]
 
@@ -99,14 +108,22 @@ def _identity(record: Record) -> Answer:
 
 
 def _labelled(learner: TaskModel, record: Record, logits: np.ndarray) -> Answer:
+    """A missing text gets the same fields, with nulls."""
     answer = _identity(record) | {"text": record.text} | ({} if record.pair is None else {"pair": record.pair})
+    verdict = _verdict(learner, logits)
+    if record.lacks_text:
+        verdict = {name: dict.fromkeys(own) if isinstance(own, dict) else None for name, own in verdict.items()}
+    return answer | verdict
+
+
+def _verdict(learner: TaskModel, logits: np.ndarray) -> Answer:
     by_label: dict[str, float] = {}
     for label, number in zip(learner.labels, learner.numbers(logits).tolist(), strict=True):
         by_label[label] = max(number, by_label.get(label, number))  # Two classes may have one name.
     if learner.task is Task.REGRESS:
-        return answer | ({"score": by_label[learner.labels[0]]} if len(by_label) == 1 else {"scores": by_label})
+        return {"score": by_label[learner.labels[0]]} if len(by_label) == 1 else {"scores": by_label}
     label = learner.labels[logits.argmax()]
-    answer |= {"label": label, "score": by_label[label]}
+    answer: Answer = {"label": label, "score": by_label[label]}
     if learner.task is Task.MULTILABEL:
         answer["labels"] = learner.names(np.flatnonzero(logits > 0))
     return answer | {"probabilities": by_label}

@@ -20,11 +20,11 @@ class ChatCutter(Cutter):
         ending = self._ending(prompt, has_pair=seconds[0] is not None)[-limit:]
         examples = []
         for ids in self.framer.ids(rendered):
-            if len(ids) > limit:
+            if is_cut := len(ids) > limit:
                 self.cut += 1
                 kept = ids[-limit:] if self.framer.tokenizer.truncation_side == "left" else ids[:limit]
                 ids = np.concatenate([kept[: limit - len(ending)], ending])
-            examples.append(Example(ids))
+            examples.append(Example(ids, is_cut=is_cut))
         self.texts += len(texts)
         return examples
 

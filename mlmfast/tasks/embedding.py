@@ -3,6 +3,7 @@
 import json
 import logging
 import tempfile
+import unicodedata
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -13,9 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlmfast.data.files import list_files
+from mlmfast.data.folders import check_rereadable
 from mlmfast.data.inputs import Input, file_format, files_among, list_inputs
-from mlmfast.data.records import Record, read_records
+from mlmfast.data.records import Record, check_ids_fit_a_table, read_records
+from mlmfast.data.unknown import mostly_known
 from mlmfast.data.writing import check_output, whole_file, writing_to
 from mlmfast.devices import dtype_of, inference_device, resolve_device
 from mlmfast.errors import UsageError
@@ -23,7 +25,8 @@ from mlmfast.settings import EmbedSettings, Format, ModelSettings, Precision
 from mlmfast.tasks.encoder import Encoder
 from mlmfast.tasks.inference import stretches
 from mlmfast.tasks.projection import MOST_NAMED_POINTS, Projection, draw
-from mlmfast.tasks.vector_files import Block, VectorFile, beside
+from mlmfast.tasks.side_files import PROJECTION, beside, outdated
+from mlmfast.tasks.vector_files import Block, VectorFile
 from mlmfast.tasks.vectors import VectorOptions
 
 _BLOCK_ROWS = 4096
@@ -49,16 +52,17 @@ class _Outputs(NamedTuple):
     vectors: VectorFile
     projection: Path | None
     plot: Path | None
+    outdated: list[Path]  # beside the output that is replaced
 
 
 def embed_file(settings: EmbedSettings) -> Written:
-    inputs, layers = list_inputs(settings.input, "input"), _layers(settings.layers)
+    inputs, layers = list_inputs(settings.input, "input", settings), _layers(settings.layers)
     outputs, encoder = _checked_outputs(inputs, settings), encoder_for(settings)
     source = read_records(inputs, settings, None)
     first = list(islice(source, MOST_NAMED_POINTS))
     if not first:
         raise UsageError(f"{inputs[0]}: holds no text")
-    records = (record.spelled_for(encoder._framer.backend) for record in chain(first, source))
+    records = mostly_known((record.spelled_for(encoder._framer) for record in chain(first, source)), encoder._framer)
     blocks, width = _vectors(encoder, records, settings, layers)
     projection = None if settings.projection is None else Projection.load(Path(settings.projection), width)
 
@@ -74,22 +78,29 @@ def embed_file(settings: EmbedSettings) -> Written:
         if projection is not None:
             blocks, width = (Block(projection(whole), ids) for whole, ids in blocks), len(projection.components)
         rows = outputs.vectors.write(stack, blocks, width)
+    for path in outputs.outdated:
+        path.unlink(missing_ok=True)
     return Written(rows, width, outputs.vectors.id_table, outputs.projection)
 
 
 def _checked_outputs(inputs: list[Input], settings: EmbedSettings) -> _Outputs:
     output, plot = Path(settings.output), None if settings.plot is None else Path(settings.plot)
-    files = files_among(inputs) + ([] if settings.projection is None else list_files(settings.projection))
+    files = files_among(inputs)
+    if settings.projection is not None:
+        check_rereadable(Path(settings.projection))
+        files.append(Path(settings.projection))
     check_output(output, files, settings.model)
     has_ids = settings.id_column is not None or file_format(inputs[0], settings) is Format.FASTA
-    outputs = _Outputs(VectorFile(output, has_ids), beside(output, ".pca.npz") if settings.dimensions else None, plot)
-    others = {"the table of ids": outputs.vectors.id_table, "the projection": outputs.projection, "--plot": plot}
-    for role, path in others.items():
+    vectors, projection = VectorFile(output, has_ids), beside(output, PROJECTION) if settings.dimensions else None
+    for role, path in {"the table of ids": vectors.id_table, "the projection": projection, "--plot": plot}.items():
         if path is not None:
             check_output(path, files, settings.model, role)
     if plot is not None and (plot.resolve() == output.resolve() or find_spec("matplotlib") is None):
         raise UsageError("--plot needs matplotlib, and a name other than --output's")
-    return outputs
+    stale = outdated(output, [path for path in (vectors.id_table, projection) if path is not None], files)
+    if vectors.id_table is not None:
+        check_ids_fit_a_table(inputs, settings, ".parquet")
+    return _Outputs(vectors, projection, plot, stale)
 
 
 def _layers(text: str) -> list[int]:
@@ -138,17 +149,21 @@ def _vectors(
 def _word_vectors(
     encoder: Encoder, records: Iterable[Record], settings: EmbedSettings, layers: list[int], prefix: str
 ) -> Iterator[np.ndarray]:
-    wanted = (settings.word or "").casefold()
+    wanted = _comparable(settings.word or "")
     for stretch in stretches(records, 256):
         vectors, texts = [], [prefix + record.text for record in stretch]
         for record, words in zip(
             stretch, encoder.embed_words(texts, layers=layers, combine=settings.combine), strict=True
         ):
-            matches = [word.vector for word in words if word.text.casefold() == wanted and word.start >= len(prefix)]
+            matches = [word.vector for word in words if _comparable(word.text) == wanted and word.start >= len(prefix)]
             if not matches:
                 raise UsageError(f"{record.place}: the text does not hold --word {settings.word!r}")
             vectors.append(matches[0] / np.linalg.norm(matches[0]) if settings.normalize else matches[0])
         yield np.stack(vectors)
+
+
+def _comparable(word: str) -> str:
+    return unicodedata.normalize("NFC", word).casefold()
 
 
 def _held(stack: ExitStack, blocks: Iterable[Block], width: int, folder: Path) -> tuple[np.ndarray, Iterator[Block]]:

@@ -12,6 +12,7 @@ from mlmfast.checks import check_integer
 from mlmfast.data.batches import Packed, by_tokens
 from mlmfast.data.records import Record
 from mlmfast.data.tokens import Example, Framer
+from mlmfast.data.values import is_blank
 from mlmfast.data.words import found_words, windows
 from mlmfast.devices import inference_device, inference_tokens, resolve_device
 from mlmfast.errors import UsageError
@@ -23,7 +24,7 @@ from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.sentence_modules import SentenceDefaults, sentence_defaults
 from mlmfast.settings import PathLike, Task
 from mlmfast.tasks.answers import Answer, answers, ranking
-from mlmfast.tasks.inference import Cutter, Texts, checked_text, checked_texts, each_result, stretches
+from mlmfast.tasks.inference import Texts, checked_text, checked_texts, each_result, stretches
 from mlmfast.tasks.saved_heads import load_for_answers, no_head, task_of
 from mlmfast.tasks.task_model import TaskModel
 from mlmfast.tasks.vectors import Embedder, LayerRows, VectorOptions
@@ -36,6 +37,7 @@ class Ranked:
     index: int  # among the texts
     score: float
     text: str
+    truncated: bool = False
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,8 @@ class Encoder:
     def predict(self, texts: str | Iterable[str | Sequence[str]]) -> list[Answer]:
         """What `mlmfast.predict` gives, for texts or for pairs of texts."""
         learner = self._learner()
-        return list(answers(learner, _records([texts] if isinstance(texts, str) else texts, learner.task)))
+        records = _records([texts] if isinstance(texts, str) else texts, learner.task)
+        return list(answers(learner, map(learner.spelled, records)))
 
     def embed_words(self, texts: Texts, *, layers: Sequence[int] = (-1,), combine: str = "mean") -> list[list[Word]]:
         """Each text's words, each with the mean of its pieces' vectors. A long text is read in overlapping windows."""
@@ -172,15 +175,19 @@ class Encoder:
         return [[Candidate(tokenizer.decode([int(token)]), score) for score, token in own] for own in masks.tolist()]
 
     def score(self, texts: Texts) -> np.ndarray:
-        """Each text's pseudo-log-likelihood: the sum of each token's log-probability with that token masked."""
-        mask_id, cutter, totals = self._mask_id(), Cutter(self._framer), [np.zeros(0)]
-        specials = self._framer.max_length - self._framer.room(1)
+        """Each text's pseudo-log-likelihood: the sum of each token's log-probability with that token masked.
 
-        def variants(examples: list[Example]) -> Iterator[tuple[int, Example]]:
-            for index, (ids, *_) in enumerate(examples):
-                for at in range(self._framer.lead, self._framer.lead + len(ids) - specials):
-                    hidden = np.arange(len(ids)) == at
-                    yield index, Example(np.where(hidden, mask_id, ids), tags=np.where(hidden, ids, -100))
+        A long text is read in overlapping windows, so the sum covers all of it.
+        """
+        mask_id, framer, totals = self._mask_id(), self._framer, [np.zeros(0)]
+
+        def variants(stretch: list[str]) -> Iterator[tuple[int, Example]]:
+            for index, text_ids in enumerate(framer.ids(stretch)):
+                for start, low, high in windows(len(text_ids), framer.room(1)):
+                    ids = framer.frame(text_ids[start : start + framer.room(1)]).input_ids
+                    for at in range(framer.lead + low - start, framer.lead + high - start):
+                        hidden = np.arange(len(ids)) == at
+                        yield index, Example(np.where(hidden, mask_id, ids), tags=np.where(hidden, ids, -100))
 
         def run(packed: Packed) -> Any:
             labels, scores = packed["tags"][packed["tags"] != -100], []
@@ -192,9 +199,8 @@ class Encoder:
         for stretch in stretches(checked_texts(texts)):
             totals.append(np.zeros(len(stretch)))
             limit = inference_tokens(self._model.device)
-            for batch in by_tokens(variants(cutter(stretch)), lambda own: len(own[1].input_ids), limit):
+            for batch in by_tokens(variants(stretch), lambda own: len(own[1].input_ids), limit):
                 np.add.at(totals[-1], [index for index, _ in batch], self._each([own for _, own in batch], run))
-        cutter.report()
         return np.concatenate(totals)
 
     def _each(self, examples: list[Example], run: Any) -> list[np.ndarray]:
@@ -232,4 +238,5 @@ def _records(items: Iterable[str | Sequence[str]], task: Task) -> Iterator[Recor
             raise UsageError(f"{place}: some are pairs and some single texts; give one kind")
         are_pairs = is_pair
         text, pair = item if isinstance(item, tuple | list) else (item, None)
-        yield Record(place, checked_text(text, place), checked_text(pair, place) if is_pair else None)
+        text, pair = checked_text(text, place), checked_text(pair, place) if is_pair else None
+        yield Record(place, text, pair, lacks_text=is_blank(text) or (is_pair and is_blank(pair)))

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from mlmfast.data.chunks import examples_of
+from mlmfast.data import corpus_split
 from mlmfast.data.inputs import as_inputs
-from mlmfast.data.labelled import labelled_records
+from mlmfast.data.labelled import read_labelled
 from mlmfast.data.store import open_store
 from mlmfast.data.tokens import Framer
 from mlmfast.devices import dtype_of, inference_device
@@ -34,7 +34,8 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
         if task is Task.REGRESS and config.num_labels > 1:
             raise UsageError(f"{settings.model}: it gives each text several numbers, which evaluate cannot score")
         learner = TaskModel.load(settings)
-        records = labelled_records(data.inputs, settings, learner.task, known=learner.labels)
+        records = read_labelled(data.inputs, settings, learner.task, learner.labels, learner.word_rules).records
+        records = list(learner.readable(records))
         examples = learner.examples(records)
         learner.cutter.report()
         return task_scores(learner, records, examples)
@@ -51,7 +52,7 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
         dtype = dtype_of(settings.precision, ranks.device)
         prepare_for_inference(model.to(ranks.device), dtype, framer.sample_ids())
         loss = MaskedLoss(model, framer.max_length, sampler)
-        chunks, _ = examples_of(store, framer, pairs=False, split=False)
+        chunks = corpus_split.whole(store, framer, pairs=False)
         scores = masked_scores(loss, chunks, sampler, ranks, dtype)
     check_finite(np.array(scores["loss"]))
     return scores

@@ -99,9 +99,7 @@ class Cutter:
         examples = []
         for first, second in zip(self.framer.ids([prompt + text for text in texts]), seconds, strict=True):
             examples.append(self.framer.frame(first, second))
-            self.cut += (
-                len(first) > self.framer.room(1) if second is None else len(first) + len(second) > self.framer.room(2)
-            )
+            self.cut += examples[-1].is_cut
         self.texts += len(texts)
         return examples
 

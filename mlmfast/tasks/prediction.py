@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from mlmfast.data.inert import inert, inert_name, printable_json
+from mlmfast.data.inert import inert, inert_label, printable_json
 from mlmfast.data.inputs import Input, files_among, list_inputs
-from mlmfast.data.records import Record, read_records
+from mlmfast.data.own_answers import CONTEXT, ENTITY_COLUMNS
+from mlmfast.data.records import Record, check_ids_fit_a_table, read_records
 from mlmfast.data.writing import check_output, whole_file
 from mlmfast.errors import UsageError
 from mlmfast.settings import Data, PathLike, PredictSettings, RerankSettings, Task
@@ -18,7 +19,6 @@ from mlmfast.tasks.inference import checked_text
 from mlmfast.tasks.task_model import TaskModel
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None, ".json": None}
-_ENTITY_COLUMNS = ["text", "label", "start", "end", "score"]
 _COLUMN_OF_EACH = {"probabilities": "p({})", "scores": "score({})"}
 _log = logging.getLogger("mlmfast")
 
@@ -26,7 +26,7 @@ _log = logging.getLogger("mlmfast")
 def predict(model: PathLike, input: Data, output: PathLike | None = None, **options: Any) -> list[Answer] | None:
     """As `mlmfast predict`, whose options it takes with underscores. Without `output`, returns the answers."""
     settings = PredictSettings(model=str(model), input=input, output=output, **options)
-    inputs = list_inputs(input, "input")
+    inputs = list_inputs(input, "input", settings)
     if output is None:
         return list(predictions(inputs, settings))
     save(predictions(inputs, settings), inputs, settings)
@@ -46,8 +46,8 @@ def reranked(inputs: list[Input], settings: RerankSettings) -> Iterator[Answer]:
 
 def _records(inputs: list[Input], settings: PredictSettings, learner: TaskModel, task: Task | None) -> Iterator[Record]:
     record = None
-    for record in read_records(inputs, settings, task, known_tags=learner.labels):
-        yield record.spelled_for(learner.framer.backend)
+    for record in learner.readable(read_records(inputs, settings, task, known_tags=learner.labels)):
+        yield record
     if record is None:
         raise UsageError(f"{inputs[0]}: holds no text")
 
@@ -58,6 +58,8 @@ def save(found: Iterator[Answer], inputs: list[Input], settings: PredictSettings
     check_output(path, files_among(inputs), settings.model)
     if path.suffix.lower() not in _SEPARATORS:
         raise UsageError(f"--output {path} must end in .jsonl, .csv or .tsv")
+    if _SEPARATORS[path.suffix.lower()] is not None:
+        check_ids_fit_a_table(inputs, settings, ".jsonl")
     with whole_file(path, "w", encoding="utf-8", newline="") as file:
         write(file, found, _SEPARATORS[path.suffix.lower()])
     _log.info("Wrote %s", path)
@@ -70,15 +72,18 @@ def write(file: IO[str], found: Iterable[Answer], separator: str | None) -> None
         return
     writer = csv.writer(file, delimiter=separator)
     for number, answer in enumerate(found, 1):
-        if "entities" in answer:
-            source = {"row": number} | ({"id": answer["id"]} if "id" in answer else {})
-            names, rows = [*source, *_ENTITY_COLUMNS], [source | entity for entity in answer["entities"]]
-        else:
-            row = _flattened(answer)
-            names, rows = list(row), [row]
+        rows = _entity_rows(number, answer) if "entities" in answer else [_flattened(answer)]
         if number == 1:
-            writer.writerow(names)
-        writer.writerows([_inert(name, row[name]) for name in names] for row in rows)
+            writer.writerow(rows[0])
+        writer.writerows([_inert(name, cell) for name, cell in row.items()] for row in rows)
+
+
+def _entity_rows(number: int, answer: Answer) -> list[Answer]:
+    """The first has the whole text, so there is one even without an entity. A reader would shorten a \\r\\n."""
+    source = {"row": number} | ({"id": answer["id"]} if "id" in answer else {})
+    rows = [source | entity | {CONTEXT: ""} for entity in answer["entities"] or [dict.fromkeys(ENTITY_COLUMNS)]]
+    rows[0][CONTEXT] = answer["text"].replace("\r", " ")
+    return rows
 
 
 def _flattened(answer: Answer) -> Answer:
@@ -86,12 +91,16 @@ def _flattened(answer: Answer) -> Answer:
     for field, value in answer.items():
         if field in _COLUMN_OF_EACH:
             row |= {_COLUMN_OF_EACH[field].format(label): number for label, number in value.items()}
+        elif field == "labels" and value is not None:
+            are_plain = not any(mark in label for label in answer["probabilities"] for mark in "|;,[")
+            row[field] = "|".join(value) if are_plain else json.dumps(value, ensure_ascii=False)
         else:
-            row[field] = "|".join(value) if field == "labels" else value
+            row[field] = value
     return row
 
 
 def _inert(column: str, cell: Any) -> Any:
-    if not isinstance(cell, str):
+    """The ids have been checked."""
+    if not isinstance(cell, str) or column == "id":
         return cell
-    return inert_name(cell) if column in ("label", "labels", "id") else inert(cell)
+    return inert_label(cell) if column in ("label", "labels") else inert(cell)

@@ -9,8 +9,9 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from mlmfast.data import corpus_split
 from mlmfast.data.backends import has_backend
-from mlmfast.data.chunks import examples_of
+from mlmfast.data.chunks import lone_documents
 from mlmfast.data.store import open_store
 from mlmfast.data.tokens import Framer
 from mlmfast.data.vocabulary import complete_config, fit_config, new_tokenizer
@@ -71,10 +72,14 @@ def _job(settings: TrainSettings, run: Run) -> Job:
         raise UsageError("--objective mlm+sbo needs a special token at each end of a text, which this tokenizer lacks")
 
     store = open_store(run.data.inputs, settings, framer, run.data.fingerprint)
-    examples, held_out = examples_of(store, framer, pairs, split=run.eval_data is None)
-    if run.eval_data is not None:
+    if run.eval_data is None:
+        examples, held_out = corpus_split.split(store, framer, pairs)
+    else:
+        examples = corpus_split.whole(store, framer, pairs)
         eval_store = open_store(run.eval_data.inputs, settings, framer, run.eval_data.fingerprint)
-        held_out, _ = examples_of(eval_store, framer, pairs, split=False)
+        held_out = corpus_split.apart_from(examples, eval_store, pairs, run.eval_data.inputs[0])
+    if pairs and (lone := lone_documents(store, framer)):
+        _log.warning("%s documents of one sentence give no pair, and are left out", f"{lone:,}")
     masking = settings.masking or (Masking.SPAN if settings.objective is Objective.SBO else Masking.TOKEN)
     sampler = make_sampler(tokenizer, store, masking, settings.mask_rate, settings.seed)
     loss = MaskedLoss(model, framer.max_length, sampler, settings.objective)
@@ -82,7 +87,6 @@ def _job(settings: TrainSettings, run: Run) -> Job:
         _load_span_head(checkpoint, loss)
     if run.ranks.count > 1:
         loss.freeze_unused(examples.example(0, "trial"), run.ranks.device)
-    fixed = make_sampler(tokenizer, held_out.store, masking, settings.mask_rate, seed=0)
     write = writer_of(checkpoint, model, tokenizer)
 
     def export(folder: Path) -> None:
@@ -90,9 +94,22 @@ def _job(settings: TrainSettings, run: Run) -> Job:
         if settings.objective is Objective.SBO:
             save_file(loss.span_boundary.state_dict(), folder / SPAN_HEAD, {"format_version": SPAN_HEAD_VERSION})
 
-    evaluate = partial(masked_scores, loss, held_out, fixed, run.ranks, run.dtype) if len(held_out) else None
+    evaluate = None
+    if held_out is not None:
+        fixed = make_sampler(tokenizer, held_out.store, masking, settings.mask_rate, seed=0)
+        evaluate = partial(masked_scores, loss, held_out, fixed, run.ranks, run.dtype)
     names = ("accuracy", "loss", *(f"{term}_loss" for term in loss.terms if len(loss.terms) > 1))
-    return Job(loss, examples, evaluate, export, names, best_metric="loss", epochs=1, batch_tokens=_BATCH_TOKENS)
+    return Job(
+        loss,
+        examples,
+        evaluate,
+        export,
+        names,
+        best_metric="loss",
+        epochs=1,
+        batch_tokens=_BATCH_TOKENS,
+        has_new_weights=settings.from_scratch or not has_head,
+    )
 
 
 def _check_next_sentence_head(name: str, config: Any) -> None:

@@ -36,7 +36,7 @@ def task_scores(learner: TaskModel, records: Sequence[Record], groups: list[list
 
 def _of_numbers(learner: TaskModel, results: Results) -> Scores:
     truth, logits = zip(*((record.label, rows) for record, rows in results), strict=True)
-    guesses = learner.activated(np.concatenate(logits))[:, 0]
+    guesses = learner.scale.restored(learner.activated(np.concatenate(logits))[:, 0])
     return {"loss": float(np.mean((guesses - truth) ** 2))} | correlations(truth, guesses.tolist())
 
 

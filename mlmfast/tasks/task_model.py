@@ -1,8 +1,9 @@
 """A model with a head for classes, a number or tags: from records to examples and logits."""
 
+import copy
 import functools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from mlmfast.data.inert import some_of
 from mlmfast.data.records import Record
 from mlmfast.data.tags import marks_entities
 from mlmfast.data.tokens import Example, Framer, LabelSet
+from mlmfast.data.unknown import mostly_known
 from mlmfast.data.word_rules import WORD_RULES, WordRules
 from mlmfast.data.words import Words, found_words, given_words, spans_in, tagged_examples
 from mlmfast.devices import autocast, dtype_of, inference_device, resolve_device
@@ -32,6 +34,7 @@ from mlmfast.tasks.chat_texts import cutter_for
 from mlmfast.tasks.inference import each_result, stretches
 from mlmfast.tasks.pooling import pooled_last_layer
 from mlmfast.tasks.saved_heads import load_for_answers, no_head, task_of
+from mlmfast.tasks.target_scale import Scale
 
 _LOGITS_AT_ONCE = 2**22
 
@@ -50,7 +53,9 @@ class TaskModel:
         word_rules: WordRules | None = None,
     ) -> None:
         self.name, self.model, self.framer, self.task, self.dtype = name, model, framer, task, dtype
-        self.saved, self.word_rules = saved or SentenceDefaults(), word_rules
+        self.saved = saved or SentenceDefaults()
+        self.word_rules = WordRules.plain(all_characters=True) if framer.reads_residues else word_rules
+        self.scale = Scale()  # of a regression's numbers, while it is being trained
         self.cutter = cutter_for(framer, self.saved.uses_chat)
 
     @functools.cached_property
@@ -111,6 +116,22 @@ class TaskModel:
             raise UsageError(f"{self.name}: mlmfast cannot give its scores, because {self.saved.unsupported}")
         return type(self)(self.name, self.model, self.framer, self.task, self.dtype, self.saved, self.word_rules)
 
+    def in_fp32(self) -> Self:
+        twin = copy.copy(self)
+        twin.dtype, twin.cutter = torch.float32, cutter_for(self.framer, self.saved.uses_chat)
+        return twin
+
+    def spelled(self, record: Record) -> Record:
+        return record.spelled_for(self.framer, keeps_apart=self.task is Task.TAG)
+
+    def readable(self, records: Iterable[Record]) -> Iterator[Record]:
+        """For a command, which refuses data that is mostly unknown tokens."""
+        return mostly_known(map(self.spelled, records), self.framer, self._as_it_is_read)
+
+    def _as_it_is_read(self, record: Record) -> str:
+        spans = self._known_spans(record) if self.task is Task.TAG else None
+        return record.text if spans is None else " ".join(record.text[start:end] for start, end in spans)
+
     def activated(self, logits: np.ndarray) -> np.ndarray:
         activation = self.saved.activation
         return logits if activation is None else activation(torch.from_numpy(logits)).detach().numpy()
@@ -136,7 +157,8 @@ class TaskModel:
             if spelling not in self._ids_by_spelling:
                 raise UsageError(
                     f"{record.place_of(position)}: the label {name!r} was not seen in training, which had "
-                    f"{some_of(self.labels)}; mend it, choose --label-column, or give --skip-label"
+                    f"{some_of(self.labels)}; give --rename-label '{name}=NAME' or --skip-label, or choose "
+                    "--label-column"
                 )
             ids.append(self._ids_by_spelling[spelling])
         return ids
@@ -161,6 +183,8 @@ class TaskModel:
         return results
 
     def _known_spans(self, record: Record) -> list[tuple[int, int]] | None:
+        if record.word_spans is not None:
+            return record.word_spans
         if record.words is not None:
             return spans_in(record.text, record.words)
         if self.word_rules is not None and self.word_rules.can_split(record.text):
@@ -189,8 +213,10 @@ class TaskModel:
         ]
 
     def _target(self, record: Record) -> int | float | LabelSet | None:
-        if record.label is None or self.task is Task.REGRESS:
-            return record.label
+        if record.label is None:
+            return None
+        if self.task is Task.REGRESS:
+            return self.scale.standard(record.label)
         ids = self.label_ids(record)
         return LabelSet(ids, len(self.labels)) if self.task is Task.MULTILABEL else ids[0]
 

@@ -1,7 +1,6 @@
 """Writing vectors as they come: as .npy with a table of ids beside it, or as Parquet."""
 
 import csv
-import logging
 from collections.abc import Iterable
 from contextlib import ExitStack
 from importlib.util import find_spec
@@ -10,22 +9,14 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from mlmfast.data.inert import inert_name
 from mlmfast.data.writing import whole_file
 from mlmfast.errors import UsageError
-
-_log = logging.getLogger("mlmfast")
+from mlmfast.tasks.side_files import IDS, beside
 
 
 class Block(NamedTuple):
     vectors: np.ndarray
     ids: list[str] | None
-
-
-def beside(output: Path, ending: str) -> Path:
-    """The name of a file that belongs with `output`."""
-    stem = output.stem if output.suffix.lower() in (".npy", ".parquet") else output.name
-    return output.with_name(stem + ending)
 
 
 class VectorFile:
@@ -36,10 +27,7 @@ class VectorFile:
         if self._is_parquet and find_spec("pyarrow") is None:
             raise UsageError(f"{path}: writing Parquet needs pyarrow; install it")
         # A .npy file holds numbers alone.
-        table = beside(path, ".ids.csv")
-        self.id_table = table if has_ids and not self._is_parquet else None
-        if not has_ids and not self._is_parquet and table.exists():
-            _log.warning("%s is from another input, and does not name the rows of %s", table, path)
+        self.id_table = beside(path, IDS) if has_ids and not self._is_parquet else None
 
     def write(self, stack: ExitStack, blocks: Iterable[Block], width: int) -> int:
         """Returns the number of rows. The files take their names when `stack` ends without an error."""
@@ -66,7 +54,7 @@ def _write_npy(file: IO[bytes], table: IO[str] | None, blocks: Iterable[Block], 
     for vectors, ids in blocks:
         file.write(vectors.astype("<f4").tobytes())
         if table is not None:
-            csv.writer(table).writerows([inert_name(name)] for name in ids or [])
+            csv.writer(table).writerows([name] for name in ids or [])
         rows += len(vectors)
     write_header(rows)
     return rows

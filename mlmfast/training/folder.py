@@ -5,18 +5,19 @@ import logging
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
-from mlmfast.data.writing import move_into_place, partial_name, whole_file
+from mlmfast.data.writing import copy_permissions, move_into_place, partial_name, whole_file
 from mlmfast.errors import UsageError, first_line
 from mlmfast.settings import Precision
 from mlmfast.training.state import State, check_version, read_state, write_state
 
-RUN_VERSION = 2
+RUN_VERSION = 3
 RUN, STATE, METRICS, _LOCK = "run.json", "training_state.safetensors", "metrics.jsonl", ".lock"
 COMMAND = "the command"  # in a run's identity
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
@@ -26,6 +27,15 @@ _log = logging.getLogger("mlmfast")
 class EarlierRun(NamedTuple):
     precision: Precision | None  # what it computes in, which version 1 did not record
     results: dict[str, Any] | None  # once it has ended
+
+
+def began_under(path: Path) -> int:
+    """The version of run.json under which a run began, if it has got anywhere. That says how it reads its data."""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # `inspect` names what is wrong.
+        run = json.loads((path / RUN).read_bytes())
+        if (path / STATE).exists() or run.get("results") is not None:
+            return int(run["began_under"] if run["format_version"] >= 3 else run["format_version"])
+    return RUN_VERSION
 
 
 class RunFolder:
@@ -109,7 +119,7 @@ class RunFolder:
         """
         aside = partial_name(self.path / "checkpoint")
         try:
-            aside.mkdir()
+            aside.mkdir(0o700)
             export(aside)
             if state is not None:
                 write_state(state, aside / STATE)
@@ -117,7 +127,7 @@ class RunFolder:
             for path in sorted(filter(Path.is_file, aside.rglob("*")), key=lambda own: last.get(own, 0)):
                 target = self.path / path.relative_to(aside)
                 target.parent.mkdir(exist_ok=True)
-                path.chmod((self.path / RUN).stat().st_mode)  # safetensors makes its files private.
+                copy_permissions(target if target.exists() else self.path / RUN, path)
                 move_into_place(path, target)
             _flush_names(self.path)
         except Exception as error:  # safetensors and tokenizers each report a full disk in a class of their own.
@@ -137,7 +147,8 @@ class RunFolder:
             self._lock.release()
 
     def _write_run(self, **more: Any) -> None:
-        run = {"format_version": RUN_VERSION, "identity": self.identity, "precision": self.precision}
+        run: dict[str, Any] = {"format_version": RUN_VERSION, "began_under": began_under(self.path)}
+        run |= {"identity": self.identity, "precision": self.precision}
         with whole_file(self.path / RUN, "w") as file:
             json.dump(run | more, file, indent=2)
 

@@ -4,11 +4,10 @@ import logging
 import math
 import random
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mlmfast.data.batches import Batches, Examples, Packed, to_device
+from mlmfast.data.doubts import reads_as_before
 from mlmfast.data.tokens import Example
 from mlmfast.devices import seed_generators
 from mlmfast.errors import NotFinite, UsageError
@@ -23,6 +23,8 @@ from mlmfast.kernels import native
 from mlmfast.models.engine.stock_path import is_fast
 from mlmfast.ops.backend import backend_name, describe_backend
 from mlmfast.settings import FitSettings
+from mlmfast.signals import deferred_signals
+from mlmfast.training.divergence import Trial
 from mlmfast.training.folder import METRICS
 from mlmfast.training.metrics import MetricsFile
 from mlmfast.training.objectives import Loss
@@ -46,6 +48,9 @@ class Job:
     epochs: float
     batch_tokens: int | None = None
     batch_size: int | None = None
+    has_new_weights: bool = False
+    loss_unit: float = 1.0  # what a loss of 1 is in the user's units
+    why_useless: Callable[[int], str | None] = lambda steps: None  # of the trained model
 
 
 @dataclass
@@ -75,12 +80,19 @@ class Loop:
         if self._best_metric not in job.score_names:
             names = ", ".join(job.score_names)
             raise UsageError(f"--best-metric is {settings.best_metric!r}, but must here be one of {names}")
+        if settings.lr == 0 and job.has_new_weights:
+            raise UsageError("--lr is 0, so new weights would be saved untrained; give a rate above 0")
         if job.evaluate is None:
-            _log.warning("There is too little data to hold any out, so evaluation is skipped; --eval-data gives some.")
+            _log.warning(
+                "There is too little different text to hold any out, so evaluation is skipped; --eval-data gives some."
+            )
         tokens = settings.batch_tokens or job.batch_tokens
         size = settings.batch_size or (None if settings.batch_tokens else job.batch_size)
         if size is None and tokens is not None and tokens < loss.max_length:
             raise UsageError(f"--batch-tokens is {tokens}, less than --max-length, which is {loss.max_length}")
+        if not reads_as_before():  # A step ends with its epoch, so more room than that would stay empty.
+            size = size and min(size, len(job.examples))
+            tokens = tokens and min(tokens, len(job.examples) * loss.max_length)
         self.batches = Batches(job.examples, settings.seed, loss.max_length, tokens, size)
         self.steps = settings.steps or self.batches.steps_in(settings.epochs or job.epochs)
         limit = settings.micro_batch_tokens or (16_384 if device.type == "cuda" else 4096)
@@ -90,6 +102,7 @@ class Loop:
         self.progress, self._best_weights = Progress(), dict[str, Tensor]()
         self._unread: list[Tensor] = []
         self._metrics: MetricsFile | None = None
+        self._trial, self._saved_step = Trial(loss, self.batches, run.ranks, run.dtype), 0
 
     def _may_capture(self) -> bool:
         obstacles = {
@@ -121,7 +134,7 @@ class Loop:
             *(describe_backend(device, self.run.dtype), self.ranks.count, self.accumulation),
         )
         try:
-            with _deferred_signals() as received:
+            with deferred_signals() as received:
                 stopped_by = self._take_steps(received)
                 if not stopped_by:
                     return self._finish()
@@ -164,7 +177,7 @@ class Loop:
                     return 0
             stopped_by = self.ranks.greatest(max(received, default=0))
             if not last and (stopped_by or progress.step % settings.save_every == 0):
-                self._off_the_clock(self._save)
+                self._off_the_clock(partial(self._save, is_last_chance=bool(stopped_by)))
                 if stopped_by:
                     return stopped_by
         return 0
@@ -202,7 +215,11 @@ class Loop:
         self.progress.unlogged += losses
 
     def _diverged(self, what: str) -> UsageError:
-        return UsageError(f"{what}, so the run stops and saves nothing; try a lower --lr in another --output")
+        return self._failure(f"{what}, so the run has diverged", "a lower --lr")
+
+    def _failure(self, what: str, remedy: str) -> UsageError:
+        held = f"only the checkpoint of step {self._saved_step:,}" if self._saved_step else "no model"
+        return UsageError(f"{what}. {self.run.folder.path} holds {held}; try {remedy} in another --output")
 
     def _off_the_clock(self, action: Callable[[], None]) -> None:
         self._read_losses()
@@ -213,7 +230,7 @@ class Loop:
     def _log_losses(self) -> None:
         self._read_losses()
         progress, now, names = self.progress, time.perf_counter(), self.job.loss.terms
-        means = [sum(own) / len(own) for own in zip(*progress.unlogged, strict=True)]
+        means = [self.job.loss_unit * sum(own) / len(own) for own in zip(*progress.unlogged, strict=True)]
         rate = (progress.tokens - self._mark[1]) / (now - self._mark[0])
         progress.unlogged, self._mark = [], (now, progress.tokens)
         record = {"step": progress.step, "loss": sum(means)}
@@ -252,13 +269,20 @@ class Loop:
 
     def _note_merit(self, scores: Scores, previous: Scores | None) -> None:
         progress = self.progress
-        if progress.best is None or self._merit(scores) > self._merit(progress.best):
+        if progress.best is None or self._is_better(scores, progress.best):
             progress.best, progress.stale = scores, 0
             self._best_weights = {name: weight.to("cpu", copy=True) for name, weight in self._weights().items()}
             return
         # A new head's guesses often score better than the first things it learns, such as that most words are O.
         is_setting_out = progress.best["step"] == 0 and previous is not None and scores["loss"] < previous["loss"]
         progress.stale += not is_setting_out
+
+    def _is_better(self, scores: Scores, best: Scores) -> bool:
+        if (
+            best["step"] == 0 and self._merit(best) == self._merit(scores) == 1
+        ):  # A new head can guess a few rows right.
+            return scores["loss"] < best["loss"]
+        return self._merit(scores) > self._merit(best)
 
     def _merit(self, scores: Scores) -> float:
         value = scores[self._best_metric]
@@ -267,11 +291,16 @@ class Loop:
     def _weights(self) -> dict[str, Tensor]:
         return {name: parameter.detach() for name, parameter in self.job.loss.named_parameters()}
 
-    def _check_weights(self) -> None:
+    def _failed_loss(self) -> float | None:
+        """Raises where there is no way back: at a weight or a result that is not finite."""
         if not torch.stack([own.isfinite().all() for own in self._weights().values()]).all():
             raise self._diverged(f"a weight is not finite at step {self.progress.step}")
+        loss = self._trial.failed_loss()
+        if loss is not None and not math.isfinite(loss):
+            raise self._diverged(f"the loss is {loss} after step {self.progress.step}")
+        return loss
 
-    def _save(self) -> None:
+    def _save(self, is_last_chance: bool) -> None:
         def save() -> None:
             assert self._metrics is not None
             self.progress.metrics_bytes = self._metrics.size_on_disk()
@@ -281,8 +310,11 @@ class Loop:
                 tensors |= {f"{kind}/{name}": own for name, own in weights.items()}
             self.run.folder.save(self.job.export, State(tensors, {"progress": asdict(self.progress)}))
 
-        self._check_weights()
+        if self._failed_loss() is not None and not is_last_chance:
+            _log.info("Step %s is not saved, because its loss is far above the first.", f"{self.progress.step:,}")
+            return
         self.ranks.on_first(save)
+        self._saved_step = self.progress.step
 
     def _restore(self, state: State) -> None:
         self.progress, tensors = Progress(**state.facts["progress"]), state.tensors
@@ -293,6 +325,7 @@ class Loop:
         self._best_weights = {name[5:]: own.clone() for name, own in tensors.items() if name.startswith("best/")}
         load_named_state(self.step.optimizer, self.job.loss, tensors)
         self.step.number.fill_(self.progress.step)
+        self._saved_step = self.progress.step
         if self.progress.scaler:
             self.step.scaler.load_state_dict(self.progress.scaler)
 
@@ -306,29 +339,16 @@ class Loop:
 
         weights, results = self._weights(), self.progress.best or self.progress.scores or {"step": self.steps}
         if results["step"] == 0:
-            _log.warning("No evaluation bettered %s, so the weights that are kept are untrained.", self._best_metric)
+            cause = f"no evaluation bettered the {self._best_metric} from before the first step, so nothing was learnt"
+            raise self._failure(cause, "more --epochs or another --lr")
         for name, best in self._best_weights.items():
             weights[name].copy_(best)
-        self._check_weights()
+        if (loss := self._failed_loss()) is not None:
+            first, last = (self.job.loss_unit * own for own in (self._trial.at_start, loss))
+            raise self._diverged(f"the loss has risen from {first:.3g} to {last:.3g}")
+        self.job.loss.eval()
+        if reason := self.ranks.on_first(lambda: self.job.why_useless(results["step"])):
+            raise self._failure(f"{reason}, so nothing was learnt", "another --lr, more --epochs or other labels")
         self.ranks.on_first(finish)
         _log.info("Saved the model of step %s in %s", f"{results['step']:,}", self.run.folder.path)
         return results
-
-
-@contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Ctrl-C and SIGTERM wait for the end of the step. A second Ctrl-C does not."""
-    received: list[int] = []
-
-    def note(number: int, frame: Any) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from mlmfast.data.doubts import reading
 from mlmfast.data.inputs import (
     Input,
     Stamps,
@@ -23,11 +24,11 @@ from mlmfast.data.inputs import (
 from mlmfast.devices import dtype_of, is_recent_card, multiplies_in_bf16
 from mlmfast.errors import UsageError
 from mlmfast.settings import FitSettings, Precision, TableOptions, option_name
-from mlmfast.training.folder import COMMAND, STATE, EarlierRun, RunFolder
+from mlmfast.training.folder import COMMAND, STATE, EarlierRun, RunFolder, began_under
 from mlmfast.training.ranks import Ranks, joined
 
-# A run may be resumed with other values of these.
-_FREE = {"output", "resume", "device", "graph", "micro_batch_tokens", "save_every", "log_every", "tensorboard"}
+# A run may be resumed with other values of these. The files that --files finds count through their fingerprint.
+_FREE = {"output", "resume", "device", "graph", "micro_batch_tokens", "save_every", "log_every", "tensorboard", "files"}
 _log = logging.getLogger("mlmfast")
 
 
@@ -40,8 +41,8 @@ class Source:
     @classmethod
     def of(cls, given: list[Input], options: TableOptions, held_out: Sequence[Input] = ()) -> "Source":
         """A folder that also holds the evaluation files does not give them. A file that is named is always read."""
-        unwanted = {path.resolve() for path in files_among(held_out)} - {path.resolve() for path in files_among(given)}
-        inputs = [found for found in expanded(given) if not (isinstance(found, Path) and found.resolve() in unwanted)]
+        unwanted = {path.resolve() for path in files_among(held_out)}
+        inputs = expanded(given, options, unwanted)
         if not inputs:
             raise UsageError("--data holds only the files of --eval-data")
         return cls(inputs, stamps_of(inputs), text_fingerprint(inputs, options))
@@ -66,16 +67,12 @@ class Run:
 def opened(settings: FitSettings, command: str) -> Iterator[Run]:
     if settings.tensorboard and find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs the tensorboard package; install it")
-    given, output = as_inputs(settings.data, "data"), Path(settings.output)
-    given_for_eval = [] if settings.eval_data is None else as_inputs(settings.eval_data, "eval_data")
-    eval_data = Source.of(given_for_eval, settings) if given_for_eval else None
-    data = Source.of(given, settings, eval_data.inputs if eval_data else [])
-    if any(output.resolve().is_relative_to(path.resolve()) for path in files_among([*given, *given_for_eval])):
-        raise UsageError(f"--output {output} is inside the data, where its logs would be read as text")
-    names = [own.name for own in fields(settings) if own.name not in _FREE]
-    identity = {COMMAND: command} | {option_name(name): getattr(settings, name) for name in names}
-    identity |= {"--data": data.fingerprint, "--eval-data": eval_data and eval_data.fingerprint}
-    with joined(settings.device) as ranks:
+    output = Path(settings.output)
+    with joined(settings.device) as ranks, reading(as_before=ranks.on_first(lambda: began_under(output)) < 3):
+        data, eval_data = _sources(settings)
+        names = [own.name for own in fields(settings) if own.name not in _FREE]
+        identity = {COMMAND: command} | {option_name(name): getattr(settings, name) for name in names}
+        identity |= {"--data": data.fingerprint, "--eval-data": eval_data and eval_data.fingerprint}
         folder = RunFolder(output, identity, settings.resume)
         if ranks.greatest(ranks.on_first(lambda: folder.identity) != folder.identity):
             raise UsageError("the ranks were given different data or settings")
@@ -91,6 +88,15 @@ def opened(settings: FitSettings, command: str) -> Iterator[Run]:
             yield Run(ranks, dtype, folder, data, eval_data, has_state, results)
         finally:
             folder.close()
+
+
+def _sources(settings: FitSettings) -> tuple[Source, Source | None]:
+    given, output = as_inputs(settings.data, "data"), Path(settings.output)
+    given_for_eval = [] if settings.eval_data is None else as_inputs(settings.eval_data, "eval_data")
+    if any(output.resolve().is_relative_to(path.resolve()) for path in files_among([*given, *given_for_eval])):
+        raise UsageError(f"--output {output} is inside the data, where its logs would be read as text")
+    eval_data = Source.of(given_for_eval, settings) if given_for_eval else None
+    return Source.of(given, settings, eval_data.inputs if eval_data else []), eval_data
 
 
 def _agreed_precision(asked: Precision, earlier: EarlierRun | None, ranks: Ranks) -> Precision:
