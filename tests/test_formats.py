@@ -46,7 +46,7 @@ def workbook(path, **sheets):
 @pytest.mark.parametrize("above", [[], [["Reviews"], []]], ids=["plain", "title"])
 def test_a_workbook_is_its_csv_file_under_any_name(tmp_path, name, above):
     rows = [[None, *row] for row in [*above, ("text", "label"), *ROWS[:2], (), *ROWS[2:]]]
-    workbook(tmp_path / name, empty=[], reviews=rows)
+    workbook(tmp_path / name, empty=[], notes=[["Exported today"]], reviews=rows)
     assert labelled(tmp_path / name) == ROWS
     assert texts(tmp_path / name) == [ROWS[0][0], ROWS[1][0], "", ROWS[2][0], ROWS[3][0]]
 
@@ -54,7 +54,7 @@ def test_a_workbook_is_its_csv_file_under_any_name(tmp_path, name, above):
 def test_a_workbooks_numbers_dates_merged_cells_and_sheets(tmp_path):
     path, day = tmp_path / "a.xlsx", datetime.datetime(2020, 1, 2, 3, 4)
     rows = [("when", "text", "label"), (day, "a b", 12345678901), (day, 1.25, None), (day, "c d", 0.5)]
-    book = workbook(path, notes=[["Read me"]], Train=rows)
+    book = workbook(path, notes=[["text", "label"]], Train=rows)
     book["Train"].merge_cells("C2:C3")
     book.save(path)
     with pytest.raises(UsageError, match="any of the sheets 'notes', 'Train'; give --sheet"):

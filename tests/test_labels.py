@@ -73,6 +73,13 @@ def test_a_mark_of_no_label_is_asked_about(mark, others, task):
     assert mark in read_as(data, task, keep_label=mark) or str(mark) in read_as(data, task, keep_label=mark)
 
 
+def test_a_last_row_of_totals_is_asked_about():
+    with pytest.raises(UsageError, match=r"data\[4]: 10.5 is the sum of the labels above it"):
+        labels_of(rows([1, 2, 3, 4.5, 10.5]), "regress")
+    assert labels_of(rows([1, 2, 3, 4.5, 10.5]), "regress", skip_label=10.5) == [1, 2, 3, 4.5]
+    assert len(labels_of(rows([0, 0, 0, 1, 1]), "regress")) == 5
+
+
 def test_labels_that_unicode_calls_equal_are_one_class_and_one_may_be_renamed():
     assert classes_of(rows(["caf\u00e9", "cafe\u0301", "tea"])) == ["caf\u00e9", "tea"]
     assert labels_of(rows(["caf\u00e9", "tea"]), skip_label="cafe\u0301") == ["tea"]

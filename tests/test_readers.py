@@ -102,6 +102,7 @@ def test_quotes_in_a_tsv_that_does_not_quote_are_text(tmp_path):
     [
         ("A cat,A dog,4.5\nA man,A boy,1\n", {}),
         ("A cat,A dog,4.5,\nA man,A boy,1,\n", {}),
+        ("Pairs,,\n,,\nA cat,A dog,4.5\nA man,A boy,1\n", {}),
         ("A cat;A dog;4,5\nA man;A boy;1,0\n", {}),
         ("score,sentence2,sentence1\n4.5,A dog,A cat\n1,A boy,A man\n", {}),
         ("x,y,z,w\n9,A dog,A cat,4.5\n8,A boy,A man,1\n", {"text_column": "Z", "pair_column": 2, "label_column": "w"}),

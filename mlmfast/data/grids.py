@@ -49,7 +49,8 @@ class GridTable(Table):
         if title := [(number, cells) for number, cells in rows[:start] if filled_count(cells)]:
             _log.info("%s: the table starts here, under a title", self.top)
             is_set_apart = not filled_count(rows[start - 1][1])
-            if not is_set_apart or any(len(cells) == width for _, cells in title):
+            lacks_one_cell = any(filled_count(cells) >= width - 1 for _, cells in title)
+            if lacks_one_cell and (not is_set_apart or any(len(cells) == width for _, cells in title)):
                 self._doubtful_title = title[0][0]
 
     @property

@@ -1,5 +1,6 @@
 """A column of labels, as classes, numbers or tags. A row whose label is missing, or is to be skipped, gets None."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
@@ -15,6 +16,7 @@ from mlmfast.errors import UsageError
 DELIMITERS = "|;,"
 CLASS_OR_MISSING = frozenset({"None", "NA", "N/A", "n/a"})  # as for no emotion, North America, or not applicable
 NUMBERS_FOR_NO_LABEL = ("-1", "-99", "-100", "-999", "-9999")
+_FEWEST_SUMMED = 4
 _NUMBERED = re.compile(r"(?:LABEL_)?\d+")
 
 
@@ -115,6 +117,8 @@ def number_labels(column: LabelColumn, rules: LabelRules, is_split_at_semicolons
     cells = [cell for cell, is_present in zip(cells, present, strict=True) if is_present]
     numbers = read_numbers(cells, is_split_at_semicolons)
     _check_no_mark_among(numbers, [place for place, _ in cells], rules)
+    if len(numbers) > _FEWEST_SUMMED:
+        _check_last_is_no_total(numbers, *cells[-1], rules)
     found = iter(numbers)
     return [next(found) if is_present else None for is_present in present]
 
@@ -127,6 +131,14 @@ def _check_no_mark_among(numbers: list[float], places: list[str], rules: LabelRu
         remedy = f"give --keep-label={name} if it is one, or --skip-label={name} to leave out such rows"
         doubt = f"{name} is the only label below 0, and may be a number like the others or mark a row that has none"
         ask(places[numbers.index(min(negatives))], doubt, remedy)
+
+
+def _check_last_is_no_total(numbers: list[float], place: str, value: Any, rules: LabelRules) -> None:
+    *others, last = numbers
+    name = plain_label(place, value)
+    if math.isclose(last, math.fsum(others), rel_tol=1e-6) and last > max(others) and name not in rules.kept:
+        remedy = f"give --skip-label={name} to leave it out, or --keep-label={name}"
+        ask(place, f"{name} is the sum of the labels above it, so this may be a row of totals or data", remedy)
 
 
 def tag_labels(column: LabelColumn, rules: LabelRules) -> list[list[str] | None]:

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from mlmfast.data.grids import GridTable, Numbered
-from mlmfast.data.header import filled_count
+from mlmfast.data.header import filled_count, recognised_count
 from mlmfast.data.inert import some_of
 from mlmfast.data.names import plain_name
 from mlmfast.data.tables import SAMPLE_ROWS
 from mlmfast.errors import UsageError, first_line
 from mlmfast.settings import TableOptions
+
+_MOST_LINES_OF_NOTES = 20
 
 
 class WorkbookTable(GridTable):
@@ -20,7 +22,7 @@ class WorkbookTable(GridTable):
         self._path = path
         try:
             with path.open("rb") as file:
-                sheet = _chosen_sheet(path, CalamineWorkbook.from_filelike(file), options.sheet)
+                sheet = _chosen_sheet(path, CalamineWorkbook.from_filelike(file), options)
                 self._rows = _rows_of(sheet)
         except CalamineError as error:
             raise UsageError(
@@ -33,12 +35,12 @@ class WorkbookTable(GridTable):
         return (row for row in self._rows if row[0] >= self._first_line)
 
 
-def _chosen_sheet(path: Path, book: Any, given: str | None) -> Any:
-    """The one that is named, or else the only one that is neither hidden nor empty."""
+def _chosen_sheet(path: Path, book: Any, options: TableOptions) -> Any:
+    """The one that is named, or else the only one that is not hidden, empty or a few lines of notes."""
     from python_calamine import SheetTypeEnum, SheetVisibleEnum
 
     sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
-    if given is not None:
+    if (given := options.sheet) is not None:
         names = [sheet.name for sheet in sheets]
         by_number = {str(number): name for number, name in enumerate(names, 1)}
         name = (by_number | {plain_name(name): name for name in names}).get(plain_name(given))
@@ -49,10 +51,22 @@ def _chosen_sheet(path: Path, book: Any, given: str | None) -> Any:
     filled = [sheet for sheet in shown if sheet.height]
     if not filled:
         raise UsageError(f"{path}: no sheet that is shown holds anything")
+    tables = [sheet for sheet in filled if _has_known_names(sheet, options)]
+    if len(tables) == 1 and all(sheet is tables[0] or _holds_only_notes(sheet) for sheet in filled):
+        return tables[0]
     if len(filled) > 1:
         listed = some_of([repr(sheet.name) for sheet in filled])
         raise UsageError(f"{path}: the data could be on any of the sheets {listed}; give --sheet")
     return filled[0]
+
+
+def _has_known_names(sheet: Any, options: TableOptions) -> bool:
+    rows = (list(map(_text, values)) for values in sheet.to_python(nrows=_MOST_LINES_OF_NOTES))
+    return any(recognised_count(cells, options) for cells in rows)
+
+
+def _holds_only_notes(sheet: Any) -> bool:
+    return bool(sheet.width == 1 and sheet.height <= _MOST_LINES_OF_NOTES)
 
 
 def _rows_of(sheet: Any) -> list[Numbered]:
