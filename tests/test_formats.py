@@ -14,7 +14,7 @@ from mlmfast.data.corpus import read_passages
 from mlmfast.data.inputs import list_inputs, text_fingerprint
 from mlmfast.data.records import read_records
 from mlmfast.errors import UsageError
-from mlmfast.settings import TableOptions
+from mlmfast.settings import PredictSettings, TableOptions
 from tests.test_labels import labels_of, read
 from tests.test_readers import ROWS, as_parquet, table, written
 
@@ -133,6 +133,8 @@ def test_prose_is_taken_for_no_other_format(tmp_path, content):
         ("a.db", b"SQLite format 3\0", "is an SQLite database"),
         ("a.html", b"<p>a</p>", "is HTML or XML"),
         ("a.txt", b"<!DOCTYPE html>\n", "looks like HTML or XML"),
+        ("a.xls", b"text\tlabel\n", "is named as a workbook, but is none"),
+        ("a.csv", b">a\nMKT\n", "looks like fasta"),
         ("a.docx", None, "is a word processor's document"),
         ("a.txt", None, "is a zip archive"),
         ("a.json", b'[{"data": {"text": "a"}, "annotations": []}]', "Label Studio's full export"),
@@ -160,6 +162,8 @@ def test_prose_on_several_lines_is_one_cell(tmp_path):
     letters = ["Dear Jo,\nYes, please,\nthanks", "Well, no."]
     assert texts(written(tmp_path, "a.csv", table([(text, "x") for text in letters]))) == letters
     assert texts(written(tmp_path, "b.csv", table([(text,) for text in letters], ["text"]))) == letters
+    prices = ["It cost $1,200.\nNever again", "Well, no."]
+    assert texts(written(tmp_path, "c.csv", table([(text, "x") for text in prices]))) == prices
 
 
 @pytest.mark.parametrize(
@@ -177,6 +181,23 @@ def test_a_second_text_is_read_or_asked_about(name, other):
         with pytest.raises(UsageError, match=f"'{name}' holds text beside 'sentence', .* give --text-column"):
             reader(rows)
     assert read(rows, text_column=name, pair_column="sentence").records[0].pair == texts(rows, text_column=2)[0]
+
+
+@pytest.mark.parametrize("values", [["cheap flights"] * 300, [["a b", "c d"]] * 300, [""] * 299 + ["late"]])
+def test_a_column_that_is_named_as_text_is_asked_about_whatever_it_holds(values):
+    with pytest.raises(UsageError, match="'query' holds text beside 'text'"):
+        labelled([{"query": value, "text": f"it is {n}", "label": n % 2} for n, value in enumerate(values)])
+
+
+def test_a_row_that_its_annotator_rejected_is_asked_about():
+    with pytest.raises(UsageError, match=r"data\[1]: its answer is 'reject'"):
+        labelled([{"text": "a b", "label": "A", "answer": verdict} for verdict in ("accept", "reject")])
+
+
+def test_an_id_that_is_a_fraction_keeps_its_spelling(tmp_path):
+    options = PredictSettings(model="", input="", id_column="key")
+    path = written(tmp_path, "a.jsonl", '{"key": 1.10, "text": "a"}\n{"key": 1e5, "text": "b"}')
+    assert [record.id for record in read_records([path], options, None)] == ["1.10", "1e5"]
 
 
 def test_ids_names_dates_and_copies_beside_the_text_are_no_second_text():

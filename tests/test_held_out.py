@@ -8,17 +8,23 @@ import pytest
 import mlmfast
 from mlmfast.data import copies, corpus_split, held_out
 from mlmfast.data.records import Record
+from mlmfast.data.tokens import Framer
 from mlmfast.errors import UsageError
 from tests import corpora
 from tests.corpora import STEMS
 from tests.test_examples import store_of, texts_of
 
 pytestmark = pytest.mark.host
+FRAMER = Framer(corpora.tokenizer(), 24)
 
 
 def lines(count, words=6, seed=0):
     rng = random.Random(seed)
     return [" ".join(rng.choices(STEMS, k=words)) for _ in range(count)]
+
+
+def split(rows):
+    return held_out.split(rows, FRAMER)
 
 
 def records(texts, pairs=None):
@@ -28,25 +34,29 @@ def records(texts, pairs=None):
 def test_copies_stay_on_one_side_whatever_their_case_spacing_or_unicode_form():
     texts = [f"caf\u00e9 {line}" for line in lines(200)]
     spellings = [str, str.upper, lambda text: f" {text}  ", lambda text: text.replace("\u00e9", "e\u0301")]
-    kept, held = held_out.split(records([spell(text) for spell in spellings for text in texts]))
+    kept, held = split(records([spell(text) for spell in spellings for text in texts]))
     numbers = [{(int(own.place[2:]) - 1) % 200 for own in side} for side in (kept, held)]
     assert len(held) == 40 and len(numbers[1]) == 10 and numbers[0].isdisjoint(numbers[1])
 
 
+@pytest.mark.parametrize(("words", "endings"), [(6, ["", ".", "!", " ..."]), (22, [" ba", " be", " bi", " bo"])])
+def test_so_do_texts_that_differ_only_in_punctuation_or_past_the_cut(words, endings):
+    kept, held = split(records([text + ending for ending in endings for text in lines(200, words)]))
+    assert len(held) == 40 and {own.text[:17] for own in held}.isdisjoint(own.text[:17] for own in kept)
+
+
 def test_rows_without_copies_are_split_by_place_and_a_common_text_is_trained_on():
     rows = records(lines(100))
-    assert held_out.split(rows) == held_out.split_by_place(rows)
+    assert split(rows) == held_out.split_by_place(rows)
     for count in range(20, 40):
-        assert "ba" not in [
-            own.text for own in held_out.split(records([*lines(count - 20), *["ba"] * 99, *lines(30, 5)]))[1]
-        ]
+        assert "ba" not in [own.text for own in split(records([*lines(count - 20), *["ba"] * 99, *lines(30, 5)]))[1]]
 
 
 def test_pairs_that_share_a_text_stay_together_unless_a_template_links_them_all():
     premises, hypotheses = lines(100) * 3, lines(300, seed=1)
-    kept, held = held_out.split(records([*premises, *hypotheses], [*hypotheses, *premises]))
+    kept, held = split(records([*premises, *hypotheses], [*hypotheses, *premises]))
     assert len(held) == 30 and {own.text for own in held}.isdisjoint(own.text for own in kept)
-    kept, held = held_out.split(records(premises, ["ba", "be", "bi"] * 100))
+    kept, held = split(records(premises, ["ba", "be", "bi"] * 100))
     assert len(held) == 15 and {own.text for own in held}.isdisjoint(own.text for own in kept)
 
 
@@ -58,8 +68,8 @@ def test_given_rows_that_are_trained_on_are_not_scored(tmp_path, caplog):
     assert sum(own["support"] for own in scores["classes"].values()) == 3 and "3 of 6 held-out row(s)" in caplog.text
     with pytest.raises(UsageError, match="all the text of --eval-data is in --data too"):
         mlmfast.finetune(model, rows, tmp_path / "b", task="classify", eval_data=rows)
-    pairs = records(["a", "b", "c"], ["b", "a", "b"])
-    assert held_out.without_copies(pairs, pairs[:1]) == pairs[2:]
+    pairs = records(["ba", "be", "bi"], ["be", "ba", "be"])
+    assert held_out.without_copies(pairs, pairs[:1], FRAMER) == pairs[2:]
 
 
 @pytest.mark.parametrize("block", [2**18, 50])

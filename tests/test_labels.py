@@ -53,6 +53,12 @@ def test_a_label_that_may_be_a_class_or_missing_is_asked_about(name, task):
     assert len(labels_of(data, task, skip_label=name)) == 8
 
 
+@pytest.mark.parametrize(("labels", "task"), [([1, "None", 2], "classify"), (["a", "a|N/A"], "multilabel")])
+def test_so_is_none_among_numbers_and_such_a_label_among_others(labels, task):
+    with pytest.raises(UsageError, match=r"data\[1]: the label .* may be a class"):
+        labels_of(rows(labels), task)
+
+
 def test_among_numbers_na_is_missing():
     assert labels_of(rows([0, "NA", 1])) == ["0", "1"] and labels_of(rows([0.5, "None", 1]), "regress") == [0.5, 1]
 
@@ -77,6 +83,7 @@ def test_a_last_row_of_totals_is_asked_about():
     with pytest.raises(UsageError, match=r"data\[4]: 10.5 is the sum of the labels above it"):
         labels_of(rows([1, 2, 3, 4.5, 10.5]), "regress")
     assert labels_of(rows([1, 2, 3, 4.5, 10.5]), "regress", skip_label=10.5) == [1, 2, 3, 4.5]
+    assert labels_of(rows([-1, 1, 2]), "regress", rename_label="-1=0") == [0, 1, 2]
     assert len(labels_of(rows([0, 0, 0, 1, 1]), "regress")) == 5
 
 

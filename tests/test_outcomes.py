@@ -76,6 +76,7 @@ def coin_flips():
         ({"lr": 1e12, "steps": 1}, "the loss is nan after step 1, so the run has diverged. .* holds no model"),
         ({"lr": 1e6, "steps": 20, "save_every": 1}, "so the run has diverged. .* holds no model"),
         ({"lr": 10, "steps": 1}, "the loss has risen from .* holds no model"),
+        ({"lr": 1e-9, "steps": 100, "batch_size": 2}, "no better than one answer for all"),
         ({"lr": 0}, "would be saved untrained"),
         ({"lr": 1e-12, "patience": 2, "eval_data": corpora.unseen(ROWS)}, "no evaluation bettered the accuracy"),
         ({"lr": 0.2, "steps": 40, "batch_size": 8}, "exactly the same numbers, .* holds no model"),

@@ -211,5 +211,6 @@ def test_data_that_is_mostly_unknown_tokens_is_refused(tmp_path, capsys):
         "embed": {"input": data, "output": tmp_path / "a.npy"},
     }.items():
         assert "100% of the tokens are unknown to the model" in command(capsys, name, model=model, code=2, **options)
+    assert len(mlmfast.predict(model, [{"text": "ba be 😀 😀 😀"}] * 5)) == 5
     with pytest.raises(UsageError, match="of the tokens are unknown"):  # Here the first rows do not show it.
         mlmfast.predict(model, [{"text": "ba"}] * 1000 + rows * 100)

@@ -8,6 +8,7 @@ from mlmfast.data.words import found_words
 from mlmfast.errors import UsageError
 from tests.support import SMALL_MODEL, downloading
 from tests.test_labels import read
+from tests.test_readers import table, written
 
 pytestmark = pytest.mark.host
 TEXT, SPANS = "Mira Day left Oslo.", [(0, 8, "PER"), (14, 18, "LOC")]
@@ -37,6 +38,13 @@ FORMS = {
     },
     "spaCy": (TEXT, {"entities": SPANS}),
     "a pipeline": {"text": TEXT, "entities": objects("start", "end", "entity_group", score=0.5)},
+    "a pipeline's words": {
+        "text": TEXT,
+        "entities": [
+            {"start": a, "end": b, "entity": c}
+            for a, b, c in [(0, 4, "B-PER"), (5, 8, "I-PER"), (9, 13, "O"), (14, 18, "B-LOC")]
+        ],
+    },
     "a cell": {"text": TEXT, "entities": str(SPANS)},
     "loosely selected": {"text": TEXT, "label": [[13, 18, "LOC"], [0, 9, "PER"], [0, 8, "PER"]]},
 }
@@ -60,6 +68,29 @@ def test_where_there_are_no_spaces_each_character_can_bear_a_tag():
         (["去", "北", "京", "ok"], ["O", "B-LOC", "I-LOC", "O"])
     ]
     assert tagged([{"text": "去北京", "tags": ["O", "B-LOC", "I-LOC"]}]) == [(list("去北京"), ["O", "B-LOC", "I-LOC"])]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_a_table_without_spaces_is_no_file_of_a_word_on_each_line(tmp_path, name):
+    def saved(*rows):
+        return written(tmp_path, name, table(rows, ("sequence", "labels"), delimiter=",\t"[name == "a.tsv"]))
+
+    assert tagged(saved(("MKT", "CHH"), ("AYI", "HHC"))) == [(list("MKT"), list("CHH")), (list("AYI"), list("HHC"))]
+    with pytest.raises(UsageError, match=r":4: 3 words have 2 tags"):
+        tagged(saved(("MKT", "CHH"), ("AYI", "HHC"), ("KQR", "HC")))
+    with pytest.raises(UsageError, match="a line end in a cell may count as one character or two"):
+        tagged(saved(("去\r\n北京了 a", '[[3, 5, "LOC"]]')))
+
+
+def test_predicts_own_entities_begin_and_end_with_words(tmp_path):
+    def saved(*entities):
+        rows = [(1, "can't e-mail"[start:end], label, start, end, 1, "can't e-mail") for start, end, label in entities]
+        return written(tmp_path, "a.csv", table(rows, ("row", "text", "label", "start", "end", "score", "context")))
+
+    assert tagged(saved((0, 2, "AUX"), (2, 5, "PART"), (6, 12, "VERB"))) == [
+        (["ca", "n't", "e-mail"], ["AUX", "PART", "VERB"])
+    ]
+    assert tagged(saved((0, 2, "A")))[0][0][:2] == ["ca", "n"]
 
 
 def test_an_entity_inside_a_word_is_asked_about():

@@ -92,7 +92,8 @@ def parquet_table(source: Path, files: Sequence[Path]) -> Table:
             unify_schemas([found.schema, *schemas], promote_options="permissive") if len(files) > 1 else found.schema
         )
     except (ArrowException, OSError) as error:
-        raise UsageError(f"{source}: {first_line(error)}") from error
+        remedy = "; give its files one by one" if source.is_dir() else ""
+        raise UsageError(f"{source}: {first_line(error)}{remedy}") from error
 
     def batches(names: list[str]) -> Iterator[Any]:
         """One file and one batch at a time, since reading ahead would take memory that grows with the files."""

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from enum import Enum, auto
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import regex
@@ -22,7 +22,7 @@ from mlmfast.data.names import (
 )
 from mlmfast.data.own_answers import holds_answers
 from mlmfast.data.tables import Table
-from mlmfast.data.values import are_flags, are_labels, as_list, is_blank, is_missing
+from mlmfast.data.values import are_flags, are_labels, are_numbers, as_list, is_blank, is_missing
 from mlmfast.data.word_rules import UNSPACED
 from mlmfast.errors import UsageError
 from mlmfast.settings import TableOptions
@@ -201,10 +201,11 @@ class _Choice:
         name, values = self._names[column] if self._names else "", self._table.sample[column]
         if name in (*LABEL_NAMES, *SPANS_NAMES, *WORDS_NAMES, "id") or name.startswith("label"):
             return False
-        texts = [value for value in values if isinstance(value, str) and not is_missing(value)]
-        if name in (*TEXT_NAMES, *PAIR_NAMES, *OTHER_TEXT_NAMES) and texts and not are_labels(texts):
-            return not any(map(as_list, texts))
-        return _is_prose(texts)
+        if name not in (*TEXT_NAMES, *PAIR_NAMES, *OTHER_TEXT_NAMES) or name in ("pair", "input_ids"):
+            return _is_prose(values)
+        if all(map(is_missing, values)) and column in self._table.plain_columns:  # It may be filled further down.
+            values = list(islice((own for _, (own,) in self._table.rows([column]) if not is_missing(own)), 1))
+        return not all(map(is_missing, values)) and not are_numbers(values)
 
     def result(self) -> Columns:
         used = {role: self.chosen[role] for role in _ROLES[self._wanted] if role in self.chosen}

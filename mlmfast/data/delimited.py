@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from mlmfast.data.doubts import ask
-from mlmfast.data.files import RECORD_LIMIT, read_lines
+from mlmfast.data.files import RECORD_LIMIT, read_lines, unchanged_lines
 from mlmfast.data.grids import GridTable, Numbered
-from mlmfast.data.header import Cells, filled_count, first_table_row
+from mlmfast.data.header import Cells, filled_count, first_table_row, recognised_count
 from mlmfast.data.own_answers import holds_answers
 from mlmfast.data.tables import SAMPLE_ROWS
 from mlmfast.errors import UsageError
@@ -20,7 +20,7 @@ from mlmfast.settings import TableOptions
 _SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _DECIMAL_COMMA = re.compile(r"(?<=[;\t])-?[\d.]++,\d++(?=[;\t]|$)|^-?[\d.]++,\d++(?=[;\t])")
 _QUOTED = re.compile(r'"[^"]*+(?:""[^"]*+)*+"')
-_TOO_MANY_FOR_STRAYS = 5  # lines that start with a quote
+_TOO_MANY_FOR_STRAYS = 5  # lines in which a cell starts with a quote
 
 
 class DelimitedTable(GridTable):
@@ -56,20 +56,29 @@ class DelimitedTable(GridTable):
                 )
 
     def _may_be_rows(self, cell: str, breaks: int, width: int) -> bool:
-        """Prose has a space after its commas, unlike most tables, and only its greeting ends in one."""
-        if width == 1:
-            return not self._quotes_other_cells
-        as_in_prose = 0 if self._is_spaced else cell.count(f"{self._separator} ")
-        if breaks < 3:
-            as_in_prose += cell.count(f"{self._separator}\n")
-        return cell.count(self._separator) - as_in_prose >= breaks * (width - 1)
+        """In prose, unlike most tables, a comma has a space after it, and only a greeting ends in one."""
+        separators = cell.count(self._separator)
+        as_in_prose = cell.count(f"{self._separator} ") + (cell.count(f"{self._separator}\n") if breaks < 3 else 0)
+        is_prose = width > 1 and not self._is_spaced and as_in_prose == separators
+        return separators >= breaks * (width - 1) and not is_prose and not self._is_by_a_csv_writer
 
     @functools.cached_property
-    def _quotes_other_cells(self) -> bool:
-        """For a single column, where any line may be a row: whether a CSV writer has plainly been at work."""
-        quoted = [line.strip() for _, line in islice(filter(_starts_with_quote, self._lines()), _TOO_MANY_FOR_STRAYS)]
-        needed = (line for line in quoted if _QUOTED.fullmatch(line) and (self._separator in line or '""' in line))
-        return len(quoted) == _TOO_MANY_FOR_STRAYS or any(needed)
+    def _is_by_a_csv_writer(self) -> bool:
+        """Which leaves no stray quote. It shows in a quoted header, or in other cells that needed their quotes."""
+        before = rf"(?:^|(?<={re.escape(self._separator)})) ?"
+        opening, whole = (
+            re.compile(f'{before}"'),
+            re.compile(rf"{before}({_QUOTED.pattern})(?={re.escape(self._separator)}|$)"),
+        )
+        lines = list(islice(((at, line) for at, line in self._lines() if opening.search(line)), _TOO_MANY_FOR_STRAYS))
+        cells = [(at, cell[1:-1]) for at, line in lines for cell in whole.findall(line)]
+        are_needed = (at == self._first_line or self._separator in cell or '""' in cell for at, cell in cells)
+        return len(lines) == _TOO_MANY_FOR_STRAYS or any(are_needed)
+
+    @property
+    def shortens_line_ends(self) -> bool:
+        rows = csv.reader(unchanged_lines(self._path, self._encoding), delimiter=self._separator)
+        return any("\r\n" in cell for cells in rows for cell in cells)
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         return dropwhile(lambda numbered: numbered[0] < self._first_line, read_lines(self._path, self._encoding))
@@ -122,10 +131,6 @@ class DelimitedTable(GridTable):
             ) from error
 
 
-def _starts_with_quote(numbered: tuple[int, str]) -> bool:
-    return numbered[1].startswith('"')
-
-
 def _loosely_split(lines: list[str], separator: str) -> list[Numbered]:
     """Each row with the index of its first line. These lines may end inside a quoted cell."""
     reader, rows, first = csv.reader(lines, delimiter=separator), list[Numbered](), 0
@@ -138,8 +143,10 @@ def _loosely_split(lines: list[str], separator: str) -> list[Numbered]:
     return rows
 
 
-def _fitness(lines: list[str], separator: str, options: TableOptions) -> tuple[bool, int]:
-    """Whether it splits nearly every row alike, and into how many columns it splits the first."""
+def _fitness(lines: list[str], separator: str, options: TableOptions) -> tuple[bool, bool, int]:
+    """Whether it splits nearly every row alike, whether it finds known names in the first, and how many columns."""
     rows = [cells for _, cells in _loosely_split(lines, separator)]
-    widths = [len(cells) for cells in rows[first_table_row(rows, options) :] if filled_count(cells)] or [0]
-    return widths[0] > 1 and widths.count(widths[0]) >= 0.9 * len(widths), widths[0]
+    rows = [cells for cells in rows[first_table_row(rows, options) :] if filled_count(cells)] or [[]]
+    width = len(rows[0])
+    is_even = width > 1 and sum(len(cells) == width for cells in rows) >= 0.9 * len(rows)
+    return is_even, is_even and recognised_count(rows[0], options) > 0, width

@@ -31,9 +31,9 @@ def check_content(path: Path, options: TableOptions, may_be_tagged: bool = False
         return
     if _MARKUP.match(lines[0]):
         ask(path, f"it looks like HTML or XML, but is named as {named}", f"extract its text, or give --format {named}")
-    found = Format.JSONL if _are_json(lines) else None
-    if found is None and named is Format.TEXT:
-        found = Format.FASTA if _are_fasta(lines) else None if may_be_tagged else _with_columns(path, lines, options)
+    found = Format.JSONL if _are_json(lines) else Format.FASTA if _are_fasta(lines) else None
+    if found is None and named is Format.TEXT and not may_be_tagged:
+        found = _with_columns(path, lines, options)
     if found is not None:
         ask(path, f"it looks like {found}, but is named as {named}", f"give --format {found} or --format {named}")
 

@@ -64,6 +64,11 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
                 yield number, line
 
 
+def unchanged_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    with _opened(path, encoding) as file:
+        yield from file
+
+
 def read_text(path: Path, encoding: str | None, most: int = -1) -> str:
     """The whole file, or its first characters."""
     with _opened(path, encoding) as file:

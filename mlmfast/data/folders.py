@@ -11,7 +11,7 @@ from mlmfast.errors import UsageError
 from mlmfast.settings import Format
 
 _NOT_DATA = ("readme", "license", "licence")
-_SYSTEM_FILES = ("thumbs.db", "desktop.ini")
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini", "dataset_info.json", "dataset_infos.json")
 _WITHOUT_TEXT = (".png", ".jpg", ".jpeg", ".gif", ".wav", ".mp3", ".mp4", ".crc", ".md5", ".sha256", ".lock", ".fai")
 # What Spark, Hive and Dask leave beside their parts: markers, summaries, and the work of tasks that did not finish
 _BOOKKEEPING = (

@@ -72,6 +72,8 @@ def format_of(path: Path, given: str | None) -> Format:
             raise UsageError(f"{path}: is compressed; add {ending} to its name, or unpack it")
     if given is not None:
         return Format(given)
+    if FORMATS.get(suffix) is Format.WORKBOOK and start and not start.startswith(_ZIP):
+        raise UsageError(f"{path}: is named as a workbook, but is none; if it is text, give --format, such as tsv")
     if suffix in _MARKUP:
         raise UsageError(f"{path}: is HTML or XML; {_EXTRACT}, or give --format text to read its tags too")
     if suffix and suffix not in FORMATS:

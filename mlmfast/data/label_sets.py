@@ -44,6 +44,10 @@ def label_sets(columns: Sequence[LabelColumn], rules: LabelRules) -> LabelSets:
         found = zip(places, lists, strict=True)
         return LabelSets([items and _flagged(place, items, names, rules) for place, items in found], names)
     namer = Namer(column, rules, MISSING_SPELLINGS - {"None", "NA"})
+    for place, items in zip(places, lists, strict=True):
+        for item in items or ():
+            if item in ("N/A", "n/a") and not rules.settles(item):
+                ask_if_a_class(place, item)
     named = (
         None if items is None else all_or_none([namer(place, item) for item in items if item != ""])
         for place, items in zip(places, lists, strict=True)

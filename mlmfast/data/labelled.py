@@ -25,7 +25,7 @@ from mlmfast.data.names import LABEL_NAMES, plain_name
 from mlmfast.data.own_answers import answered_classes, holds_answers
 from mlmfast.data.records import Record, has_a_word_a_line, of_one_kind, sentence_record
 from mlmfast.data.tables import Table
-from mlmfast.data.tagged_tables import tagged_records
+from mlmfast.data.tagged_tables import REJECTIONS, VERDICT, tagged_records
 from mlmfast.data.word_rules import WordRules
 from mlmfast.errors import UsageError
 from mlmfast.settings import Format, LabelOptions, Task
@@ -90,6 +90,8 @@ def _read(given: Input, options: LabelOptions, task: Task, rules: LabelRules, wo
     chosen = choose_columns(table, options, _WANTED.get(task, Wanted.LABELLED))
     if task is Task.TAG:
         return Labelled(*tagged_records(table, chosen, options, rules, word_rules))
+    if options.label_column is None:
+        _check_none_is_rejected(table, chosen)
     if holds_answers(table.names):
         rules = replace(rules, kept=rules.kept | answered_classes(table))
     return _from_table(table, chosen, task, rules)
@@ -101,6 +103,15 @@ def _check_label_is_inside(path: Path) -> None:
         if equals and plain_name(name) in LABEL_NAMES:
             doubt = f"its label may be in a column, or in the name of the folder {folder}"
             ask(path, doubt, "give --label-column, or give the whole folder as Parquet")
+
+
+def _check_none_is_rejected(table: Table, chosen: Columns) -> None:
+    names = table.names or []
+    if VERDICT in names and names.index(VERDICT) not in chosen.labels:
+        for place, (verdict,) in table.rows([names.index(VERDICT)]):
+            if verdict in REJECTIONS:
+                doubt = f"its {VERDICT} is {verdict!r}, so its label may be wrong, as in Prodigy, or may stand"
+                ask(place, doubt, "remove such rows, or give --label-column to train on them")
 
 
 def _from_table(table: Table, chosen: Columns, task: Task, rules: LabelRules) -> Labelled:

@@ -35,10 +35,14 @@ def with_text(table: Table, chosen: Columns, as_words: bool) -> tuple[list[Recor
     return [record for record, _ in rows], columns
 
 
-def with_labels(records: Sequence[Record], labels: Sequence[Any], rules: LabelRules) -> list[Record]:
-    """Under their new names, if they have any."""
+def warn_of_rows_without_a_label(records: Sequence[Record], labels: Sequence[Any]) -> None:
     if left_out := [record.place for record, label in zip(records, labels, strict=True) if label is None]:
         _log.warning("%s: the label is missing, or is one to skip; %d such row(s) skipped", left_out[0], len(left_out))
+
+
+def with_labels(records: Sequence[Record], labels: Sequence[Any], rules: LabelRules) -> list[Record]:
+    """Under their new names, if they have any."""
+    warn_of_rows_without_a_label(records, labels)
 
     def renamed(label: Any) -> Any:
         return (
@@ -51,5 +55,5 @@ def with_labels(records: Sequence[Record], labels: Sequence[Any], rules: LabelRu
     for record in kept:
         if record.words is not None and len(record.words) != len(record.label):
             counts = f"{len(record.words)} words have {len(record.label)} tags"
-            raise UsageError(f"{record.place}: {counts}; a word on each line is CoNLL")
+            raise UsageError(f"{record.place}: {counts}; give each word one")
     return kept

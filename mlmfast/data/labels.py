@@ -99,10 +99,11 @@ def _only_item(place: str, value: Any) -> Any:
 
 def class_labels(column: LabelColumn, rules: LabelRules) -> list[str | None]:
     cells = [(place, _only_item(place, value)) for place, value in column.cells]
-    if not are_numbers([value for _, value in cells]):  # Among numbers, NA is as R writes a missing one.
-        for place, value in cells:
-            if isinstance(value, str) and value.strip() in CLASS_OR_MISSING and not rules.settles(value.strip()):
-                ask_if_a_class(place, value.strip())
+    # Among numbers, NA is as R writes a missing one.
+    doubtful = {"None"} if are_numbers([value for _, value in cells]) else CLASS_OR_MISSING
+    for place, value in cells:
+        if isinstance(value, str) and value.strip() in doubtful and not rules.settles(value.strip()):
+            ask_if_a_class(place, value.strip())
     namer = Namer(column, rules)
     return [namer(place, value) for place, value in cells]
 
@@ -113,6 +114,8 @@ def number_labels(column: LabelColumn, rules: LabelRules, is_split_at_semicolons
         return is_missing(value) or is_unlabelled or plain_label(place, value) in rules.skipped
 
     cells = [(place, _only_item(place, value)) for place, value in column.cells]
+    if rules.renamed:
+        cells = [(place, rules.renamed.get(plain_label(place, value), value)) for place, value in cells]
     present = [not is_left_out(*cell) for cell in cells]
     cells = [cell for cell, is_present in zip(cells, present, strict=True) if is_present]
     numbers = read_numbers(cells, is_split_at_semicolons)

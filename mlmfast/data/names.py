@@ -12,7 +12,7 @@ PAIR_NAMES = (
     *("text_pair", "pair", "hypothesis", "question2"),
 )
 # These hold text too, but do not say whether it is the only one, the first or the second.
-OTHER_TEXT_NAMES = ("question", "query", "title", "headline", "answer", "context", "passage", "body", "abstract")
+OTHER_TEXT_NAMES = ("question", "query", "title", "headline", "aspect", "context", "passage", "body", "abstract")
 SPANS_NAMES = ("entities", "spans")
 TAGS_NAMES = ("ner_tags", "pos_tags", "upos")
 LABEL_NAMES = (

@@ -17,6 +17,16 @@ Placed = tuple[str, Any]
 _PEEKED_CHARACTERS = 4096
 
 
+class _Fraction(float):
+    """As an id, 1.10 is not 1.1."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+_DECODER = json.JSONDecoder(parse_float=_Fraction)
+
+
 class ObjectTable(Table):
     """A key that an object lacks is a missing value."""
 
@@ -84,7 +94,7 @@ def _on_each_line(path: Path, encoding: str | None) -> Iterator[Placed]:
 
 def _parsed(path: Path, first_line_number: int, text: str) -> Any:
     try:
-        return json.loads(text)
+        return _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         number, cause = first_line_number + getattr(error, "lineno", 1) - 1, getattr(error, "msg", first_line(error))
         raise UsageError(f"{path}:{number}: not one JSON object on a line, or an array of them ({cause})") from error

@@ -13,6 +13,7 @@ from mlmfast.errors import UsageError
 
 ENTITY_COLUMNS = ("text", "label", "start", "end", "score")
 CONTEXT = "context"  # the whole text, on the first row of its entities
+BY_ENTITY = "a row for each entity"
 _OF_A_NUMBER = {"text", "score", "truncated"}
 _OF_A_TAGGER = ("words", "tags", "entities")
 
@@ -55,7 +56,7 @@ def by_text(table: Table) -> Table:
                 raise UsageError(f"{place}: no row of this text has its {CONTEXT}, which holds the whole text")
             yield place, text
 
-    return ObjectTable(table.source, "a row for each entity", objects)
+    return ObjectTable(table.source, BY_ENTITY, objects)
 
 
 def check_tags_agree(table: Table) -> None:

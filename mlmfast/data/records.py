@@ -2,17 +2,18 @@
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlmfast.data.columns import Columns, Wanted, choose_columns, find_column
 from mlmfast.data.conll import Sentence, holds_tagged_words, read_sentences
+from mlmfast.data.doubts import reads_as_before
 from mlmfast.data.fasta import read_proteins
 from mlmfast.data.files import read_lines
 from mlmfast.data.inert import inert_label
 from mlmfast.data.inputs import Input, file_format, open_table
 from mlmfast.data.names import TAGS_NAMES, WORDS_NAMES, plain_name
-from mlmfast.data.own_answers import holds_entity_rows
 from mlmfast.data.residues import spelled
 from mlmfast.data.tables import Table, TextTable, cell_text, only_characters
 from mlmfast.data.tokens import Framer
@@ -107,16 +108,20 @@ def _records(given: Input, options: TableOptions, task: Task | None, known_tags:
 
 
 def has_a_word_a_line(path: Path, options: TableOptions, task: Task | None) -> bool:
-    """Tagged files are often named .tsv. Such a one has no space inside a cell."""
+    """Tagged files are often named .tsv. Such a one has no space inside a cell.
+
+    Nor has a table of proteins or of Chinese, but only the tagged file has blank lines between its sentences.
+    """
     format = file_format(path, options)
-    if task is Task.TAG and options.format is None and format is Format.TSV and "id" not in options.given_columns:
-        lines = (line.rstrip("\n") for _, line in read_lines(path, options.encoding) if not line.startswith("#"))
-        return not any(holds_entity_rows(cells := line.split("\t")) or _has_spaces(cells) for line in lines)
-    return format in (Format.CONLL, Format.CONLLU)
-
-
-def _has_spaces(cells: list[str]) -> bool:
-    return any(" " in cell.strip() for cell in cells)
+    if task is not Task.TAG or options.format is not None or format is not Format.TSV or "id" in options.given_columns:
+        return format in (Format.CONLL, Format.CONLLU)
+    rows = (line.split("\t") for _, line in read_lines(path, options.encoding))
+    runs = 0  # of rows that are not blank
+    for is_filled, run in groupby(rows, key=lambda cells: any(cell.strip() for cell in cells)):
+        runs += is_filled
+        if any(" " in cell.strip() for cells in run if not cells[0].startswith("#") for cell in cells):
+            return False
+    return runs > 1 or reads_as_before() or holds_tagged_words(path, options.encoding, ())
 
 
 def sentence_record(path: Path, sentence: Sentence) -> Record:
@@ -177,4 +182,4 @@ def _id(place: str, value: Any, may_be_empty: bool) -> str:
         raise UsageError(f"{place}: the id is a {type(value).__name__}; choose another --id-column")
     if is_blank(value) and not may_be_empty:
         raise UsageError(f"{place}: the id is empty; fill it in, or choose another --id-column")
-    return "" if is_blank(value) else only_characters(place, str(value))
+    return "" if is_blank(value) else only_characters(place, getattr(value, "spelling", None) or str(value))

@@ -2,7 +2,7 @@
 
 import ast
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ _STAND_INS = {
     Role.INNER: (Role.INNER,),
     Role.LAST: (Role.LAST, Role.INNER),
 }
-Splitter = Callable[[str], Iterable[tuple[int, int]]]  # from a text to its words' characters
+Words = list[tuple[int, int]]  # each one's characters
 
 
 class Span(NamedTuple):
@@ -85,17 +85,26 @@ def _span(record: Record, item: Any) -> Span:
     return Span(start, start + len(covered.strip()), plain_label(place, label))
 
 
+def covers_all(text: str, spans: list[Span]) -> bool:
+    return "".join(text.split()) == "".join(word for span in spans for word in text[span.start : span.end].split())
+
+
+def cut_at(words: Words, spans: list[Span]) -> Words:
+    edges = sorted({edge for span in spans for edge in span[:2]})
+    inside = (edges[bisect_right(edges, start) : bisect_left(edges, end)] for start, end in words)
+    return [part for (start, end), cuts in zip(words, inside, strict=True) for part in pairwise([start, *cuts, end])]
+
+
 class Tagger:
     """Tags in the scheme of the `known` ones, or else in IOB2. With `widens`, an entity takes each word it touches."""
 
-    def __init__(self, split: Splitter, known: Collection[str], widens: bool) -> None:
-        self._split, self._widens = split, widens
+    def __init__(self, known: Collection[str], widens: bool) -> None:
+        self._widens = widens
         self._are_chunks = not known or marks_entities(known)
         self._tags = {parsed(tag): tag for tag in sorted(known, reverse=True) if parsed(tag)[0] is not Role.OUTSIDE}
         self._outside = next((tag for tag in ("O", "o", "0") if tag in known), "O")
 
-    def __call__(self, record: Record, spans: list[Span]) -> Record:
-        words = list(self._split(record.text))
+    def __call__(self, record: Record, words: Words, spans: list[Span]) -> Record:
         starts, ends = [start for start, _ in words], [end for _, end in words]
         extents = [(bisect_right(ends, span.start), bisect_left(starts, span.end)) for span in spans]
         for (before, (_, after)), (span, (first, _)) in pairwise(zip(spans, extents, strict=True)):
@@ -111,7 +120,11 @@ class Tagger:
                     "--split characters to tag each character"
                 )
             roles = [Role.WHOLE] if after - first == 1 else [Role.FIRST, *[Role.INNER] * (after - first - 2), Role.LAST]
-            tags[first:after] = [self._tag(role, span.label) for role in roles]
+            label = span.label
+            if self._are_chunks and label.startswith(("B-", "I-")):  # as a pipeline gives each word's own tag
+                roles[0], label = Role.FIRST if label[0] == "B" else Role.INNER, label[2:]
+            if label != "O":
+                tags[first:after] = [self._tag(role, label) for role in roles]
         return record._replace(words=[record.text[start:end] for start, end in words], word_spans=words, label=tags)
 
     def _tag(self, role: Role, label: str) -> str:

@@ -39,6 +39,11 @@ class Table(ABC):
         return f"{self.source}:1" if isinstance(self.source, Path) else self.source
 
     @property
+    def shortens_line_ends(self) -> bool:
+        """Whether a cell was saved with a \\r\\n, which is read as one character."""
+        return False
+
+    @property
     def plain_columns(self) -> Sequence[int]:
         """Those that may hold text or labels. Any other is read only if an option names it."""
         return range(self.width)

@@ -6,19 +6,19 @@ from typing import Any
 
 from mlmfast.data.columns import Columns
 from mlmfast.data.doubts import ask
-from mlmfast.data.labelled_rows import with_labels, with_text
+from mlmfast.data.labelled_rows import warn_of_rows_without_a_label, with_labels, with_text
 from mlmfast.data.labels import LabelColumn, LabelRules, declared_classes, items_of, tag_labels
 from mlmfast.data.names import WORDS_NAMES, plain_name
-from mlmfast.data.own_answers import check_tags_agree
+from mlmfast.data.own_answers import BY_ENTITY, check_tags_agree
 from mlmfast.data.records import Record
-from mlmfast.data.spans import Tagger, are_spans, read_spans, without_roles
+from mlmfast.data.spans import Span, Tagger, are_spans, covers_all, cut_at, read_spans, without_roles
 from mlmfast.data.tables import SAMPLE_ROWS, Table
 from mlmfast.data.values import as_list, is_blank, is_missing
 from mlmfast.data.word_rules import WordRules
 from mlmfast.errors import UsageError
 from mlmfast.settings import LabelOptions, Split
 
-_VERDICT = "answer"  # Prodigy's, on each row
+VERDICT, REJECTIONS = "answer", ("reject", "ignore")  # Prodigy's, on each row
 
 
 def tagged_records(
@@ -33,26 +33,31 @@ def tagged_records(
         names = list(map(plain_name, table.names or []))
         chosen = chosen._replace(text=next((at for at, name in enumerate(names) if name in WORDS_NAMES), chosen.text))
     records, (column,) = with_text(table, chosen, as_words=True)
-    rows = [_by_character(record, value) for record, (_, value) in zip(records, column.cells, strict=True)]
-    # In a table with a word on each row, some word is as long as its tag by chance.
-    if 2 * sum(record.word_spans is not None for record, _ in rows) > len(rows):
-        records, column = [own for own, _ in rows], column._replace(cells=[(own.place, value) for own, value in rows])
+    cells = [value for _, value in column.cells]
+    # Most rows decide. In a table with a word on each row, some word is as long as its tag by chance.
+    if 2 * sum(map(_has_a_tag_for_each_character, records, cells)) > len(records):
+        records = list(map(_by_character, records))
+        column = column._replace(cells=[(place, _characters_tags(value)) for place, value in column.cells])
     _check_whole_sentences(table, [value for _, value in column.cells[:SAMPLE_ROWS]])
     _check_entities_are_named(column, rules)
     return with_labels(records, tag_labels(column, rules), rules), declared_classes(column, rules)
 
 
-def _by_character(record: Record, value: Any) -> tuple[Record, Any]:
-    """A text without spaces may have a tag for each character: `MKTA` with `CHHC`, or with a list of four."""
-    if record.words != [record.text] or len(record.text) == 1 or is_missing(value):
-        return record, value
+def _has_a_tag_for_each_character(record: Record, value: Any) -> bool:
+    """As `MKTA` has in `CHHC`, or in a list of four."""
+    return record.words == [record.text] and len(_characters_tags(value) or ()) == len(record.text) > 1
+
+
+def _characters_tags(value: Any) -> list[Any] | None:
+    if is_missing(value):
+        return None
     tags = items_of(value)
-    if len(tags) == 1 and isinstance(value, str) and as_list(value) is None:
-        tags = list(value.strip())
-    if len(tags) != len(record.text):
-        return record, value
-    spans = [(index, index + 1) for index in range(len(tags))]
-    return record._replace(words=list(record.text), word_spans=spans), tags
+    return list(tags[0]) if len(tags) == 1 and as_list(value) is None else tags
+
+
+def _by_character(record: Record) -> Record:
+    spans = [(index, index + 1) for index, character in enumerate(record.text) if not character.isspace()]
+    return record._replace(words=[record.text[start] for start, _ in spans], word_spans=spans)
 
 
 def _check_whole_sentences(table: Table, tag_cells: Sequence[Any]) -> None:
@@ -66,7 +71,7 @@ def _check_entities_are_named(column: LabelColumn, rules: LabelRules) -> None:
         "ner" not in plain_name(column.name).split("_")
         or column.classes
         or rules.known
-        or rules.kept
+        or "0" in rules.kept
         or not column.cells
     ):
         return
@@ -81,23 +86,34 @@ def _check_entities_are_named(column: LabelColumn, rules: LabelRules) -> None:
 def _from_spans(
     table: Table, chosen: Columns, options: LabelOptions, rules: LabelRules, word_rules: WordRules
 ) -> list[Record]:
-    if _VERDICT in (names := table.names or []):
-        chosen = chosen._replace(labels=[*chosen.labels, names.index(_VERDICT)])
+    if VERDICT in (names := table.names or []):
+        chosen = chosen._replace(labels=[*chosen.labels, names.index(VERDICT)])
     records, (column, *verdicts) = with_text(table, chosen, as_words=False)
     values = [value for _, value in column.cells]
     for index, (_, verdict) in enumerate(verdicts[0].cells if verdicts else ()):
-        if verdict in ("reject", "ignore"):
+        if verdict in REJECTIONS:
             values[index] = None
         elif verdict == "accept" and is_blank(values[index]):
             values[index] = []
 
-    by_default = WordRules.plain(all_characters=options.split is Split.CHARACTERS)
-
-    def split(text: str) -> Any:
-        fits = word_rules.can_split(text) and options.split is not Split.CHARACTERS
-        return (word_rules if fits else by_default).spans(text)
-
-    tag = Tagger(split, rules.known, widens=options.split is not None)
     spans = [read_spans(record, value, rules) for record, value in zip(records, values, strict=True)]
-    tagged = [tag(record, record.label) for record in with_labels(records, spans, LabelRules())]
+    rows = [(record, own) for record, own in zip(records, spans, strict=True) if own is not None]
+    warn_of_rows_without_a_label(records, spans)
+    if any("\n" in record.text for record, _ in rows) and table.shortens_line_ends:
+        raise UsageError(f"{table}: a line end in a cell may count as one character or two; save it as JSON Lines")
+
+    by_default = WordRules.plain(all_characters=options.split is Split.CHARACTERS)
+    is_ours = table.description == BY_ENTITY
+    are_words = is_ours and all(covers_all(record.text, own) for record, own in rows)
+
+    def words_of(text: str, entities: list[Span]) -> list[tuple[int, int]]:
+        """`predict`'s own entities begin and end with words, however its tagger split them."""
+        if are_words:
+            return [(span.start, span.end) for span in entities]
+        fits = word_rules.can_split(text) and options.split is not Split.CHARACTERS
+        words = list((word_rules if fits else by_default).spans(text))
+        return cut_at(words, entities) if is_ours else words
+
+    tag = Tagger(rules.known, widens=options.split is not None)
+    tagged = [tag(record, words_of(record.text, own), own) for record, own in rows]
     return tagged if rules.known else without_roles(tagged)

@@ -191,6 +191,11 @@ class Framer:
         first_types, second_types = (np.full(*own, np.int32) for own in zip(sizes, text_types, strict=True))
         return Example(ids, np.concatenate([types[0], first_types, types[1], second_types, types[2]]), is_cut=is_cut)
 
+    def kept(self, *texts: np.ndarray) -> list[np.ndarray]:
+        """What `frame` keeps of a text, or of each of a pair."""
+        sizes = [self.room(1)] if len(texts) == 1 else self.shares(*map(len, texts))
+        return list(map(self._cut, texts, sizes))
+
     def _cut(self, ids: np.ndarray, size: int) -> np.ndarray:
         if len(ids) <= size:
             return ids

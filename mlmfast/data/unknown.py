@@ -5,6 +5,7 @@ from itertools import islice
 from operator import attrgetter
 
 import numpy as np
+import regex
 
 from mlmfast.data.doubts import ask
 from mlmfast.data.records import Record
@@ -12,6 +13,7 @@ from mlmfast.data.tokens import Framer
 
 _FIRST_RECORDS, _ONE_IN, _SAMPLED_CHARACTERS = 1000, 50, 1000
 _FEWEST_CHARACTERS = 20
+_NO_WORD = regex.compile(r"[\p{S}\p{P}]")  # Many vocabularies lack emoji, and can read the words between them.
 
 
 def check_mostly_known(place: object, share: float) -> None:
@@ -32,7 +34,7 @@ def mostly_known(
     def count(sample: list[Record], weight: int) -> None:
         present = [record for record in sample if not record.lacks_text]
         for side, texts in enumerate([map(text_of, present), (record.pair for record in present)]):
-            if starts := [text[:_SAMPLED_CHARACTERS] for text in texts if text]:
+            if starts := [_NO_WORD.sub(" ", text[:_SAMPLED_CHARACTERS]) for text in texts if text]:
                 ids = np.concatenate(framer.ids(starts))
                 unknown = np.count_nonzero(ids == framer.tokenizer.unk_token_id)
                 totals[side] += weight * np.array([unknown, len(ids), sum(map(len, starts))])

@@ -14,14 +14,14 @@ from mlmfast.tasks.task_model import TaskModel
 _STEPS_OF_A_TRIAL = 100  # A shorter run need not have learnt yet.
 _ROWS, _ROWS_AFTER_A_TRIAL = 512, 32
 _ROUNDING = 1e-6
-_LEAST_GAIN, _LEAST_CORRELATION = 0.01, 0.1
+_LEAST_GAIN = 0.01
 
 
 def sample_of(records: Sequence[Record], most: int) -> list[Record]:
     return random.Random(0).sample(records, min(most, len(records)))
 
 
-def why_useless(trained: TaskModel, training: Sequence[Record], steps: int) -> str | None:
+def why_useless(trained: TaskModel, training: Sequence[Record], is_weighted: bool, steps: int) -> str | None:
     records = sample_of(training, _ROWS if steps >= _STEPS_OF_A_TRIAL else _ROWS_AFTER_A_TRIAL)
     records = records[: trained.rows_at_once]
     learner = trained.in_fp32()
@@ -34,12 +34,11 @@ def why_useless(trained: TaskModel, training: Sequence[Record], steps: int) -> s
     if steps < _STEPS_OF_A_TRIAL:
         return None
     scores = task_scores(learner, records, examples)
-    if learner.task is Task.REGRESS:
-        is_constant = abs(scores["pearson"] or 0) < _LEAST_CORRELATION
-    else:
+    if is_weighted:  # Its loss is then higher by design, so only equal answers count against it.
         choices = logits > 0 if learner.task is Task.MULTILABEL else logits.argmax(1)
-        is_constant = bool((choices == choices[0]).all())
-    if is_constant and scores["loss"] >= (1 - _LEAST_GAIN) * _loss_of_a_constant(learner, records) > 0:
+        if (choices != choices[0]).any():
+            return None
+    if scores["loss"] >= (1 - _LEAST_GAIN) * _loss_of_a_constant(learner, records) > 0:
         return "on its own training texts, the model does no better than one answer for all"
     return None
 

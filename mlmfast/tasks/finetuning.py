@@ -103,7 +103,7 @@ def _job(settings: FinetuneSettings, run: Run) -> Job:
         batch_size=_BATCH_SIZE,
         has_new_weights=not has_head,
         loss_unit=learner.scale.deviation**2,
-        why_useless=partial(why_useless, learner, records),
+        why_useless=partial(why_useless, learner, records, weights is not None),
     )
 
 
@@ -118,8 +118,8 @@ def _sides(
         return held_out.split_by_place(records) if given is None else (records, given)
     records = list(learner.readable(records))
     if given is None:
-        return held_out.split(records)
-    return records, held_out.without_copies(list(learner.readable(given)), records)
+        return held_out.split(records, learner.framer)
+    return records, held_out.without_copies(list(learner.readable(given)), records, learner.framer)
 
 
 def _standardise(learner: TaskModel, records: list[Record], has_head: bool) -> None:
