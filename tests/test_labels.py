@@ -93,6 +93,10 @@ def test_labels_that_unicode_calls_equal_are_one_class_and_one_may_be_renamed():
     assert classes_of(rows(["good", "Good", "None"]), rename_label=["Good=good", "None=flat"]) == ["flat", "good"]
 
 
+def test_two_of_a_rows_labels_that_get_one_name_count_once():
+    assert labels_of(rows([["a", "b", "c"]]), "multilabel", rename_label="a=b") == [["b", "c"]]
+
+
 def test_a_list_of_one_label_is_that_label():
     assert labels_of(rows([["x"], "['y']", [], ["x"]])) == ["x", "y", "x"]
 

@@ -118,7 +118,9 @@ def _from_table(table: Table, chosen: Columns, task: Task, rules: LabelRules) ->
     records, columns = with_text(table, chosen, as_words=False)
     labels: Sequence[Any]
     if task is Task.MULTILABEL:
-        labels, classes = label_sets(columns, rules)
+        sets, classes = label_sets(columns, rules)
+        # Two labels that get one name count once.
+        labels = [own and list({rules.renamed.get(name, name): name for name in own}.values()) for own in sets]
     elif task is Task.REGRESS:
         labels, classes = number_labels(columns[0], rules, table.is_split_at_semicolons), None
     else:

@@ -42,7 +42,8 @@ class Record(NamedTuple):
             return self
         if self.words is not None:
             in_upper_case = self._replace(text=self.text.upper(), words=[word.upper() for word in self.words])
-            return in_upper_case if self.text.isascii() and "<" not in self.text else self
+            has_special_tokens = "<" in self.text
+            return in_upper_case if self.text.isascii() and not has_special_tokens else self
         backend = None if keeps_apart else framer.backend
         return self._replace(text=spelled(self.text, backend), pair=self.pair and spelled(self.pair, backend))
 

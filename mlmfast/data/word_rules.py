@@ -60,11 +60,12 @@ class WordRules:
         return cls((), frozenset(), by_character=True, all_characters=all_characters)
 
     @classmethod
-    def learn(cls, sentences: Sequence[Sequence[str]]) -> Self:
+    def learn(cls, sentences: Sequence[Sequence[str]], expects_characters: bool = False) -> Self:
+        """Unless it `expects_characters`, a few words of one character do not show that all are."""
         sentences = [[_straight(word) for word in words] for words in sentences]
         counts = Counter(word for words in sentences for word in words)
         lone = {word for word in counts if _CHARACTER.fullmatch(word) or not word.strip()}
-        if counts.total() >= _FEWEST_LONE_CHARACTERS and len(lone) == len(counts):
+        if len(lone) == len(counts) and (expects_characters or counts.total() >= _FEWEST_LONE_CHARACTERS):
             return cls.plain(all_characters=True)
         unspaced = Counter(word in lone for word in counts.elements() if UNSPACED.match(word))
         plain = cls(_joints(sentences, counts), frozenset(), by_character=unspaced[True] > 9 * unspaced[False])

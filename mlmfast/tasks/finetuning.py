@@ -67,8 +67,7 @@ def _job(settings: FinetuneSettings, run: Run) -> Job:
     learner, has_head = _learner(settings, run, checkpoint, config, tokenizer, labels)
     learner.model.config.takes_pairs = records[0].pair is not None
     if task is Task.TAG:
-        learnt = WordRules.learn([record.words or [] for record in records])
-        learner.word_rules = WordRules.plain(all_characters=True) if by_character else learnt
+        learner.word_rules = WordRules.learn([record.words or [] for record in records], by_character)
     records, evaluated = _sides(settings, run, learner, records)
     run.check_data_unchanged()
     if reads_as_before():  # Such a run goes on with the kind of score, and the scale, that it began with.
