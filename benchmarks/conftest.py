@@ -12,9 +12,9 @@ import torch
 from benchmarks import report
 from benchmarks.comparison import Setup, usual_shape
 from benchmarks.rehearsal import sized
+from mlmfast.cli.demo_run import paragraphs
 from mlmfast.devices import resolve_device, training_dtype
 from mlmfast.settings import Precision
-from mlmfast.tasks.demo import paragraphs
 
 _cases: list[dict[str, Any]] = []
 

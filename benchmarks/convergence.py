@@ -19,13 +19,13 @@ import transformers
 
 import mlmfast
 from benchmarks.workloads import with_offsets
-from mlmfast.data import corpus_split
-from mlmfast.data.chunks import Chunks
-from mlmfast.data.store import open_store, text_fingerprint
-from mlmfast.data.tokens import Framer
+from mlmfast.cli.demo_run import MODEL, paragraphs
+from mlmfast.corpus import splitting
+from mlmfast.corpus.chunks import Chunks
+from mlmfast.corpus.store import open_store, text_fingerprint
 from mlmfast.settings import Masking, Objective, TableOptions
-from mlmfast.tasks.demo import MODEL, paragraphs
-from mlmfast.training.evaluation import make_sampler, masked_scores
+from mlmfast.text.tokens import Framer
+from mlmfast.training.masked_scores import make_sampler, masked_scores
 from mlmfast.training.objectives import MaskedLoss
 from mlmfast.training.ranks import Ranks
 
@@ -70,7 +70,7 @@ def compare(
 
     framer, pairs = Framer(transformers.AutoTokenizer.from_pretrained(output), LENGTH), objective is Objective.NSP
     store = open_store([text], TableOptions(), framer, text_fingerprint([text], TableOptions()))
-    examples, held_out = corpus_split.split(store, framer, pairs)
+    examples, held_out = splitting.split(store, framer, pairs)
     kind = transformers.AutoModelForPreTraining if pairs else transformers.AutoModelForMaskedLM
     transformers.set_seed(seed + 1)
     config = transformers.AutoConfig.from_pretrained(output)

@@ -16,7 +16,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from mlmfast.tasks.demo import MODEL
+from mlmfast.cli.demo_run import MODEL
 
 
 def measure(text: bytes, copies: int, folder: Path) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from mlmfast.kernels.processor import processor_name
-from mlmfast.tasks.check import environment
+from mlmfast.selfcheck.check import environment
 
 STOCK = "stock transformers"
 COMMITTED = Path(__file__).parent / "results"

@@ -12,9 +12,9 @@ import mlmfast
 from benchmarks.comparison import Contender, Setup, compare
 from benchmarks.hub import skip_without
 from benchmarks.rehearsal import sized
-from mlmfast.data.labelled import read_labelled
+from mlmfast.cli.demo_run import MODEL
+from mlmfast.labels.labelled import read_labelled
 from mlmfast.settings import LabelOptions, Task
-from mlmfast.tasks.demo import MODEL
 
 
 def test_finetune(benchmark: Any, setup: Setup, labelled_file: Path, tmp_path: Path) -> None:

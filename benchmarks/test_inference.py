@@ -22,10 +22,10 @@ from benchmarks.exported import INPUT_NAMES, Exports, Inputs, Runtime
 from benchmarks.hub import skip_without
 from benchmarks.rehearsal import sized
 from benchmarks.timing import wall_seconds
-from mlmfast.data.backends import backend_of
-from mlmfast.data.labelled import read_labelled
+from mlmfast.cli.demo_run import paragraphs
+from mlmfast.labels.labelled import read_labelled
 from mlmfast.settings import LabelOptions, Task
-from mlmfast.tasks.demo import paragraphs
+from mlmfast.text.backends import backend_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:mlmfast. .* texts were cut")
 MODELS = {

@@ -15,7 +15,7 @@ from benchmarks.hub import skip_without
 from benchmarks.rehearsal import sized
 from benchmarks.report import STOCK
 from benchmarks.steps import Steps
-from mlmfast.data.labelled import read_labelled
+from mlmfast.labels.labelled import read_labelled
 from mlmfast.settings import LabelOptions, Task
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

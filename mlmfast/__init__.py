@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     )
 
     from mlmfast import ops
+    from mlmfast.inference.encoder import Encoder
+    from mlmfast.inference.prediction import predict
     from mlmfast.models.loading.auto import optimize
     from mlmfast.sampling.collator import MaskingCollator
     from mlmfast.sampling.sampler import MaskSampler
-    from mlmfast.tasks.encoder import Encoder
-    from mlmfast.tasks.finetuning import finetune
-    from mlmfast.tasks.prediction import predict
-    from mlmfast.tasks.pretraining import train
+    from mlmfast.training.finetuning import finetune
+    from mlmfast.training.pretraining import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -55,10 +55,10 @@ _HOMES = {
     "optimize": "models.loading.auto",
     "MaskSampler": "sampling.sampler",
     "MaskingCollator": "sampling.collator",
-    "Encoder": "tasks.encoder",
-    "train": "tasks.pretraining",
-    "finetune": "tasks.finetuning",
-    "predict": "tasks.prediction",
+    "Encoder": "inference.encoder",
+    "train": "training.pretraining",
+    "finetune": "training.finetuning",
+    "predict": "inference.prediction",
 }
 aliases.install()
 

@@ -7,7 +7,7 @@ import torch
 
 from mlmfast import ops
 from mlmfast.reference.attention import attention as reference
-from mlmfast.tasks.proofs import Prover
+from mlmfast.selfcheck.proofs import Prover
 from tests.support import DEVICE, DTYPES, assert_within_tolerance, integers
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from mlmfast.tasks.demo import paragraphs
+from mlmfast.cli.demo_run import paragraphs
 from tests.corpora import command, metrics, weights
 from tests.support import ROOT, SMALL_MODEL, downloading, fast_path_only
 

@@ -24,7 +24,7 @@ def test_check_proves_every_kernel_in_every_precision():
 @pytest.mark.host
 def test_check_fails_when_a_kernel_is_wrong_or_raises(monkeypatch):
     from mlmfast.kernels import cpu_backend, triton_backend
-    from mlmfast.tasks.proofs import Prover
+    from mlmfast.selfcheck.proofs import Prover
 
     right, right_gather = triton_backend.bias_activation, cpu_backend.gather_rows
     monkeypatch.setattr(cpu_backend, "gather_rows", lambda *args, **kwargs: right_gather(*args, **kwargs).roll(1, 0))

@@ -17,7 +17,7 @@ from mlmfast.kernels.interface import NO_DROPOUT, Distances, Heads, Norm, Sequen
 from mlmfast.ops import differentiable
 from mlmfast.reference.attention import attention
 from mlmfast.reference.tolerance import share_of_tolerance
-from mlmfast.tasks.proofs import Prover
+from mlmfast.selfcheck.proofs import Prover
 from tests.guards import guard_bands
 from tests.support import DTYPES, assert_within_tolerance, on_threads
 

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.host
 
 TAKEN_BY = {
     "test_card_commands.py::test_train_replays_a_graph_and_has_the_cpus_losses": [
-        "data/batches.py:to_device",
+        "text/batches.py:to_device",
         "devices.py:inference_tokens",
         "devices.py:resolve_device",
         "devices.py:seed_generators",
@@ -89,8 +89,8 @@ TAKEN_BY = {
     "test_hub_kernels.py::test_loading_onto_a_card_fetches_nothing": ["models/loading/hub_kernels.py:_leaves_the_cpu"],
     "test_cli.py::test_check_proves_every_kernel_in_every_precision": [
         "cli/check.py:check",
-        "tasks/check.py:_native_places",
-        "tasks/check.py:environment",
+        "selfcheck/check.py:_native_places",
+        "selfcheck/check.py:environment",
     ],
 }
 # They guard the CPU's own kernels, or ask about the processor, and no card's tensor reaches them.

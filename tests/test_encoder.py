@@ -12,7 +12,7 @@ from sentence_transformers import SentenceTransformer
 
 from mlmfast import Encoder
 from mlmfast.errors import UsageError
-from mlmfast.tasks import encoder as encoders
+from mlmfast.inference import encoder as encoders
 from tests import corpora
 from tests.corpora import command
 from tests.support import DEVICE, FAMILIES, SMALL_MODEL, downloading, fast_path_only
@@ -121,8 +121,8 @@ def test_the_words_of_a_long_text_come_from_overlapping_windows(model):
 @pytest.mark.host
 @pytest.mark.parametrize("name", [SMALL_MODEL, "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
 def test_words_line_up_under_each_kind_of_tokenizer(name):
-    from mlmfast.data.tokens import Framer
-    from mlmfast.data.words import found_words, given_words
+    from mlmfast.text.tokens import Framer
+    from mlmfast.text.words import found_words, given_words
 
     tokenizer = loaded(name, transformers.AutoTokenizer)
     framer, text = Framer(tokenizer, 64), "Unbelievably,  Paris 🙂 (again)"

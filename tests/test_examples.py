@@ -9,13 +9,14 @@ import pytest
 import transformers
 from scipy import stats
 
-from mlmfast.data import corpus_split
-from mlmfast.data import store as stores
-from mlmfast.data.batches import Batches, Shuffle
-from mlmfast.data.chunks import Subset, lone_documents
-from mlmfast.data.tokens import Framer
+from mlmfast.corpus import splitting
+from mlmfast.corpus import store as stores
+from mlmfast.corpus.chunks import lone_documents
 from mlmfast.errors import UsageError
 from mlmfast.settings import TableOptions
+from mlmfast.text.batches import Batches, Shuffle
+from mlmfast.text.subsets import Subset
+from mlmfast.text.tokens import Framer
 from tests import corpora
 from tests.support import SMALL_MODEL, downloading
 
@@ -80,7 +81,7 @@ def test_a_bad_corpus_leaves_no_store(tmp_path, monkeypatch, name, content, mess
 
 
 def test_chunks_end_between_words_and_a_last_short_one_is_kept_and_framed(tmp_path):
-    chunks = corpus_split.whole(*store_of(tmp_path, "ba be bitsry bo bu\n\nda", 6), pairs=False)
+    chunks = splitting.whole(*store_of(tmp_path, "ba be bitsry bo bu\n\nda", 6), pairs=False)
     assert texts_of(chunks) == ["[CLS] ba be [SEP]", "[CLS] bi ##ts ##ry bo [SEP]", "[CLS] bu [SEP]", "[CLS] da [SEP]"]
     assert chunks.example(1, "").word_ids.tolist() == [-1, 1, 1, 1, 2, -1]
 
@@ -93,7 +94,7 @@ def test_in_a_script_without_spaces_each_token_is_a_word(tmp_path):
 
 def test_ready_made_ids_are_framed_once(tmp_path):
     store, framer = store_of(tmp_path, '{"input_ids": [2, 9, 7, 3, 0]}\n{"input_ids": [10]}', name="a.jsonl")
-    assert texts_of(corpus_split.whole(store, framer, False)) == ["[CLS] ba ##ts [SEP]", "[CLS] be [SEP]"]
+    assert texts_of(splitting.whole(store, framer, False)) == ["[CLS] ba ##ts [SEP]", "[CLS] be [SEP]"]
     assert store.starts.tolist() == [3, 0, 3]
 
 
@@ -113,7 +114,7 @@ def test_pairs_are_balanced_whole_sentences_that_follow_or_come_from_elsewhere(t
     """Each sentence spells its document and its place, so a pair can be traced."""
     stems = corpora.STEMS
     lines = ([f"{stems[own]} {stems[at]}{' ,' * (at % 3)} ." for at in range(30)] for own in range(20))
-    pairs = corpus_split.whole(*store_of(tmp_path, "\n\n".join(map("\n".join, lines)), 43), pairs=True)
+    pairs = splitting.whole(*store_of(tmp_path, "\n\n".join(map("\n".join, lines)), 43), pairs=True)
     labels, lengths = [], []
     for example in (pairs.example(at, f"epoch {epoch}") for epoch in range(40) for at in range(len(pairs))):
         tokens = TOKENIZER.convert_ids_to_tokens(example.input_ids.tolist())
@@ -138,13 +139,13 @@ def test_pairs_are_balanced_whole_sentences_that_follow_or_come_from_elsewhere(t
 
 def test_two_long_sentences_fit_as_a_pair_and_lone_ones_are_counted(tmp_path):
     text = f"{'ba ' * 50}\n{'be ' * 4}\n\n{'bi ' * 50}\n{'bo ' * 50}\n\nbu"
-    pairs = corpus_split.whole(*store_of(tmp_path, text, 16), pairs=True)
+    pairs = splitting.whole(*store_of(tmp_path, text, 16), pairs=True)
     examples = [pairs.example(0, str(draw)) for draw in range(20)]
     assert {len(own.input_ids) for own in examples} == {16}
     assert {int(own.token_type_ids.sum()) for own in examples if own.label == 0} == {5}
     assert lone_documents(pairs.store, pairs.framer) == 1
     with pytest.raises(UsageError, match="needs two documents"):
-        corpus_split.whole(*store_of(tmp_path, "ba .\nbe .\nbi ."), pairs=True)
+        splitting.whole(*store_of(tmp_path, "ba .\nbe .\nbi ."), pairs=True)
 
 
 @pytest.mark.parametrize("total", [1, 19, 20, 41, 59, 100_003])
@@ -166,7 +167,7 @@ def test_a_shuffle_is_a_permutation_that_favours_no_place():
 @pytest.mark.parametrize("count", [1, 3, 40])
 def test_an_epoch_takes_each_example_once_in_parts_of_one_shape(tmp_path, count):
     corpora.corpus(tmp_path / "a.txt")
-    chunks = corpus_split.whole(*store_of(tmp_path, (tmp_path / "a.txt").read_text()), pairs=False)
+    chunks = splitting.whole(*store_of(tmp_path, (tmp_path / "a.txt").read_text()), pairs=False)
     batches, cursor, seen, shapes, steps = Batches(chunks, 0, 24, 200, None), 0, [], set(), 0
     while cursor < len(chunks):
         examples = batches.take(cursor)

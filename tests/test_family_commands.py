@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 from tokenizers import processors
 
 import mlmfast
-from mlmfast.data.batches import pack
-from mlmfast.data.tokens import Example
 from mlmfast.errors import UsageError
 from mlmfast.settings import Task
+from mlmfast.text.batches import pack
+from mlmfast.text.tokens import Example
 from mlmfast.training.objectives import TaskLoss
 from tests import corpora
 from tests.corpora import command, metrics, weights

@@ -9,11 +9,11 @@ import torch
 import transformers
 
 import mlmfast
-from mlmfast.data.labelled import read_labelled
-from mlmfast.data.tags import entities
 from mlmfast.errors import UsageError
+from mlmfast.inference.scores import entity_scores
+from mlmfast.labels.labelled import read_labelled
 from mlmfast.settings import LabelOptions, Task
-from mlmfast.tasks.scores import entity_scores
+from mlmfast.text.tags import entities
 from tests import corpora
 from tests.corpora import STEMS, command
 from tests.support import ROOT, downloading, fast_path_only

@@ -16,7 +16,7 @@ from sklearn import metrics as sklearn_metrics
 
 import mlmfast
 from mlmfast.errors import UsageError
-from mlmfast.tasks import finetuning
+from mlmfast.training import finetuning
 from tests import corpora
 from tests.corpora import command, metrics, weights
 from tests.support import fast_path_only
@@ -239,7 +239,7 @@ def test_terminal_codes_in_labels_and_texts_stay_text(model, tmp_path, capsys):
 
 
 def test_memory_does_not_grow_with_rows_times_classes(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("mlmfast.tasks.task_model._LOGITS_AT_ONCE", 2**16)
+    monkeypatch.setattr("mlmfast.inference.task_model._LOGITS_AT_ONCE", 2**16)
     names = {"id2label": {index: f"c{index}" for index in range(2000)}}
     model = corpora.checkpoint(tmp_path / "model", transformers.BertForSequenceClassification, **names)
     data = lines_file(tmp_path / "a.jsonl", [{"text": "ba", "label": f"c{index}"} for index in range(2000)])

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from mlmfast.data.corpus import read_passages
-from mlmfast.data.inputs import list_inputs, text_fingerprint
-from mlmfast.data.records import read_records
+from mlmfast.corpus.passages import read_passages
 from mlmfast.errors import UsageError
+from mlmfast.readers.inputs import list_inputs, text_fingerprint
+from mlmfast.readers.records import read_records
 from mlmfast.settings import PredictSettings, TableOptions
 from tests.test_labels import labels_of, read
 from tests.test_readers import ROWS, as_parquet, table, written

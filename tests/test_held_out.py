@@ -6,10 +6,11 @@ import tracemalloc
 import pytest
 
 import mlmfast
-from mlmfast.data import copies, corpus_split, held_out
-from mlmfast.data.records import Record
-from mlmfast.data.tokens import Framer
+from mlmfast.corpus import copies, splitting
 from mlmfast.errors import UsageError
+from mlmfast.labels import held_out
+from mlmfast.readers.records import Record
+from mlmfast.text.tokens import Framer
 from tests import corpora
 from tests.corpora import STEMS
 from tests.test_examples import store_of, texts_of
@@ -75,7 +76,7 @@ def test_given_rows_that_are_trained_on_are_not_scored(tmp_path, caplog):
 @pytest.mark.parametrize("block", [2**18, 50])
 def test_a_corpus_of_repeated_documents_holds_out_one_in_twenty_of_the_different_ones(tmp_path, monkeypatch, block):
     monkeypatch.setattr(copies, "_BLOCK_TOKENS", block)
-    kept, held = map(texts_of, corpus_split.split(*store_of(tmp_path, "\n\n".join(lines(200) * 3)), pairs=False))
+    kept, held = map(texts_of, splitting.split(*store_of(tmp_path, "\n\n".join(lines(200) * 3)), pairs=False))
     assert (len(kept), len(set(held)), len(held)) == (570, 10, 10) and set(kept).isdisjoint(held)
 
 
@@ -84,19 +85,19 @@ def test_a_passage_that_recurs_at_another_place_is_not_held_out(tmp_path):
     starts, ends = lines(100, 70, seed=2), lines(100, 70, seed=3)
     quoting = [f"{start} {passage}" for start, passage in zip(starts, shared, strict=True)]
     quoting += [f"{passage} {end}" for passage, end in zip(shared, ends, strict=True)]
-    _, held = corpus_split.split(*store_of(tmp_path, "\n\n".join([*quoting, *own]), 140), pairs=False)
+    _, held = splitting.split(*store_of(tmp_path, "\n\n".join([*quoting, *own]), 140), pairs=False)
     assert held and set(texts_of(held)) <= {f"[CLS] {text} [SEP]" for text in own}
 
 
 def test_lines_that_recur_in_another_order_leave_nothing_to_hold_out(tmp_path):
     shuffled = random.Random(0).sample(lines(100, 20) * 8, 800)
-    kept, held = corpus_split.split(*store_of(tmp_path, "\n".join(shuffled), 102), pairs=False)
+    kept, held = splitting.split(*store_of(tmp_path, "\n".join(shuffled), 102), pairs=False)
     assert held is None and len(kept) == 160
 
 
 def test_held_out_pairs_take_no_second_text_from_training(tmp_path):
     documents = map("\n".join, zip(lines(100), lines(100, seed=1), strict=True))
-    kept, held = corpus_split.split(*store_of(tmp_path, "\n\n".join(documents)), pairs=True)
+    kept, held = splitting.split(*store_of(tmp_path, "\n\n".join(documents)), pairs=True)
 
     def sentences(examples):
         found = (examples.example(at, str(draw)).input_ids for at in range(len(examples)) for draw in range(9))
@@ -106,9 +107,9 @@ def test_held_out_pairs_take_no_second_text_from_training(tmp_path):
 
 
 def test_given_text_that_is_trained_on_is_not_scored(tmp_path, caplog):
-    training = corpus_split.whole(*store_of(tmp_path, "\n\n".join(lines(50))), pairs=False)
+    training = splitting.whole(*store_of(tmp_path, "\n\n".join(lines(50))), pairs=False)
     store, _ = store_of(tmp_path, "\n\n".join(lines(53)[45:]))
-    held = corpus_split.apart_from(training, store, False, "b.txt")
+    held = splitting.apart_from(training, store, False, "b.txt")
     assert texts_of(held) == [f"[CLS] {text} [SEP]" for text in lines(53)[50:]] and "5 of its 8" in caplog.text
     data = corpora.corpus(tmp_path / "a.txt")
     with pytest.raises(UsageError, match="all the text of --eval-data is in --data too"):
@@ -121,10 +122,10 @@ def test_memory_does_not_grow_with_either_side(tmp_path, monkeypatch):
     peaks = []
     for count in (200, 2000):
         (store, framer), (other, _) = (store_of(tmp_path, "\n\n".join(lines(count, 100, own)), 102) for own in (0, 1))
-        training = corpus_split.whole(store, framer, pairs=False)
+        training = splitting.whole(store, framer, pairs=False)
         tracemalloc.start()
         try:
-            assert len(corpus_split.apart_from(training, other, False, "b")) == count
+            assert len(splitting.apart_from(training, other, False, "b")) == count
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:
             tracemalloc.stop()

@@ -12,8 +12,8 @@ from sentence_transformers import SentenceTransformer
 from transformers.integrations import hub_kernels
 
 import mlmfast
+from mlmfast.cli import demo_run as demo
 from mlmfast.models.engine.submodules import ACTIVATIONS, activation_name
-from mlmfast.tasks import demo
 from tests import corpora
 from tests.support import DEVICE, FAMILIES, assert_same_step, fast_path_only, ragged_batch, tiny_stock, without
 

@@ -9,7 +9,7 @@ from mlmfast.kernels import cpu_backend
 from mlmfast.kernels.cpu_backend.calls import INSTRUCTION_SETS
 from mlmfast.kernels.triton_backend import cross_entropy_rows, launch
 from mlmfast.ops import loss
-from mlmfast.tasks.proofs import Prover
+from mlmfast.selfcheck.proofs import Prover
 from tests.guards import guard_bands, guarded
 from tests.support import DEVICE, DTYPES, assert_within_tolerance, too_large_to_emulate, use_instruction_set
 

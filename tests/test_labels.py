@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from mlmfast.data.classes import CLASS_LIMIT, class_names, in_order_of_head
-from mlmfast.data.inputs import list_inputs
-from mlmfast.data.labelled import Labelled, read_labelled
-from mlmfast.data.records import Record
 from mlmfast.errors import UsageError
+from mlmfast.labels.classes import CLASS_LIMIT, class_names, in_order_of_head
+from mlmfast.labels.labelled import Labelled, read_labelled
+from mlmfast.readers.inputs import list_inputs
+from mlmfast.readers.records import Record
 from mlmfast.settings import LabelOptions, Task
 from tests.test_readers import table, written
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import mlmfast
-from mlmfast.tasks.demo import paragraphs
+from mlmfast.cli.demo_run import paragraphs
 from tests.support import (
     DEVICE,
     SMALL_MODEL,

@@ -8,7 +8,7 @@ from mlmfast import ops
 from mlmfast.ops import loss as loss_module
 from mlmfast.reference.loss import masked_linear_cross_entropy as reference
 from mlmfast.reference.tolerance import share_of_tolerance
-from mlmfast.tasks.proofs import Prover
+from mlmfast.selfcheck.proofs import Prover
 from tests.support import DEVICE, DTYPES, assert_within_tolerance
 
 CLASSES, WIDTH = 203, 24

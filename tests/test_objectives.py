@@ -9,12 +9,12 @@ import torch.nn.functional as F
 import transformers
 
 from mlmfast import MaskSampler
-from mlmfast.data.batches import _emptied, pack, to_device
-from mlmfast.data.tokens import Example, LabelSet
 from mlmfast.models.engine.span_boundary import find_spans
 from mlmfast.reference import objectives as reference
 from mlmfast.reference.tolerance import gradient_shares
 from mlmfast.settings import Objective, Task
+from mlmfast.text.batches import _emptied, pack, to_device
+from mlmfast.text.tokens import Example, LabelSet
 from mlmfast.training import objectives
 from mlmfast.training.objectives import MaskedLoss, TaskLoss
 from mlmfast.training.ranks import Ranks

@@ -12,8 +12,8 @@ import pytest
 import transformers
 
 import mlmfast
-from mlmfast.data.writing import whole_file
 from mlmfast.errors import UsageError
+from mlmfast.writing import whole_file
 from tests import corpora
 from tests.corpora import command
 from tests.test_finetune import rows_file
@@ -153,7 +153,7 @@ def test_a_file_keeps_its_permissions_from_the_first_byte(tmp_path, mode):
 
 WRITER = """
 import os, pathlib, sys
-from mlmfast.data.writing import whole_file
+from mlmfast.writing import whole_file
 with whole_file(pathlib.Path("a")), whole_file(pathlib.Path("b")):
     os.kill(os.getpid(), int(sys.argv[1]))
 """

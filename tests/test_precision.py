@@ -100,8 +100,8 @@ def test_the_demo_follows_the_processor(monkeypatch, capsys, has_bf16, dtype):
         raise ValueError(str(dtype))
 
     pretend(monkeypatch, has_bf16)
-    monkeypatch.setattr("mlmfast.tasks.demo.pretrained", tuple)
-    monkeypatch.setattr("mlmfast.tasks.demo.Demo", refuse)
+    monkeypatch.setattr("mlmfast.cli.demo_run.pretrained", tuple)
+    monkeypatch.setattr("mlmfast.cli.demo_run.Demo", refuse)
     assert str(dtype) in corpora.command(capsys, "demo", device="cpu", code=2)
 
 

@@ -20,7 +20,7 @@ from mlmfast.models.engine.packed import as_call, encode
 from mlmfast.models.engine.planning import Reads
 from mlmfast.models.engine.preparation import prepare_for_inference
 from mlmfast.reference.tolerance import output_share
-from mlmfast.tasks.product_proofs import prove_prepared_product
+from mlmfast.selfcheck.product_proofs import prove_prepared_product
 from tests import corpora
 from tests.corpora import command
 from tests.guards import guard_bands

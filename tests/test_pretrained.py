@@ -8,8 +8,8 @@ import torch.nn.functional as F
 import transformers
 
 import mlmfast
+from mlmfast.cli.demo_run import paragraphs
 from mlmfast.reference.tolerance import gradient_shares
-from mlmfast.tasks.demo import paragraphs
 from tests.support import (
     DEVICE,
     assert_same_gradients,

@@ -17,21 +17,9 @@ from tests.support import ROOT, output_of
 
 pytestmark = pytest.mark.host
 LAYERS = [
-    *(
-        "aliases",
-        "errors",
-        "signals",
-        "settings",
-        "checks",
-        "reference",
-        "kernels",
-        "devices",
-        "ops",
-        "sampling",
-        "models",
-        "data",
-    ),
-    *("training", "tasks", "cli", "__main__"),
+    *("aliases", "errors", "signals", "writing", "settings", "checks"),
+    *("reference", "kernels", "devices", "ops", "sampling", "models"),
+    *("text", "readers", "labels", "corpus", "inference", "training", "selfcheck", "cli", "__main__"),
 ]
 WITH_OUR_TOOLS = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 

@@ -10,12 +10,13 @@ import pytest
 import transformers
 
 import mlmfast
-from mlmfast.data import corpus_split, fasta
-from mlmfast.data.records import read_records
-from mlmfast.data.store import open_store, text_fingerprint
-from mlmfast.data.tokens import Framer
+from mlmfast.corpus import splitting
+from mlmfast.corpus.store import open_store, text_fingerprint
 from mlmfast.errors import UsageError
+from mlmfast.readers import fasta
+from mlmfast.readers.records import read_records
 from mlmfast.settings import TableOptions
+from mlmfast.text.tokens import Framer
 from tests import corpora
 from tests.corpora import command
 from tests.support import tiny_stock
@@ -113,7 +114,7 @@ def test_each_record_is_its_own_example_and_each_token_a_word(kind, tmp_path):
         "bpe": lambda: transformers.RobertaTokenizer(vocabulary, [], cls_token="[CLS]", sep_token="[SEP]"),
     }[kind]()
     framer = Framer(tokenizer, 102)
-    chunks = corpus_split.whole(open_store(files, options, framer, text_fingerprint(files, options)), framer, False)
+    chunks = splitting.whole(open_store(files, options, framer, text_fingerprint(files, options)), framer, False)
     examples = [chunks.example(index, "") for index in range(len(chunks))]
     found = ["".join(tokenizer.convert_ids_to_tokens(own.input_ids[1:-1].tolist())) for own in examples]
     assert found == ["MKT", "GS", corpora.RESIDUES * 5, corpora.RESIDUES]

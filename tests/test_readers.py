@@ -12,12 +12,12 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from mlmfast.data import files
-from mlmfast.data.corpus import read_passages
-from mlmfast.data.inputs import list_inputs
-from mlmfast.data.labelled import read_labelled
-from mlmfast.data.records import read_records
+from mlmfast.corpus.passages import read_passages
 from mlmfast.errors import UsageError
+from mlmfast.labels.labelled import read_labelled
+from mlmfast.readers import files
+from mlmfast.readers.inputs import list_inputs
+from mlmfast.readers.records import read_records
 from mlmfast.settings import LabelOptions, TableOptions, Task
 
 if sys.version_info >= (3, 14):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import mlmfast
-from mlmfast.data import store as stores
+from mlmfast.corpus import store as stores
 from mlmfast.errors import UsageError
 from tests.corpora import metrics
 from tests.test_train import at_step

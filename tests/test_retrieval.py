@@ -17,8 +17,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 import mlmfast
 from mlmfast import Encoder
 from mlmfast.errors import UsageError
+from mlmfast.inference.batching import one_ahead
 from mlmfast.models.loading import source
-from mlmfast.tasks.inference import one_ahead
 from tests import corpora
 from tests.corpora import command
 from tests.support import FAMILIES, ROOT, SMALL_MODEL, downloading
@@ -198,8 +198,8 @@ def test_several_regression_outputs_are_numbers_by_name(tmp_path, table, capsys)
 
 @pytest.mark.host
 def test_ids_stay_with_their_vectors_in_each_format(tmp_path, table, capsys, monkeypatch):
-    monkeypatch.setattr("mlmfast.tasks.inference._STRETCH_CHARACTERS", 12)
-    monkeypatch.setattr("mlmfast.tasks.embedding._BLOCK_ROWS", 4)
+    monkeypatch.setattr("mlmfast.inference.batching._STRETCH_CHARACTERS", 12)
+    monkeypatch.setattr("mlmfast.inference.embedding._BLOCK_ROWS", 4)
     model = corpora.checkpoint(tmp_path / "model")
     expected = Encoder.from_pretrained(model).embed(TEXTS, prompt="ku ", truncate_dim=7)
     options = {"model": model, "input": table, "prompt": "ku ", "truncate_dim": 7, "precision": "fp32"}

@@ -14,8 +14,8 @@ from sentence_transformers.sentence_transformer import modules
 
 import mlmfast
 from mlmfast import Encoder
-from mlmfast.data.tokens import Framer
 from mlmfast.errors import UsageError
+from mlmfast.text.tokens import Framer
 from tests import corpora
 from tests.corpora import edit
 from tests.support import tiny_stock

@@ -10,7 +10,7 @@ from mlmfast.kernels.triton_backend import activations, attention_tiles, cross_e
 from mlmfast.ops import loss
 from mlmfast.reference.attention import attention as reference_attention
 from mlmfast.reference.loss import masked_linear_cross_entropy as reference_loss
-from mlmfast.tasks.proofs import Prover
+from mlmfast.selfcheck.proofs import Prover
 from tests.support import DEVICE, assert_within_tolerance, integers, too_large_to_emulate
 
 

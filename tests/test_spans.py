@@ -3,9 +3,9 @@
 import pytest
 import transformers
 
-from mlmfast.data.tokens import Framer
-from mlmfast.data.words import found_words
 from mlmfast.errors import UsageError
+from mlmfast.text.tokens import Framer
+from mlmfast.text.words import found_words
 from tests.support import SMALL_MODEL, downloading
 from tests.test_labels import read
 from tests.test_readers import table, written

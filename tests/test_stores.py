@@ -10,11 +10,13 @@ import pytest
 import transformers
 
 import mlmfast
-from mlmfast.data import corpus_split, pieces, writing
-from mlmfast.data import store as stores
-from mlmfast.data.tokens import Framer
+from mlmfast import writing
+from mlmfast.corpus import splitting
+from mlmfast.corpus import store as stores
 from mlmfast.errors import UsageError
-from mlmfast.tasks import finetuning
+from mlmfast.text import pieces
+from mlmfast.text.tokens import Framer
+from mlmfast.training import finetuning
 from tests import corpora
 from tests.corpora import command, metrics
 from tests.support import SMALL_MODEL, downloading
@@ -45,7 +47,7 @@ def damage(path, kind):
 def test_each_damaged_file_of_a_store_is_named_and_made_again(tmp_path, caplog, kind):
     def contents():
         store, framer = store_of(tmp_path, TEXT)
-        corpus_split.whole(store, framer, pairs=False)
+        splitting.whole(store, framer, pairs=False)
         return {path: path.read_bytes() for path in store.folder.glob("*.*")}
 
     whole = contents()
@@ -167,7 +169,7 @@ def test_the_cache_is_private_also_where_it_exists_already(tmp_path, monkeypatch
     if not is_named:
         monkeypatch.delenv("MLMFAST_CACHE")
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    corpus_split.whole(*store_of(tmp_path, TEXT), pairs=False)
+    splitting.whole(*store_of(tmp_path, TEXT), pairs=False)
     assert not open_to_others()
     for path in [root, *root.rglob("*.*"), *root.iterdir()]:
         path.chmod(0o755)

@@ -10,7 +10,7 @@ from benchmarks.step_counts import autocast_on_meta, count_step, recorded_launch
 from mlmfast.kernels import cpu_backend
 from mlmfast.ops.steps.stream_copy import StreamCopy
 from mlmfast.reference.tolerance import share_of_tolerance
-from mlmfast.tasks.proofs import Prover
+from mlmfast.selfcheck.proofs import Prover
 from tests.guards import guarded
 from tests.support import (
     DEVICE,

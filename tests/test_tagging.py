@@ -6,13 +6,13 @@ import random
 import pytest
 
 import mlmfast
-from mlmfast.data.classes import class_names
-from mlmfast.data.labelled import Labelled
-from mlmfast.data.records import Record
-from mlmfast.data.tags import entities, marks_entities
-from mlmfast.data.word_rules import WordRules
 from mlmfast.errors import UsageError
+from mlmfast.labels.classes import class_names
+from mlmfast.labels.labelled import Labelled
+from mlmfast.readers.records import Record
 from mlmfast.settings import Task
+from mlmfast.text.tags import entities, marks_entities
+from mlmfast.text.word_rules import WordRules
 from tests import corpora
 from tests.test_labels import classes_of
 from tests.test_readers import written

@@ -8,7 +8,7 @@ from mlmfast.kernels.interface import Dropout, Heads, Sequences
 from mlmfast.kernels.torch_backend import packed_attention
 from mlmfast.kernels.torch_backend.dropout import drop
 from mlmfast.ops import differentiable
-from mlmfast.tasks.proofs import Prover
+from mlmfast.selfcheck.proofs import Prover
 from tests.support import DEVICE, DTYPES, assert_within_tolerance, integers
 
 each_dtype = pytest.mark.parametrize("dtype", [*DTYPES, torch.float64], ids=str)

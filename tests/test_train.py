@@ -175,7 +175,7 @@ def test_a_run_killed_in_the_middle_of_a_save_resumes_bit_for_bit(options, tmp_p
 )
 def test_a_signal_saves_first(options, tmp_path, monkeypatch, number, changes):
     options |= changes
-    monkeypatch.setattr("mlmfast.tasks.pretraining.new_tokenizer", lambda like, *_: like)  # Training one is random.
+    monkeypatch.setattr("mlmfast.training.pretraining.new_tokenizer", lambda like, *_: like)  # Training one is random.
     mlmfast.train(**options | {"output": tmp_path / "whole"})
     at_step(monkeypatch, 5, lambda: signal.raise_signal(number))
     before = signal.signal(number, signal.default_int_handler)
@@ -184,7 +184,7 @@ def test_a_signal_saves_first(options, tmp_path, monkeypatch, number, changes):
             mlmfast.train(**options)
     finally:
         signal.signal(number, before)
-    monkeypatch.setattr("mlmfast.tasks.pretraining.new_tokenizer", None)
+    monkeypatch.setattr("mlmfast.training.pretraining.new_tokenizer", None)
     at_step(monkeypatch, 5, lambda: pytest.fail("the step was taken twice"))
     mlmfast.train(**options, resume=True)
     assert_same_run(options["output"], tmp_path / "whole")

@@ -19,8 +19,8 @@ from mlmfast.cli import app
 from mlmfast.errors import UsageError
 from mlmfast.kernels import native
 from mlmfast.ops import backend, triton_support
+from mlmfast.selfcheck import check
 from mlmfast.settings import Precision
-from mlmfast.tasks import check
 from tests import corpora
 from tests.support import assert_same_step, ragged_batch, tiny_stock, with_ours
 

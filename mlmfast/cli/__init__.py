@@ -12,8 +12,8 @@ from mlmfast.cli.demo import demo
 from mlmfast.cli.display import messages, results
 from mlmfast.cli.learning import evaluate, finetune, train
 from mlmfast.cli.stores import stores
-from mlmfast.data.inert import printable
 from mlmfast.errors import UsageError
+from mlmfast.readers.inert import printable
 from mlmfast.signals import unwinding_on_signals
 
 app = typer.Typer(

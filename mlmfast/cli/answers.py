@@ -18,7 +18,7 @@ from mlmfast.cli.options import (
     RevisionOption,
     with_options_of,
 )
-from mlmfast.data.inert import printable
+from mlmfast.readers.inert import printable
 from mlmfast.settings import EmbedSettings, ModelSettings, Precision, PredictSettings, RerankSettings
 
 
@@ -34,7 +34,7 @@ def fill(
 ) -> None:
     """Give the likeliest tokens for each mask in a text."""
     settings = ModelSettings(model=model, revision=revision, device=device, precision=precision, max_length=max_length)
-    from mlmfast.tasks.embedding import encoder_for
+    from mlmfast.inference.embedding import encoder_for
 
     with reporting():
         masks = encoder_for(settings).fill(text, top_k=top_k)
@@ -49,7 +49,7 @@ def fill(
 def embed(**options: Any) -> None:
     """Write a vector for each line of a text file, row of a table or FASTA record, as .npy or .parquet."""
     settings = EmbedSettings(**options)
-    from mlmfast.tasks.embedding import embed_file
+    from mlmfast.inference.embedding import embed_file
 
     with reporting():
         written = embed_file(settings)
@@ -63,7 +63,7 @@ def embed(**options: Any) -> None:
 def predict(**options: Any) -> None:
     """Give a fine-tuned model's labels, numbers or entities, as .jsonl, .csv or .tsv."""
     settings = PredictSettings(**options)
-    from mlmfast.tasks.prediction import predictions
+    from mlmfast.inference.prediction import predictions
 
     _give(predictions, settings)
 
@@ -72,14 +72,14 @@ def predict(**options: Any) -> None:
 def rerank(**options: Any) -> None:
     """Order texts by a cross-encoder's score for a query, best first, as .jsonl, .csv or .tsv."""
     settings = RerankSettings(**options)
-    from mlmfast.tasks.prediction import reranked
+    from mlmfast.inference.prediction import reranked
 
     _give(reranked, settings)
 
 
 def _give(answer: Callable[..., Iterator[dict[str, Any]]], settings: PredictSettings) -> None:
-    from mlmfast.data.inputs import list_inputs
-    from mlmfast.tasks.prediction import save, write
+    from mlmfast.inference.prediction import save, write
+    from mlmfast.readers.inputs import list_inputs
 
     with reporting():
         inputs = list_inputs(settings.input, "input", settings)

@@ -21,7 +21,7 @@ def check(device: DeviceOption = "auto", as_json: JsonOption = False) -> None:
     if interpreted:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
     from mlmfast.ops.triton_support import triton_obstacle
-    from mlmfast.tasks.check import environment, verdicts
+    from mlmfast.selfcheck.check import environment, verdicts
 
     try:
         facts = environment(target)

@@ -23,9 +23,9 @@ def demo(
     """Adapt a small pretrained BERT to Python's help topics, and compare the speed with stock transformers."""
     import transformers
 
+    from mlmfast.cli import demo_run as task
     from mlmfast.devices import resolve_device, training_dtype
     from mlmfast.ops.backend import describe_backend, select_backend
-    from mlmfast.tasks import demo as task
 
     target = resolve_device(device)
     transformers.logging.set_verbosity_error()

@@ -15,7 +15,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from mlmfast.data.inert import printable
+from mlmfast.readers.inert import printable
 
 results = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 messages = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)

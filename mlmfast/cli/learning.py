@@ -10,7 +10,7 @@ from mlmfast.settings import EvaluateSettings, FinetuneSettings, TrainSettings
 @with_options_of(TrainSettings)
 def train(*, as_json: JsonOption = False, **options: Any) -> None:
     """Train a masked language model on your text, from a checkpoint or from scratch."""
-    from mlmfast.tasks import pretraining
+    from mlmfast.training import pretraining
 
     with reporting():
         scores = pretraining.train(**options)
@@ -20,7 +20,7 @@ def train(*, as_json: JsonOption = False, **options: Any) -> None:
 @with_options_of(FinetuneSettings)
 def finetune(*, as_json: JsonOption = False, **options: Any) -> None:
     """Teach a checkpoint to classify, label or score texts and pairs, or to tag words."""
-    from mlmfast.tasks import finetuning
+    from mlmfast.training import finetuning
 
     with reporting():
         scores = finetuning.finetune(**options)
@@ -31,7 +31,7 @@ def finetune(*, as_json: JsonOption = False, **options: Any) -> None:
 def evaluate(*, as_json: JsonOption = False, **options: Any) -> None:
     """Score a masked language model on fixed masks, or a fine-tuned model on labelled data."""
     settings = EvaluateSettings(**options)
-    from mlmfast.tasks import evaluate as task
+    from mlmfast.training import evaluate as task
 
     with reporting():
         scores = task.evaluate(settings)

@@ -8,8 +8,8 @@ from rich.filesize import decimal
 
 from mlmfast.cli.display import messages, results
 from mlmfast.cli.options import JsonOption
-from mlmfast.data.cache import StoreSummary, cache_folder, clear_store, list_stores
-from mlmfast.data.inert import printable
+from mlmfast.corpus.cache import StoreSummary, cache_folder, clear_store, list_stores
+from mlmfast.readers.inert import printable
 
 
 def stores(

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import torch
 
-from mlmfast.data.batches import Batches, by_tokens, pack, to_device
 from mlmfast.devices import autocast, inference_tokens
+from mlmfast.text.batches import Batches, by_tokens, pack, to_device
 from mlmfast.training.objectives import Loss
 from mlmfast.training.ranks import Ranks
 

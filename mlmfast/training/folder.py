@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
-from mlmfast.data.writing import copy_permissions, move_into_place, partial_name, whole_file
 from mlmfast.errors import UsageError, first_line
 from mlmfast.settings import Precision
 from mlmfast.training.state import State, check_version, read_state, write_state
+from mlmfast.writing import copy_permissions, move_into_place, partial_name, whole_file
 
 RUN_VERSION = 3
 RUN, STATE, METRICS, _LOCK = "run.json", "training_state.safetensors", "metrics.jsonl", ".lock"

@@ -14,16 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlmfast.data.batches import Batches, Examples, Packed, to_device
-from mlmfast.data.doubts import reads_as_before
-from mlmfast.data.tokens import Example
 from mlmfast.devices import seed_generators
 from mlmfast.errors import NotFinite, UsageError
 from mlmfast.kernels import native
 from mlmfast.models.engine.stock_path import is_fast
 from mlmfast.ops.backend import backend_name, describe_backend
+from mlmfast.readers.doubts import reads_as_before
 from mlmfast.settings import FitSettings
 from mlmfast.signals import deferred_signals
+from mlmfast.text.batches import Batches, Examples, Packed, to_device
+from mlmfast.text.tokens import Example
 from mlmfast.training.divergence import Trial
 from mlmfast.training.folder import METRICS
 from mlmfast.training.metrics import MetricsFile

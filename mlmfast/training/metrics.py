@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from mlmfast.data.writing import whole_file, writing_to
 from mlmfast.errors import UsageError
+from mlmfast.writing import whole_file, writing_to
 
 _log = logging.getLogger("mlmfast")
 

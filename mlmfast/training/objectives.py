@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlmfast.data.batches import Packed, pack, to_device
-from mlmfast.data.tokens import Example
 from mlmfast.models.engine.batch import Batch, Pooling
 from mlmfast.models.engine.family import family_of
 from mlmfast.models.engine.losses import summed_cross_entropy
@@ -21,6 +19,8 @@ from mlmfast.models.engine.vocabulary import plain_decoder, transform, vocabular
 from mlmfast.ops.backend import select_backend
 from mlmfast.sampling.sampler import MaskedBatch, MaskSampler
 from mlmfast.settings import Objective, Task
+from mlmfast.text.batches import Packed, pack, to_device
+from mlmfast.text.tokens import Example
 
 Inputs = dict[str, Any]
 

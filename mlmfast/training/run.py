@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
-from mlmfast.data.doubts import reading
-from mlmfast.data.inputs import (
+from mlmfast.devices import dtype_of, is_recent_card, multiplies_in_bf16
+from mlmfast.errors import UsageError
+from mlmfast.readers.doubts import reading
+from mlmfast.readers.inputs import (
     Input,
     Stamps,
     as_inputs,
@@ -21,8 +23,6 @@ from mlmfast.data.inputs import (
     stamps_of,
     text_fingerprint,
 )
-from mlmfast.devices import dtype_of, is_recent_card, multiplies_in_bf16
-from mlmfast.errors import UsageError
 from mlmfast.settings import FitSettings, Precision, TableOptions, option_name
 from mlmfast.training.folder import COMMAND, STATE, EarlierRun, RunFolder, began_under
 from mlmfast.training.ranks import Ranks, joined

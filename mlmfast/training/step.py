@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from mlmfast.checks import check_tensor
-from mlmfast.data.batches import Packed
 from mlmfast.devices import autocast
 from mlmfast.kernels.cpu_backend.adamw import ClippedAdamW
+from mlmfast.text.batches import Packed
 from mlmfast.training.objectives import Loss
 from mlmfast.training.ranks import Ranks
 

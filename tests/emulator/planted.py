@@ -16,7 +16,7 @@ from unittest.mock import patch
 import torch
 
 import mlmfast
-from mlmfast.tasks.proofs import Prover
+from mlmfast.selfcheck.proofs import Prover
 from tests.emulator import card, ptx
 from tests.emulator.kernel import Kernel
 

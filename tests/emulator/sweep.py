@@ -17,7 +17,7 @@ from unittest.mock import patch
 import torch
 
 from mlmfast.kernels.triton_backend import launch
-from mlmfast.tasks.proofs import Prover
+from mlmfast.selfcheck.proofs import Prover
 from tests.emulator import EMULATED_CARD
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

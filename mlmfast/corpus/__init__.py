@@ -1,0 +1,1 @@
+"""A pre-training corpus: its token store, its sequences, and which of them are held out."""

@@ -1,0 +1,1 @@
+"""What is behind `Encoder`, `embed`, `predict` and `rerank`. It reports through `logging`."""

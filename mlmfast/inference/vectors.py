@@ -1,0 +1,132 @@
+"""A vector for each text, as sentence-transformers makes it: prompt, encoder, pooling, later modules and cut."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlmfast.checks import check_integer
+from mlmfast.errors import UsageError
+from mlmfast.inference.batching import checked_text, each_result, one_ahead, stretches
+from mlmfast.inference.chat_texts import cutter_for
+from mlmfast.inference.pooling import pooled, pooled_last_layer
+from mlmfast.models.engine.packed import as_call, layer_count, layer_rows
+from mlmfast.models.sentence_modules import SentenceDefaults
+from mlmfast.settings import Combine, choice
+from mlmfast.settings import Pooling as PoolingOption
+from mlmfast.text.batches import Packed
+from mlmfast.text.tokens import Example, Framer
+
+_ALWAYS_KNOWN_PROMPTS = ("query", "document")  # sentence-transformers takes them for empty where they are not saved.
+
+
+class VectorOptions(NamedTuple):
+    """The arguments of `Encoder.embed`."""
+
+    pooling: str | None
+    layers: Sequence[int]
+    combine: str
+    normalize: bool | None
+    prompt: str | None
+    prompt_name: str | None
+    truncate_dim: int | None
+    batch_tokens: int | None = None
+
+
+class LayerRows:
+    """The packed rows of some of a model's layers, as one fp32 matrix."""
+
+    def __init__(self, model: Any, max_length: int, layers: Sequence[int], combine: str) -> None:
+        count = layer_count(model)
+        if not len(layers) or any(layer not in range(-count - 1, count + 1) for layer in layers):
+            raise UsageError(f"layers is {list(layers)}, but must hold numbers from {-count - 1} to {count}")
+        self._model, self._max_length, self._layers = model, max_length, layers
+        self._joins = choice(Combine, "combine", combine) is Combine.CONCAT
+        self.width = model.config.hidden_size * (len(layers) if self._joins else 1)
+
+    def __call__(self, packed: Packed) -> Tensor:
+        states = [rows.float() for rows in layer_rows(self._model, as_call(packed, self._max_length), self._layers)]
+        if len(states) == 1:
+            return states[0]
+        return torch.cat(states, 1) if self._joins else torch.stack(states).mean(0)
+
+    def pooled(self, packed: Packed, modes: Sequence[str], skipped: int) -> Tensor:
+        if tuple(self._layers) == (-1,):
+            return pooled_last_layer(self._model, as_call(packed, self._max_length), modes, skipped)
+        return pooled(packed["cu_seqlens"], self(packed), modes, skipped)
+
+
+class Embedder:
+    """One call's options, checked and settled against the checkpoint's own."""
+
+    def __init__(self, name: str, model: Any, framer: Framer, saved: SentenceDefaults, options: VectorOptions) -> None:
+        if saved.unsupported:
+            raise UsageError(f"{name}: mlmfast cannot give its sentence vectors, because {saved.unsupported}")
+        self._framer, self._saved, self._options, self._device = framer, saved, options, model.device
+        self._rows = LayerRows(model, framer.max_length, options.layers, options.combine)
+        asked = options.pooling
+        self._modes = saved.pooling.split() if asked is None else [choice(PoolingOption, "pooling", asked)]
+        self._prompt = _prompt(name, saved, options)
+        self._skipped = self._prompt_tokens() if self._prompt and not (saved.pools_prompt or saved.uses_chat) else 0
+
+        whole_width = self._width_after_modules(name, self._rows.width * len(self._modes))
+        if options.truncate_dim is not None:
+            check_integer("truncate_dim", options.truncate_dim, least=1)
+            if options.truncate_dim > whole_width:
+                raise UsageError(
+                    f"truncate_dim is {options.truncate_dim}, but the vectors have only {whole_width} numbers"
+                )
+        self.width = min(options.truncate_dim or saved.truncate_dim or whole_width, whole_width)
+
+    def _prompt_tokens(self) -> int:
+        """With the special tokens before it."""
+        ids = self._framer.frame(*self._framer.ids([self._prompt])).input_ids
+        return len(ids) - int(ids[-1] in self._framer.tokenizer.all_special_ids)
+
+    def _width_after_modules(self, name: str, width: int) -> int:
+        if not self._saved.after_pooling:
+            return width
+        try:
+            return self._through_modules(torch.zeros(0, width, device=self._device)).shape[1]
+        except RuntimeError as error:
+            raise UsageError(f"{name}: its modules after pooling do not take vectors of {width} numbers") from error
+
+    def _through_modules(self, vectors: Tensor) -> Tensor:
+        for module in self._saved.after_pooling:
+            vectors = module(vectors)
+        return vectors
+
+    def blocks(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
+        """The vectors of one stretch of the texts after another."""
+        cutter = cutter_for(self._framer, self._saved.uses_chat)
+
+        def framed(stretch: list[str]) -> list[Example]:
+            return cutter(stretch, prompt=self._prompt)
+
+        for examples in one_ahead(framed, stretches(texts)):
+            yield np.stack(each_result(examples, self._options.batch_tokens, self._device, self._vectors))
+        cutter.report()
+
+    def _vectors(self, packed: Packed) -> Any:
+        vectors = self._through_modules(self._rows.pooled(packed, self._modes, self._skipped))
+        # The checkpoint's own normalising comes before the cut, and the caller's after it.
+        if self._options.normalize is None and self._saved.normalize:
+            vectors = torch.nn.functional.normalize(vectors)
+        vectors = vectors[:, : self.width]
+        return (torch.nn.functional.normalize(vectors) if self._options.normalize else vectors).cpu().numpy()
+
+
+def _prompt(name: str, saved: SentenceDefaults, options: VectorOptions) -> str:
+    prompts, wanted = saved.prompts or {}, options.prompt_name
+    if wanted is None:
+        return saved.prefix if options.prompt is None else checked_text(options.prompt, "the prompt")
+    if options.prompt is not None:
+        raise UsageError("give a prompt or a prompt's name, not both")
+    if wanted not in prompts and wanted not in _ALWAYS_KNOWN_PROMPTS:
+        raise UsageError(f"{name}: it has no prompt called {wanted!r}; it has {', '.join(prompts) or 'none'}")
+    if not any(prompts.values()):
+        warnings.warn(f"mlmfast: {name} saves no prompts, so none is used; give the prompt's own text", stacklevel=4)
+    return prompts.get(wanted, "")

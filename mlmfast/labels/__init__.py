@@ -1,0 +1,1 @@
+"""Labelled data: classes, numbers, tags and entities, and which rows are held out."""

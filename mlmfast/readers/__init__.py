@@ -1,0 +1,1 @@
+"""From users' files and tables in memory to records."""

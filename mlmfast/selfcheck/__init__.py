@@ -1,0 +1,1 @@
+"""`mlmfast check`: each kernel against the reference, on the user's own machine."""

@@ -1,0 +1,1 @@
+"""From texts to a model's inputs: tokens, words, tags and packed batches."""

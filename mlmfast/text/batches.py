@@ -1,0 +1,166 @@
+"""Choosing each step's examples, and packing them. A step's examples do not depend on how many ranks share it."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlmfast.text.tokens import Example, LabelSet
+
+Packed = dict[str, Tensor]
+Item = TypeVar("Item")
+_COUNTED_EXAMPLES = 200_000
+_SAMPLED_EXAMPLES = 2000
+
+
+class Examples(Protocol):
+    def __len__(self) -> int: ...
+
+    def example(self, index: int, draw: str) -> Example:
+        """`draw` seeds whatever is random in it."""
+
+
+def pack(examples: Sequence[Example], numbers: Sequence[int], tokens: int = 1, slots: int = 1) -> Packed:
+    """At least `tokens` tokens and `slots` sequences: the spare tokens follow the last, and spare slots are empty.
+
+    Unless the caller asks for such a fixed shape, `longest` has the greatest length. It stays on the host.
+    """
+    lengths = [len(own.input_ids) for own in examples]
+    total, slots = sum(lengths), max(slots, len(examples))
+
+    def filled(values: Sequence[float] | np.ndarray, size: int, filler: int, dtype: type) -> Tensor:
+        array: np.ndarray = np.full(size, filler, dtype)
+        array[: len(values)] = values
+        return torch.from_numpy(array)
+
+    packed = {
+        "cu_seqlens": filled(np.cumsum([0, *lengths]), slots + 1, total, np.int32),
+        "example_ids": filled(numbers, slots, 0, np.int64),
+    }
+    if tokens == 1:
+        packed["longest"] = torch.tensor(max(*lengths, 1), device="cpu")
+    for name, filler in (("input_ids", 0), ("token_type_ids", 0), ("word_ids", -1), ("tags", -100)):
+        if getattr(examples[0], name) is not None:
+            joined = np.concatenate([getattr(own, name) for own in examples])
+            packed[name] = filled(joined, max(total, tokens), filler, np.int64)[None]
+    labels: list[Any] = [example.label for example in examples]
+    if isinstance(labels[0], LabelSet):
+        packed["label"] = torch.zeros(slots, labels[0].width, dtype=torch.bool, device="cpu")
+        for slot, label in enumerate(labels):
+            packed["label"][slot, label.ids] = True
+    elif labels[0] is not None:
+        packed["label"] = filled(labels, slots, -100, np.float32 if isinstance(labels[0], float) else np.int64)
+    return packed
+
+
+def _emptied(example: Example) -> Example:
+    fields: list[Any] = [own[:0] if isinstance(own, np.ndarray) else own for own in example]
+    return Example(*fields)
+
+
+def to_device(packed: Packed, device: torch.device) -> Packed:
+    """A copy from pinned memory does not wait for the work that is queued on the card."""
+
+    def moved(tensor: Tensor) -> Tensor:
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+    return {name: tensor if name == "longest" else moved(tensor) for name, tensor in packed.items()}
+
+
+def by_tokens(items: Iterable[Item], length: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
+    """Runs of at most `limit` tokens, or of one item."""
+    run: list[Item] = []
+    total = 0
+    for item in items:
+        if run and total + length(item) > limit:
+            yield run
+            run, total = [], 0
+        run.append(item)
+        total += length(item)
+    if run:
+        yield run
+
+
+def in_order(examples: Examples, limit: int, draw: str) -> Iterator[Packed]:
+    """Every example once, for evaluation."""
+    numbered = ((index, examples.example(index, draw)) for index in range(len(examples)))
+    for run in by_tokens(numbered, lambda own: len(own[1].input_ids), limit):
+        yield pack([own for _, own in run], [index for index, _ in run])
+
+
+class Shuffle:
+    """A permutation of range(size) in constant memory: a Feistel network, repeated until it lands inside."""
+
+    def __init__(self, size: int, draw: str) -> None:
+        rng = random.Random(draw)
+        self._size, self._bits = size, max(2, -(-(size - 1).bit_length() // 2))
+        self._keys = [int(rng.random() * 2**53) for _ in range(6)]
+
+    def __call__(self, index: int) -> int:
+        while True:
+            left, right = divmod(index, 1 << self._bits)
+            for key in self._keys:
+                mixed = (right + key) * 0x9E3779B97F4A7C15 % 2**64
+                mixed = (mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 % 2**64
+                left, right = right, left ^ mixed >> 64 - self._bits
+            index = left << self._bits | right
+            if index < self._size:
+                return index
+
+
+class Batches:
+    """Epoch after epoch, each in a new order. A cursor counts the examples taken, and is all the state there is.
+
+    A step takes `size` examples, or else as many as fit in `tokens`. It never crosses the end of an epoch.
+    """
+
+    def __init__(self, examples: Examples, seed: int, max_length: int, tokens: int | None, size: int | None) -> None:
+        self.examples, self._seed, self._max_length, self.by_size = examples, seed, max_length, size is not None
+        self._epoch, self._shuffle = -1, Shuffle(0, "")
+        lengths = [len(own.input_ids) for own in self.first(_SAMPLED_EXAMPLES)]
+        self._mean_length = sum(lengths) / len(lengths)
+        self._tokens = size * max_length if size else tokens or max_length
+        # Fixed shapes need a bound on the sequences too. It is far enough above the mean to end hardly any step.
+        usual = self._tokens / self._mean_length
+        self._most = size or round(usual + 6 * usual**0.5) + 2
+
+    def _from(self, cursor: int) -> Iterator[Example]:
+        epoch, first = divmod(cursor, len(self.examples))
+        draw = f"{self._seed} {epoch}"
+        if epoch != self._epoch:
+            self._epoch, self._shuffle = epoch, Shuffle(len(self.examples), draw)
+        return (self.examples.example(self._shuffle(index), draw) for index in range(first, len(self.examples)))
+
+    def first(self, count: int) -> Iterator[Example]:
+        return islice(self._from(0), count)
+
+    def take(self, cursor: int) -> list[Example]:
+        return next(by_tokens(islice(self._from(cursor), self._most), lambda own: len(own.input_ids), self._tokens))
+
+    def steps_in(self, epochs: float) -> int:
+        """Exact for a fixed `size` and for up to 200,000 examples in all; beyond that, estimated from as many."""
+        if self.by_size:
+            return max(1, round(epochs * -(-len(self.examples) // self._most)))
+        wanted, cursor, steps = epochs * len(self.examples), 0, 0
+        while cursor < min(wanted, _COUNTED_EXAMPLES):
+            cursor, steps = cursor + len(self.take(cursor)), steps + 1
+        return max(steps, round(steps * wanted / cursor))
+
+    def accumulation(self, ranks: int, limit: int) -> int:
+        """How many micro-batches of about `limit` tokens each rank needs."""
+        return -(-(round(self._most * self._mean_length) if self.by_size else self._tokens) // (ranks * limit))
+
+    def parts(self, examples: list[Example], count: int, own: range, fixed: bool) -> list[Packed]:
+        """These of a step's `count` micro-batches. With `fixed`, those of every step have one shape.
+
+        Examples are dealt in order of length, so no part exceeds an even share by more than one sequence.
+        """
+        tokens = self._tokens if count == 1 else -(-(self._tokens // count + self._max_length) // 64) * 64
+        shape = (tokens, -(-self._most // count)) if fixed else (1, 1)
+        order = sorted(range(len(examples)), key=lambda index: -len(examples[index].input_ids))
+        dealt = [order[part::count] for part in own]
+        return [pack([examples[at] for at in hand] or [_emptied(examples[0])], hand, *shape) for hand in dealt]
