@@ -3,16 +3,18 @@
 import torch
 from torch import Tensor
 
-from mlmfast.kernels.cpu_backend.layer_norm import embeddings, norm_backward, residual_norm
-from mlmfast.kernels.cpu_backend.packed_attention import attention, attention_backward
-from mlmfast.kernels.cpu_backend.pointwise import (
+from mlmfast.kernels.cpu_backend.activations import (
     bias_activation,
     bias_activation_backward,
     gated_activation,
     gated_activation_backward,
-    rotate_,
 )
-from mlmfast.kernels.cpu_backend.rows import cast_and_join, column_sum, cross_entropy_rows, gather_rows, table_gradients
+from mlmfast.kernels.cpu_backend.cross_entropy import cross_entropy_rows
+from mlmfast.kernels.cpu_backend.embedding_tables import embeddings, table_gradients
+from mlmfast.kernels.cpu_backend.layer_norm import norm_backward, residual_norm
+from mlmfast.kernels.cpu_backend.packed_attention import attention, attention_backward
+from mlmfast.kernels.cpu_backend.rotary import rotate_
+from mlmfast.kernels.cpu_backend.rows import cast_and_join, column_sum, gather_rows
 
 __all__ = [
     "CLASS_ALIGNMENT",

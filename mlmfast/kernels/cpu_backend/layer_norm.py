@@ -9,7 +9,7 @@ from mlmfast.kernels.memory import empty
 from mlmfast.kernels.opaque import opaque
 
 
-def _new_results(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, keep_total: bool, save: bool) -> Normed:
+def new_results(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, keep_total: bool, save: bool) -> Normed:
     return Normed(
         output=empty(like, shape, dtype),
         state=NormState(empty(like, shape, dtype), empty(like, shape[:1], torch.float32)) if save else None,
@@ -17,29 +17,9 @@ def _new_results(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, keep_
     )
 
 
-def _by_name(results: Normed) -> dict[str, Tensor | None]:
+def results_by_name(results: Normed) -> dict[str, Tensor | None]:
     state = {} if results.state is None else results.state._asdict()
     return {"output": results.output, "total": results.total} | state
-
-
-@opaque
-def embeddings(
-    tables: list[Tensor],
-    *,
-    ids: list[Tensor | None],
-    norm: Norm,
-    dropout: Dropout,
-    dtype: torch.dtype,
-    save: bool,
-    copy_dtype: torch.dtype | None = None,
-) -> Normed:
-    rows = (tables[0] if ids[0] is None else ids[0]).shape[0]
-    results = _new_results(norm.gain, (rows, norm.gain.shape[0]), dtype, keep_total=False, save=save)
-    inputs = {"gain": norm.gain, "shift": norm.shift}
-    for place, (table, table_ids) in enumerate(zip(tables, ids, strict=True)):
-        inputs |= {f"table_{place}": table, f"ids_{place}": table_ids}
-    calls.run("embeddings", inputs, _by_name(results), eps=norm.eps, centered=norm.centered, dropout=dropout)
-    return results
 
 
 @opaque
@@ -55,9 +35,9 @@ def residual_norm(
     save: bool,
     copy_dtype: torch.dtype | None = None,
 ) -> Normed:
-    results = _new_results(values, values.shape, dtype, keep_total, save)
+    results = new_results(values, values.shape, dtype, keep_total, save)
     inputs = {"values": values, "bias": bias, "residual": residual, "gain": norm.gain, "shift": norm.shift}
-    calls.run("residual_norm", inputs, _by_name(results), eps=norm.eps, centered=norm.centered, dropout=dropout)
+    calls.run("residual_norm", inputs, results_by_name(results), eps=norm.eps, centered=norm.centered, dropout=dropout)
     return results
 
 

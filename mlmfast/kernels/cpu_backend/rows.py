@@ -1,4 +1,4 @@
-"""The launchers of csrc/cpu/rows.h and csrc/cpu/cross_entropy.h."""
+"""The launchers of csrc/cpu/rows.h."""
 
 from itertools import islice
 
@@ -35,29 +35,3 @@ def column_sum(values: Tensor) -> Tensor:
     sums = empty(values, values.shape[1:], torch.float32)
     calls.run("column_sum", {"values": values}, {"sums": sums})
     return sums
-
-
-@opaque
-def table_gradients(
-    gradient: Tensor, *, ids: list[Tensor], sizes: list[int], padding_ids: list[int], onto: Tensor | None
-) -> list[Tensor]:
-    tables = [] if onto is None else [onto.contiguous()]
-    tables += [empty(gradient, (size, gradient.shape[1]), torch.float32).zero_() for size in sizes[len(tables) :]]
-    for table, table_ids, padding_id in zip(tables, ids, padding_ids, strict=True):
-        calls.run("add_rows", {"values": gradient, "ids": table_ids}, {"table": table}, padding_id=padding_id)
-    return tables
-
-
-def cross_entropy_rows(
-    logits: Tensor, *, labels: Tensor, classes: int, smoothing: float, gradient: bool, upstream: Tensor | None
-) -> Tensor:
-    losses = empty(logits, logits.shape[:1], torch.float32)
-    calls.run(
-        "cross_entropy",
-        {"labels": labels, "upstream": upstream},
-        {"logits": logits, "losses": losses},
-        classes=classes,
-        smoothing=smoothing,
-        gradient=gradient,
-    )
-    return losses

@@ -1,19 +1,19 @@
 """The backend for float64 and for every device without kernels of ours: torch's ops, with explicit backward passes."""
 
 from mlmfast.kernels.casting import cast_and_join
-from mlmfast.kernels.torch_backend.dropout import draw_seed
-from mlmfast.kernels.torch_backend.norms import embeddings, norm_backward, residual_norm, table_gradients
-from mlmfast.kernels.torch_backend.packed_attention import attention, attention_backward
-from mlmfast.kernels.torch_backend.rowwise import (
+from mlmfast.kernels.torch_backend.activations import (
     bias_activation,
     bias_activation_backward,
-    column_sum,
-    cross_entropy_rows,
     gated_activation,
     gated_activation_backward,
-    gather_rows,
-    rotate_,
 )
+from mlmfast.kernels.torch_backend.cross_entropy import cross_entropy_rows
+from mlmfast.kernels.torch_backend.dropout import draw_seed
+from mlmfast.kernels.torch_backend.embedding_tables import embeddings, table_gradients
+from mlmfast.kernels.torch_backend.layer_norm import norm_backward, residual_norm
+from mlmfast.kernels.torch_backend.packed_attention import attention, attention_backward
+from mlmfast.kernels.torch_backend.rotary import rotate_
+from mlmfast.kernels.torch_backend.rows import column_sum, gather_rows
 
 __all__ = [
     "CLASS_ALIGNMENT",

@@ -4,12 +4,16 @@ import torch
 from torch import Tensor
 
 from mlmfast.kernels.casting import cast_and_join
-from mlmfast.kernels.triton_backend.activations import bias_activation, bias_activation_backward
+from mlmfast.kernels.triton_backend.activations import (
+    bias_activation,
+    bias_activation_backward,
+    gated_activation,
+    gated_activation_backward,
+)
 from mlmfast.kernels.triton_backend.attention_forward import attention
 from mlmfast.kernels.triton_backend.attention_gradients import attention_backward
 from mlmfast.kernels.triton_backend.cross_entropy import cross_entropy_rows
 from mlmfast.kernels.triton_backend.embedding_tables import embeddings, table_gradients
-from mlmfast.kernels.triton_backend.gated import gated_activation, gated_activation_backward
 from mlmfast.kernels.triton_backend.layer_norm import norm_backward, residual_norm
 from mlmfast.kernels.triton_backend.rotary import rotate_
 from mlmfast.kernels.triton_backend.rows import column_sum, gather_rows

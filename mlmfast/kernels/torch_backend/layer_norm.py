@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm with what surrounds them: bias, dropout and residual, or the embedding tables.
+"""LayerNorm and RMSNorm with what surrounds them: bias, dropout and residual.
 
 A copy of the output would be a pass of its own here, so `copy_dtype` gets none.
 """
@@ -12,7 +12,7 @@ from mlmfast.kernels.torch_backend.dropout import drop
 from mlmfast.kernels.torch_backend.precision import wide_dtype, widened, without_autocast
 
 
-def _normalize(total: Tensor, norm: Norm, dtype: torch.dtype, save: bool) -> tuple[Tensor, NormState | None]:
+def normalize(total: Tensor, norm: Norm, dtype: torch.dtype, save: bool) -> tuple[Tensor, NormState | None]:
     """The output stays in the total's dtype. The state is for an output in `dtype`."""
     gain, shift = norm.gain.to(total.dtype), None if norm.shift is None else norm.shift.to(total.dtype)
     if norm.centered and not save:
@@ -45,27 +45,8 @@ def residual_norm(
         total = total + residual
     if keep_total and total is values:  # The caller may add to the total in place.
         total = total.clone()
-    output, state = _normalize(total, norm, dtype, save)
+    output, state = normalize(total, norm, dtype, save)
     return Normed(output.to(dtype), state, total if keep_total else None)
-
-
-@opaque
-@without_autocast
-def embeddings(
-    tables: list[Tensor],
-    *,
-    ids: list[Tensor | None],
-    norm: Norm,
-    dropout: Dropout,
-    dtype: torch.dtype,
-    save: bool,
-    copy_dtype: torch.dtype | None = None,
-) -> Normed:
-    first, *others = (
-        table if index is None else table.index_select(0, index) for table, index in zip(tables, ids, strict=True)
-    )
-    output, state = _normalize(sum(others, widened(first)), norm, dtype, save)
-    return Normed(drop(output, dropout).to(dtype), state, None)
 
 
 @opaque
@@ -104,16 +85,3 @@ def norm_backward(
         None if branch_dtype is None else grad_branch.to(branch_dtype, copy=grad_branch is grad_total),
         torch.stack([grad_gain, grad_shift, grad_branch.sum(0)]),
     )
-
-
-@opaque
-@without_autocast
-def table_gradients(
-    gradient: Tensor, *, ids: list[Tensor], sizes: list[int], padding_ids: list[int], onto: Tensor | None
-) -> list[Tensor]:
-    gradient = widened(gradient)
-    first, *others = (
-        torch.ops.aten.embedding_dense_backward(gradient, index, size, padding_id, False)
-        for index, size, padding_id in zip(ids, sizes, padding_ids, strict=True)
-    )
-    return [first if onto is None else onto.add_(first), *others]

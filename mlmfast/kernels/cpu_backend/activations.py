@@ -1,10 +1,10 @@
-"""The launchers of csrc/cpu/activations.h and csrc/cpu/rotary.h."""
+"""The launchers of csrc/cpu/activations.h."""
 
 import torch
 from torch import Tensor
 
 from mlmfast.kernels.cpu_backend import calls
-from mlmfast.kernels.interface import ActivationGradients, Dropout, Rotation
+from mlmfast.kernels.interface import ActivationGradients, Dropout
 from mlmfast.kernels.memory import empty
 from mlmfast.kernels.opaque import opaque
 
@@ -46,10 +46,3 @@ def gated_activation_backward(grad_output: Tensor, *, values: Tensor, function: 
     inputs: dict[str, Tensor | None] = {"grad_output": grad_output, "values": values}
     calls.run("gated_activation_backward", inputs, {"grad_values": grad_values}, function=function, dropout=dropout)
     return grad_values
-
-
-@opaque
-def rotate_(vectors: Tensor, *, rotation: Rotation, heads: int, back: bool) -> None:
-    rows, all_heads, head_dim = vectors.shape
-    matrix = vectors.view(rows, all_heads * head_dim)
-    calls.run("rotate", rotation._asdict(), {"vectors": matrix}, heads=heads, head_dim=head_dim, back=back)
