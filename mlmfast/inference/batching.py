@@ -14,7 +14,7 @@ from mlmfast.devices import inference_tokens
 from mlmfast.errors import NotFinite, UsageError
 from mlmfast.readers.files import SURROGATE
 from mlmfast.readers.records import Record
-from mlmfast.text.batches import Packed, by_tokens, pack, to_device
+from mlmfast.text.batches import PackedExamples, by_tokens, pack, to_device
 from mlmfast.text.tokens import Example, Framer
 
 Item = TypeVar("Item", str, Record)
@@ -63,7 +63,10 @@ def one_ahead(frame: Callable[[list[Item]], Result], batches: Iterator[list[Item
 
 @torch.inference_mode()
 def each_result(
-    examples: Sequence[Example], limit: int | None, device: torch.device, run: Callable[[Packed], Sequence[np.ndarray]]
+    examples: Sequence[Example],
+    limit: int | None,
+    device: torch.device,
+    run: Callable[[PackedExamples], Sequence[np.ndarray]],
 ) -> list[np.ndarray]:
     """`run` gives a result for each sequence of a batch. Equal lengths go together, for the CPU's attention."""
     if limit is None:

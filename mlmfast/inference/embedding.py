@@ -18,7 +18,7 @@ from mlmfast.devices import dtype_of, inference_device, resolve_device
 from mlmfast.errors import UsageError
 from mlmfast.inference.batching import stretches
 from mlmfast.inference.encoder import Encoder
-from mlmfast.inference.projection import MOST_NAMED_POINTS, Projection, draw
+from mlmfast.inference.projection import MOST_NAMED_POINTS, PrincipalComponents, draw
 from mlmfast.inference.side_files import PROJECTION, beside, outdated
 from mlmfast.inference.vector_files import Block, VectorFile
 from mlmfast.inference.vectors import VectorOptions
@@ -64,13 +64,13 @@ def embed_file(settings: EmbedSettings) -> Written:
         raise UsageError(f"{inputs[0]}: holds no text")
     records = mostly_known((record.spelled_for(encoder._framer) for record in chain(first, source)), encoder._framer)
     blocks, width = _vectors(encoder, records, settings, layers)
-    projection = None if settings.projection is None else Projection.load(Path(settings.projection), width)
+    projection = None if settings.projection is None else PrincipalComponents.load(Path(settings.projection), width)
 
     with writing_to(outputs.vectors.path), ExitStack() as stack:
         if outputs.projection is not None or outputs.plot is not None:
             vectors, blocks = _held(stack, blocks, width, outputs.vectors.path.parent)
         if outputs.projection is not None and settings.dimensions is not None:
-            projection = Projection.fit(vectors, settings.dimensions, "--dimensions")
+            projection = PrincipalComponents.fit(vectors, settings.dimensions, "--dimensions")
             projection.save(stack.enter_context(whole_file(outputs.projection)))
         if outputs.plot is not None:
             names = [record.id or record.text for record in first]

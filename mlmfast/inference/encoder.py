@@ -25,7 +25,7 @@ from mlmfast.models.sentence_modules import SentenceDefaults, sentence_defaults
 from mlmfast.readers.records import Record
 from mlmfast.readers.values import is_blank
 from mlmfast.settings import PathLike, Task
-from mlmfast.text.batches import Packed, by_tokens
+from mlmfast.text.batches import PackedExamples, by_tokens
 from mlmfast.text.tokens import Example, Framer
 from mlmfast.text.words import found_words, windows
 
@@ -139,7 +139,7 @@ class Encoder:
         framer, results = self._framer, []
         room, lead = framer.room(1), framer.lead
 
-        def run(packed: Packed) -> Any:
+        def run(packed: PackedExamples) -> Any:
             rows = layer_rows(packed).cpu().numpy()
             return np.split(rows, packed["cu_seqlens"][1:-1].tolist())
 
@@ -167,7 +167,7 @@ class Encoder:
             raise UsageError(f"the text has {len(ids)} tokens, but the limit is {self._framer.room(1)}; shorten it")
         example = self._framer.frame(ids)
 
-        def run(packed: Packed) -> Any:
+        def run(packed: PackedExamples) -> Any:
             best = [own.softmax(1).topk(min(top_k, own.shape[1])) for own in self._logits(packed)]
             return [np.stack([torch.cat(parts).cpu().numpy() for parts in zip(*best, strict=True)], -1)]
 
@@ -189,7 +189,7 @@ class Encoder:
                         hidden = np.arange(len(ids)) == at
                         yield index, Example(np.where(hidden, mask_id, ids), tags=np.where(hidden, ids, -100))
 
-        def run(packed: Packed) -> Any:
+        def run(packed: PackedExamples) -> Any:
             labels, scores = packed["tags"][packed["tags"] != -100], []
             for logits in self._logits(packed):
                 scores.append(logits.log_softmax(1).gather(1, labels[: len(logits), None])[:, 0])
@@ -222,7 +222,7 @@ class Encoder:
             raise UsageError(f"{self._name}: it has no masked-language-model head; choose a model that has one")
         return self._framer.tokenizer.mask_token_id
 
-    def _logits(self, packed: Packed) -> Iterator[Tensor]:
+    def _logits(self, packed: PackedExamples) -> Iterator[Tensor]:
         """At the tagged positions."""
         return masked_logits(self._model, as_call(packed, self._framer.max_length), packed["tags"])
 

@@ -13,7 +13,7 @@ MOST_NAMED_POINTS = 40
 _FITTED_ROWS, _DRAWN_ROWS = 50_000, 5000
 
 
-class Projection(NamedTuple):
+class PrincipalComponents(NamedTuple):
     mean: np.ndarray  # [width]
     components: np.ndarray  # [dimensions, width]
 
@@ -57,7 +57,10 @@ def draw(file: IO[bytes], format: str, vectors: np.ndarray, names: list[str]) ->
     """The first two principal components. If the points are few, each has its name."""
     from matplotlib.figure import Figure
 
-    points, are_few = Projection.fit(vectors, 2, "--plot")(_evenly(vectors, _DRAWN_ROWS)), len(names) == len(vectors)
+    points, are_few = (
+        PrincipalComponents.fit(vectors, 2, "--plot")(_evenly(vectors, _DRAWN_ROWS)),
+        len(names) == len(vectors),
+    )
     figure = Figure(figsize=(9, 5.5), layout="constrained")
     axes = figure.subplots()
     axes.scatter(points[:, 0], points[:, 1], s=18 if are_few else 5)

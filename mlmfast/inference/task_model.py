@@ -30,7 +30,7 @@ from mlmfast.readers.inert import some_of
 from mlmfast.readers.records import Record
 from mlmfast.readers.unknown import mostly_known
 from mlmfast.settings import ModelSettings, Precision, Task
-from mlmfast.text.batches import Packed
+from mlmfast.text.batches import PackedExamples
 from mlmfast.text.tags import marks_entities
 from mlmfast.text.tokens import Example, Framer, LabelSet
 from mlmfast.text.word_rules import WORD_RULES, WordRules
@@ -224,7 +224,7 @@ class TaskModel:
         """For each record, a row; or under tagging a row for each word."""
         device = self.model.device
 
-        def run(packed: Packed) -> Any:
+        def run(packed: PackedExamples) -> Any:
             with autocast(device, self.dtype):
                 logits = self._head_output(as_call(packed, self.framer.max_length)).float()
             if self.task is not Task.TAG:

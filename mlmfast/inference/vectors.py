@@ -15,9 +15,8 @@ from mlmfast.inference.chat_texts import cutter_for
 from mlmfast.inference.pooling import pooled, pooled_last_layer
 from mlmfast.models.engine.packed import as_call, layer_count, layer_rows
 from mlmfast.models.sentence_modules import SentenceDefaults
-from mlmfast.settings import Combine, choice
-from mlmfast.settings import Pooling as PoolingOption
-from mlmfast.text.batches import Packed
+from mlmfast.settings import Combine, Pooling, choice
+from mlmfast.text.batches import PackedExamples
 from mlmfast.text.tokens import Example, Framer
 
 _ALWAYS_KNOWN_PROMPTS = ("query", "document")  # sentence-transformers takes them for empty where they are not saved.
@@ -47,13 +46,13 @@ class LayerRows:
         self._joins = choice(Combine, "combine", combine) is Combine.CONCAT
         self.width = model.config.hidden_size * (len(layers) if self._joins else 1)
 
-    def __call__(self, packed: Packed) -> Tensor:
+    def __call__(self, packed: PackedExamples) -> Tensor:
         states = [rows.float() for rows in layer_rows(self._model, as_call(packed, self._max_length), self._layers)]
         if len(states) == 1:
             return states[0]
         return torch.cat(states, 1) if self._joins else torch.stack(states).mean(0)
 
-    def pooled(self, packed: Packed, modes: Sequence[str], skipped: int) -> Tensor:
+    def pooled(self, packed: PackedExamples, modes: Sequence[str], skipped: int) -> Tensor:
         if tuple(self._layers) == (-1,):
             return pooled_last_layer(self._model, as_call(packed, self._max_length), modes, skipped)
         return pooled(packed["cu_seqlens"], self(packed), modes, skipped)
@@ -68,7 +67,7 @@ class Embedder:
         self._framer, self._saved, self._options, self._device = framer, saved, options, model.device
         self._rows = LayerRows(model, framer.max_length, options.layers, options.combine)
         asked = options.pooling
-        self._modes = saved.pooling.split() if asked is None else [choice(PoolingOption, "pooling", asked)]
+        self._modes = saved.pooling.split() if asked is None else [choice(Pooling, "pooling", asked)]
         self._prompt = _prompt(name, saved, options)
         self._skipped = self._prompt_tokens() if self._prompt and not (saved.pools_prompt or saved.uses_chat) else 0
 
@@ -110,7 +109,7 @@ class Embedder:
             yield np.stack(each_result(examples, self._options.batch_tokens, self._device, self._vectors))
         cutter.report()
 
-    def _vectors(self, packed: Packed) -> Any:
+    def _vectors(self, packed: PackedExamples) -> Any:
         vectors = self._through_modules(self._rows.pooled(packed, self._modes, self._skipped))
         # The checkpoint's own normalising comes before the cut, and the caller's after it.
         if self._options.normalize is None and self._saved.normalize:

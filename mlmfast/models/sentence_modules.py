@@ -11,7 +11,7 @@ from mlmfast.models.vector_modules import (
     POOLED,
     WEIGHT_FILES,
     Dense,
-    Normalize,
+    UnitLength,
     Unsupported,
     torch_activation,
     vector_module,
@@ -80,7 +80,7 @@ def sentence_defaults(checkpoint: Checkpoint) -> SentenceDefaults:
     try:
         _check_settings(general, text, _EMBEDDER)
         pooled = _with_pooling(checkpoint, defaults, output_name=POOLED)
-        if pooled.after_pooling and isinstance(pooled.after_pooling[-1], Normalize):
+        if pooled.after_pooling and isinstance(pooled.after_pooling[-1], UnitLength):
             return pooled._replace(after_pooling=pooled.after_pooling[:-1], normalize=True)
         return pooled
     except Unsupported as reason:

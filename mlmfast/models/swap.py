@@ -13,7 +13,7 @@ from torch import nn
 
 from mlmfast.models.engine import embeddings, encoder, heads, layer, masked_lm
 from mlmfast.models.engine.apart import kept_apart, texts_in
-from mlmfast.models.engine.family import Family, Head, Task
+from mlmfast.models.engine.family import Family, Head, HeadKind
 from mlmfast.models.engine.handover import is_handed_over
 from mlmfast.models.engine.recognition import unrecognised
 from mlmfast.models.engine.request import Arguments
@@ -22,13 +22,13 @@ from mlmfast.models.engine.untraced import remember
 from mlmfast.models.families import family_of_class
 
 _FORWARDS = {
-    Task.MASKED_LM: masked_lm.forward,
-    Task.PRE_TRAINING: masked_lm.pre_training_forward,
-    Task.SEQUENCES: heads.pooled_forward,
-    Task.CHOICES: heads.pooled_forward,
-    Task.TOKENS: heads.token_forward,
-    Task.UNMASKED_TOKENS: heads.unmasked_token_forward,
-    Task.ANSWERS: heads.answer_forward,
+    HeadKind.MASKED_LM: masked_lm.forward,
+    HeadKind.PRE_TRAINING: masked_lm.pre_training_forward,
+    HeadKind.SEQUENCES: heads.pooled_forward,
+    HeadKind.CHOICES: heads.pooled_forward,
+    HeadKind.TOKENS: heads.token_forward,
+    HeadKind.UNMASKED_TOKENS: heads.unmasked_token_forward,
+    HeadKind.ANSWERS: heads.answer_forward,
 }
 _SET_ON_SOME_INSTANCES = {
     "_skips_padding": None,  # by `optimize`

@@ -18,7 +18,7 @@ class Unsupported(Exception):
     """Its message finishes the sentence "mlmfast cannot give its results, because ..."."""
 
 
-class Normalize(nn.Module):
+class UnitLength(nn.Module):
     def forward(self, vectors: Tensor) -> Tensor:
         return nn.functional.normalize(vectors)
 
@@ -55,7 +55,7 @@ class LayerNorm(nn.Module):
         return self.norm(vectors)
 
 
-_CLASSES = {"Normalize": Normalize, "Dense": Dense, "LayerNorm": LayerNorm, "Dropout": nn.Identity}
+_CLASSES = {"Normalize": UnitLength, "Dense": Dense, "LayerNorm": LayerNorm, "Dropout": nn.Identity}
 
 
 def torch_activation(name: str) -> nn.Module:

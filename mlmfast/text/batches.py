@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mlmfast.text.tokens import Example, LabelSet
 
-Packed = dict[str, Tensor]
+PackedExamples = dict[str, Tensor]
 Item = TypeVar("Item")
 _COUNTED_EXAMPLES = 200_000
 _SAMPLED_EXAMPLES = 2000
@@ -24,7 +24,7 @@ class Examples(Protocol):
         """`draw` seeds whatever is random in it."""
 
 
-def pack(examples: Sequence[Example], numbers: Sequence[int], tokens: int = 1, slots: int = 1) -> Packed:
+def pack(examples: Sequence[Example], numbers: Sequence[int], tokens: int = 1, slots: int = 1) -> PackedExamples:
     """At least `tokens` tokens and `slots` sequences: the spare tokens follow the last, and spare slots are empty.
 
     Unless the caller asks for such a fixed shape, `longest` has the greatest length. It stays on the host.
@@ -62,7 +62,7 @@ def _emptied(example: Example) -> Example:
     return Example(*fields)
 
 
-def to_device(packed: Packed, device: torch.device) -> Packed:
+def to_device(packed: PackedExamples, device: torch.device) -> PackedExamples:
     """A copy from pinned memory does not wait for the work that is queued on the card."""
 
     def moved(tensor: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ def by_tokens(items: Iterable[Item], length: Callable[[Item], int], limit: int) 
         yield run
 
 
-def in_order(examples: Examples, limit: int, draw: str) -> Iterator[Packed]:
+def in_order(examples: Examples, limit: int, draw: str) -> Iterator[PackedExamples]:
     """Every example once, for evaluation."""
     numbered = ((index, examples.example(index, draw)) for index in range(len(examples)))
     for run in by_tokens(numbered, lambda own: len(own[1].input_ids), limit):
@@ -154,7 +154,7 @@ class Batches:
         """How many micro-batches of about `limit` tokens each rank needs."""
         return -(-(round(self._most * self._mean_length) if self.by_size else self._tokens) // (ranks * limit))
 
-    def parts(self, examples: list[Example], count: int, own: range, fixed: bool) -> list[Packed]:
+    def parts(self, examples: list[Example], count: int, own: range, fixed: bool) -> list[PackedExamples]:
         """These of a step's `count` micro-batches. With `fixed`, those of every step have one shape.
 
         Examples are dealt in order of length, so no part exceeds an even share by more than one sequence.

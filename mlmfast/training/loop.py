@@ -22,7 +22,7 @@ from mlmfast.ops.backend import backend_name, describe_backend
 from mlmfast.readers.doubts import reads_as_before
 from mlmfast.settings import FitSettings
 from mlmfast.signals import deferred_signals
-from mlmfast.text.batches import Batches, Examples, Packed, to_device
+from mlmfast.text.batches import Batches, Examples, PackedExamples, to_device
 from mlmfast.text.tokens import Example
 from mlmfast.training.divergence import Trial
 from mlmfast.training.folder import METRICS
@@ -201,7 +201,7 @@ class Loop:
         _log.info(message, f"{progress.step:,}", patience, self._best_metric)
         return True
 
-    def _own_parts(self, examples: list[Example]) -> list[Packed]:
+    def _own_parts(self, examples: list[Example]) -> list[PackedExamples]:
         own = range(self.ranks.rank * self.accumulation, (self.ranks.rank + 1) * self.accumulation)
         parts = self.batches.parts(examples, self.ranks.count * self.accumulation, own, self.graphed)
         return [to_device(part, self.ranks.device) for part in parts]

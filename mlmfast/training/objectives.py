@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlmfast.models.engine.batch import Batch, Pooling
+from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.family import family_of
 from mlmfast.models.engine.losses import summed_cross_entropy
 from mlmfast.models.engine.masked_lm import relation_logits
@@ -19,7 +19,7 @@ from mlmfast.models.engine.vocabulary import plain_decoder, transform, vocabular
 from mlmfast.ops.backend import select_backend
 from mlmfast.sampling.sampler import MaskedBatch, MaskSampler
 from mlmfast.settings import Objective, Task
-from mlmfast.text.batches import Packed, pack, to_device
+from mlmfast.text.batches import PackedExamples, pack, to_device
 from mlmfast.text.tokens import Example
 
 Inputs = dict[str, Any]
@@ -34,7 +34,7 @@ class Loss(nn.Module):
         super().__init__()
         self.model, self.max_length = model, max_length
 
-    def prepare(self, part: Packed, step: Tensor | int) -> tuple[Inputs, Tensor]:
+    def prepare(self, part: PackedExamples, step: Tensor | int) -> tuple[Inputs, Tensor]:
         """The inputs, and how many items each term has in them."""
         raise NotImplementedError
 
@@ -58,7 +58,9 @@ class MaskedLoss(Loss):
             word_width = model.get_input_embeddings().weight.shape[1]
             self.span_boundary = SpanBoundaryHead(config.hidden_size, word_width, config.vocab_size)
 
-    def prepare(self, part: Packed, step: Tensor | int, sampler: MaskSampler | None = None) -> tuple[Inputs, Tensor]:
+    def prepare(
+        self, part: PackedExamples, step: Tensor | int, sampler: MaskSampler | None = None
+    ) -> tuple[Inputs, Tensor]:
         extras = {name: part.get(name) for name in ("cu_seqlens", "word_ids", "example_ids")}
         masked = (sampler or self.sampler)(part["input_ids"], step=step, **extras)
         counts = [(masked.labels != -100).sum()]
@@ -66,7 +68,7 @@ class MaskedLoss(Loss):
         reads = Reads(masked.labels, self.model.config.vocab_size, bound)
         inputs: Inputs = {"call": as_call(part | {"input_ids": masked.input_ids}, self.max_length)}
         if "nsp" in self.terms:
-            reads, inputs["relations"] = reads._replace(pooling=Pooling.FIRST), _labels_of_sequences(part)
+            reads, inputs["relations"] = reads._replace(pooling=PooledRows.FIRST), _labels_of_sequences(part)
             counts.append((inputs["relations"] != -100).sum())
         if "sbo" in self.terms:
             spans = inputs["spans"] = find_spans(masked.labels, int(counts[0]) if bound is None else bound)
@@ -126,7 +128,7 @@ def label_bound(masked: MaskedBatch) -> int | None:
     return None if masked.labels.is_cpu else masked.max_labels
 
 
-def _labels_of_sequences(part: Packed) -> Tensor:
+def _labels_of_sequences(part: PackedExamples) -> Tensor:
     return torch.where(part["cu_seqlens"].diff() > 0, part["label"], -100)
 
 
@@ -148,7 +150,7 @@ class TaskLoss(Loss):
         self.task, self.terms = task, (str(task),)
         self.register_buffer("class_weights", class_weights, persistent=False)
 
-    def prepare(self, part: Packed, step: Tensor | int) -> tuple[Inputs, Tensor]:
+    def prepare(self, part: PackedExamples, step: Tensor | int) -> tuple[Inputs, Tensor]:
         if self.task is Task.TAG:
             labels = part["tags"][0]
             used = labels != -100

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mlmfast.checks import check_tensor
 from mlmfast.devices import autocast
 from mlmfast.kernels.cpu_backend.adamw import ClippedAdamW
-from mlmfast.text.batches import Packed
+from mlmfast.text.batches import PackedExamples
 from mlmfast.training.objectives import Loss
 from mlmfast.training.ranks import Ranks
 
@@ -29,7 +29,7 @@ class TrainingStep:
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=dtype == torch.float16)
         self._module: Any = loss if ranks.count == 1 else DistributedDataParallel(loss)
 
-    def __call__(self, parts: list[Packed]) -> Tensor:
+    def __call__(self, parts: list[PackedExamples]) -> Tensor:
         """Each term's mean over the whole step. All masks are drawn first, since their count divides every part."""
         self.optimizer.zero_grad(set_to_none=True)
         prepared = [self.loss.prepare(part, self.number) for part in parts]
@@ -56,7 +56,7 @@ class TrainingStep:
             self.scaler.step(self.optimizer)
         self.scaler.update()
 
-    def rehearse(self, part: Packed) -> None:
+    def rehearse(self, part: PackedExamples) -> None:
         """DDP regroups gradients after its first backward pass, which changes the order in which three ranks or more
         add them. With that pass thrown away, the step after a resume adds as every other does.
         """
@@ -77,10 +77,10 @@ class GraphedStep:
         self._step = step
         self._stream = torch.cuda.Stream(step.number.device)
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._inputs: list[Packed] | None = None
+        self._inputs: list[PackedExamples] | None = None
         step.optimizer.register_load_state_dict_post_hook(self._forget_graph)  # Loading replaces the state's tensors.
 
-    def __call__(self, parts: list[Packed]) -> Tensor:
+    def __call__(self, parts: list[PackedExamples]) -> Tensor:
         if self._inputs is None:
             self._inputs = [{name: tensor.clone() for name, tensor in part.items()} for part in parts]
             return self._warm_up(self._inputs)
@@ -108,7 +108,7 @@ class GraphedStep:
     def _forget_graph(self, optimizer: torch.optim.Optimizer) -> None:
         self._graph = None
 
-    def _warm_up(self, parts: list[Packed]) -> Tensor:
+    def _warm_up(self, parts: list[PackedExamples]) -> Tensor:
         """On the stream that will capture: cuBLAS keeps a workspace for each stream."""
         current = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(current)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mlmfast.kernels.native import checked_boundaries
 from mlmfast.kernels.opaque import has_data
-from mlmfast.models.engine.family import Stock, Task, family_of
+from mlmfast.models.engine.family import HeadKind, Stock, family_of
 from mlmfast.models.engine.losses import NO_ANSWERS, answer_loss, has_answers
 from mlmfast.models.engine.request import Arguments, Request, as_returned, request_of
 from mlmfast.models.engine.request_checks import boundaries_of, broadcast_ids, checked_labels
@@ -17,7 +17,11 @@ from mlmfast.ops.tracing import is_traced
 
 _PACKING_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _TOKEN_OUTPUTS = ("last_hidden_state", "prediction_logits", "start_logits", "end_logits")
-_TOKEN_TASKS = (Task.MASKED_LM, Task.TOKENS, Task.UNMASKED_TOKENS)  # Their `logits` have a row for each token.
+_TOKEN_TASKS = (
+    HeadKind.MASKED_LM,
+    HeadKind.TOKENS,
+    HeadKind.UNMASKED_TOKENS,
+)  # Their `logits` have a row for each token.
 
 
 class Texts:
@@ -91,22 +95,24 @@ def kept_apart(model: Stock, arguments: Arguments, run: Callable[[Arguments], An
     task, first_position = _task_of(model), _first_position(model)
     padding_id = first_position - 1 if first_position else model.config.pad_token_id or 0
     call = texts.padded_call(arguments, padding_id, first_position)
-    if task in (*_TOKEN_TASKS, Task.PRE_TRAINING) and arguments.get("labels") is not None:
+    if task in (*_TOKEN_TASKS, HeadKind.PRE_TRAINING) and arguments.get("labels") is not None:
         call["labels"] = texts.padded(_token_labels(arguments["labels"], texts.shape), -100)
-    if task is Task.ANSWERS and has_answers(arguments):  # Stock's softmax would run over the padding that was added.
+    if task is HeadKind.ANSWERS and has_answers(
+        arguments
+    ):  # Stock's softmax would run over the padding that was added.
         output = run(call | NO_ANSWERS)
         loss = answer_loss(model, arguments, output.start_logits, output.end_logits, texts.is_token)
         output = type(output)(loss=loss, **output)
     else:
         output = run(call)
-    is_sparse = task is Task.MASKED_LM and output.logits is not None and output.logits.ndim == 2
+    is_sparse = task is HeadKind.MASKED_LM and output.logits is not None and output.logits.ndim == 2
     return as_returned(model, arguments, texts.packed_output(output, task in _TOKEN_TASKS and not is_sparse))
 
 
 def texts_in(model: Stock, arguments: Arguments) -> Texts | None:
     """None unless the input is packed. Packed input whose texts cannot be kept apart is refused."""
     task, request = _task_of(model), request_of(model, arguments)
-    request = request.one_row_per_choice() if task is Task.CHOICES else request
+    request = request.one_row_per_choice() if task is HeadKind.CHOICES else request
     given = request.ids_or_embeds()
     if not isinstance(given, Tensor) or given.ndim < 2 or not _may_be_packed(request):
         return None
@@ -118,7 +124,7 @@ def texts_in(model: Stock, arguments: Arguments) -> Texts | None:
     boundaries, _ = boundaries_of(request, positions, shape, _first_position(model), device) or (None, 0)
     if boundaries is None:
         return None
-    if request.has_decoder_inputs or task is Task.CHOICES:
+    if request.has_decoder_inputs or task is HeadKind.CHOICES:
         what = "a cache or an encoder's states" if request.has_decoder_inputs else "choices"
         raise ValueError(f"packed input with {what} cannot be kept apart in transformers' own code; pad the texts")
     entries = shape[0] * shape[1]
@@ -151,7 +157,7 @@ def _refuse_packed_trace(request: Request) -> None:
             raise ValueError(message)
 
 
-def _task_of(model: Stock) -> Task | None:
+def _task_of(model: Stock) -> HeadKind | None:
     return None if model._head is None else model._head.task
 
 

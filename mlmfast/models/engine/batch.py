@@ -19,7 +19,7 @@ from mlmfast.ops.steps.rows import RowMap
 _REACH_STEP = 32  # The reach is a size of some products, and each new size costs the CPU a new kernel.
 
 
-class Pooling(Enum):
+class PooledRows(Enum):
     """What a head reads of each sequence."""
 
     FIRST = auto()

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils.output_capturing import capture_outputs
 
 from mlmfast.models.engine.apart import kept_apart
-from mlmfast.models.engine.batch import Batch, Pooling
+from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.blocks import Positions
 from mlmfast.models.engine.embeddings import embed
 from mlmfast.models.engine.family import Family, Stock, family_of
@@ -68,7 +68,7 @@ def forward(self: Stock, arguments: Arguments) -> Any:
         return _encode(self, batch, arguments, handover.selected_only)
 
     pooling = None if handover is None else handover.pooling
-    encoded = _encode(self, batch, arguments, pooling in (Pooling.FIRST, Pooling.FIRST_UNMASKED))
+    encoded = _encode(self, batch, arguments, pooling in (PooledRows.FIRST, PooledRows.FIRST_UNMASKED))
     last = _last_state(encoded, batch, pooling)
     fields = {"last_hidden_state": last, "hidden_states": encoded.hidden_states}
     if self._modules.get("pooler") is not None:
@@ -77,12 +77,12 @@ def forward(self: Stock, arguments: Arguments) -> Any:
     return as_returned(self, arguments, family_of(self).output_class(**fields))
 
 
-def _last_state(encoded: Encoded, batch: Batch, pooling: Pooling | None) -> Tensor:
+def _last_state(encoded: Encoded, batch: Batch, pooling: PooledRows | None) -> Tensor:
     if pooling is None:
         return batch.unpack(encoded.rows, encoded.dtype) if encoded.unpacked is None else encoded.unpacked
-    if pooling is Pooling.MEAN:
+    if pooling is PooledRows.MEAN:
         return batch.mean_rows(encoded.rows).to(encoded.dtype)[:, None]
-    if pooling is Pooling.EVERY_TOKEN:
+    if pooling is PooledRows.EVERY_TOKEN:
         return batch.by_sequence(encoded.rows, encoded.dtype)
     return encoded.first_states(batch)
 

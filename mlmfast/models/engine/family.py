@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
-from mlmfast.models.engine.batch import Batch, Pooling
+from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.blocks import Activation, Layer, Positions
 from mlmfast.models.engine.request import Request
 
@@ -55,7 +55,7 @@ class PairHead(NamedTuple):
     output_class: type
 
 
-class Task(Enum):
+class HeadKind(Enum):
     MASKED_LM = auto()
     PRE_TRAINING = auto()  # a masked LM and a `PairHead`
     SEQUENCES = auto()
@@ -70,7 +70,7 @@ Expected = Mapping[str, type | tuple[type, ...]]
 
 
 class Head(NamedTuple):
-    task: Task
+    task: HeadKind
     # For a masked LM, what the packed path does in its own way. For a pooled head, what reads only the first position.
     expected: Expected = MappingProxyType({})
 
@@ -97,7 +97,7 @@ class Family:
     positions: Callable[[Stock, Batch, Tensor], Positions] = lambda base, batch, embedded: Positions()
     final_norm: Callable[[Stock], nn.Module | None] = lambda base: None
     pool: Callable[[Stock, Tensor], Tensor] = lambda base, states: base.pooler(states)
-    pooling: Callable[[Stock], Pooling] = lambda model: Pooling.FIRST  # of a model with a pooled head
+    pooling: Callable[[Stock], PooledRows] = lambda model: PooledRows.FIRST  # of a model with a pooled head
     pair_head: PairHead | None = None
 
     # The reason, if any, why this encoder, or this model's head, must run stock's code for this call.

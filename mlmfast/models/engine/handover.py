@@ -1,6 +1,6 @@
 """How a head of ours tells its encoder what it has planned, through stock's forward of that head."""
 
-from mlmfast.models.engine.batch import Batch, Pooling
+from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.family import Stock, family_of
 from mlmfast.models.engine.request import Arguments
 
@@ -8,7 +8,7 @@ from mlmfast.models.engine.request import Arguments
 class Handover:
     """Neither a named tuple nor a dataclass, which FSDP would look into."""
 
-    def __init__(self, plan: Batch | str, pooling: Pooling | None = None, selected_only: bool | None = None) -> None:
+    def __init__(self, plan: Batch | str, pooling: PooledRows | None = None, selected_only: bool | None = None) -> None:
         self.plan = plan  # the packed call, or the reason why stock's code must run
         self.pooling = pooling  # asks for a result that is already pooled by sequence
         self.selected_only = selected_only  # If set, asks for packed rows: the selected ones, or else all.

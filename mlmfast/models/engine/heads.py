@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from mlmfast.models.engine.apart import Texts, kept_apart
-from mlmfast.models.engine.batch import Batch, Pooling
-from mlmfast.models.engine.family import Stock, Task, family_of
+from mlmfast.models.engine.batch import Batch, PooledRows
+from mlmfast.models.engine.family import HeadKind, Stock, family_of
 from mlmfast.models.engine.handover import Handover, with_handover
 from mlmfast.models.engine.losses import (
     NO_ANSWERS,
@@ -27,7 +27,7 @@ from mlmfast.models.engine.request import Arguments, as_returned, request_of
 from mlmfast.models.engine.stock_path import has_head_of_its_own, is_fast, replaced, warn_of_stock_path
 
 
-def run_head(model: Stock, arguments: Arguments, batch: Batch, pooling: Pooling | None = None) -> Any:
+def run_head(model: Stock, arguments: Arguments, batch: Batch, pooling: PooledRows | None = None) -> Any:
     """Stock's forward of the head, over the packed encoder."""
     return model._stock_class.forward(model, **with_handover(model, arguments, Handover(batch, pooling)))
 
@@ -50,7 +50,7 @@ def _run_own_head(model: Stock, arguments: Arguments, padding: Padding) -> Any:
 
     def run(call: Arguments) -> Any:
         request = request_of(model, call)
-        request = request.one_row_per_choice() if model._head.task is Task.CHOICES else request
+        request = request.one_row_per_choice() if model._head.task is HeadKind.CHOICES else request
         batch = prepare(model.base_model, request, Reads(padding=padding))
         return run_stock(model, call, batch) if isinstance(batch, str) else run_head(model, call, batch)
 
@@ -60,24 +60,24 @@ def _run_own_head(model: Stock, arguments: Arguments, padding: Padding) -> Any:
 def pooled_forward(self: Stock, arguments: Arguments) -> Any:
     """Takes and returns what transformers' forward does. Packed input gets a result for each of its sequences."""
     request = request_of(self, arguments)
-    request = request.one_row_per_choice() if self._head.task is Task.CHOICES else request
+    request = request.one_row_per_choice() if self._head.task is HeadKind.CHOICES else request
     if reason := model_obstacle(self, request):
         return run_stock(self, arguments, reason)
     pooling = family_of(self).pooling(self)
-    if replaced(self, self._head.expected) or (pooling is Pooling.EVERY_TOKEN and has_head_of_its_own(self)):
+    if replaced(self, self._head.expected) or (pooling is PooledRows.EVERY_TOKEN and has_head_of_its_own(self)):
         return _run_own_head(self, arguments, take_padding(self, arguments, is_returned=True))
 
     padding = take_padding(self, arguments, is_returned=False)
     batch = prepare(self.base_model, request, Reads(pooling=pooling, padding=padding))
     if isinstance(batch, str):
         return run_stock(self, arguments, batch)
-    if pooling in (Pooling.MEAN, Pooling.EVERY_TOKEN) and batch.given_boundaries is None:
+    if pooling in (PooledRows.MEAN, PooledRows.EVERY_TOKEN) and batch.given_boundaries is None:
         return run_head(self, arguments, batch)  # Its own mask keeps the sequences apart.
-    if pooling is Pooling.EVERY_TOKEN:
+    if pooling is PooledRows.EVERY_TOKEN:
         mask = batch.sequence_mask().int()
         mask[:, 0] = 1  # An empty sequence then has the mean of one row of zeros, and not 0 / 0.
         arguments["attention_mask"] = mask
-    elif pooling is not Pooling.FIRST:  # Stock pools again, over the one position that it is given.
+    elif pooling is not PooledRows.FIRST:  # Stock pools again, over the one position that it is given.
         arguments["attention_mask"] = torch.ones_like(batch.packed.key_counts)[:, None]
     return run_head(self, arguments, batch, pooling)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.modeling_outputs import MaskedLMOutput
 
 from mlmfast.models.engine.apart import kept_apart
-from mlmfast.models.engine.batch import Batch, Pooling
+from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.encoder import Encoded
 from mlmfast.models.engine.family import Stock, family_of
 from mlmfast.models.engine.handover import Handover
@@ -74,7 +74,7 @@ def pre_training_forward(self: Stock, arguments: Arguments) -> Any:
     relations = arguments.get(pair_head.label)
     labels = None if relations is None else arguments.get("labels")  # Stock makes a loss only from both.
     when = _take_logits_option(self, arguments, labels is not None)
-    batch = _plan(self, arguments, labels, Pooling.FIRST)
+    batch = _plan(self, arguments, labels, PooledRows.FIRST)
     if isinstance(batch, str):
         return run_stock(self, arguments, batch)
 
@@ -114,7 +114,7 @@ def _take_logits_option(model: Stock, arguments: Arguments, has_loss: bool) -> L
     return Logits.WHEN_READ if model.training and torch.is_grad_enabled() else Logits.NOW
 
 
-def _plan(model: Stock, arguments: Arguments, labels: Tensor | None, pooling: Pooling | None) -> Batch | str:
+def _plan(model: Stock, arguments: Arguments, labels: Tensor | None, pooling: PooledRows | None) -> Batch | str:
     # Not in the signature: Trainer takes every parameter there with "label" in its name for a column it must have.
     max_labels, request = arguments.pop("max_labels", None), request_of(model, arguments)
     padding = take_padding(model, arguments, is_returned=labels is None)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlmfast.models.engine.batch import Batch, Pooling
+from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.encoder import Encoded
 from mlmfast.models.engine.family import Stock, family_of
 from mlmfast.models.engine.handover import Handover
@@ -58,7 +58,7 @@ def layer_rows(model: Stock, call: Arguments, layers: Sequence[int]) -> list[Ten
 def first_rows(model: Stock, call: Arguments) -> Tensor:
     """Of the last layer, which on the packed path then computes no other row."""
     if is_fast(model):
-        batch, encoded = encode(model, call, Reads(pooling=Pooling.FIRST))
+        batch, encoded = encode(model, call, Reads(pooling=PooledRows.FIRST))
         return encoded.first_rows(batch)
     return run_padded(model.base_model, call, lambda group, output: [group.each_text(output[0][:, 0])])[0]
 

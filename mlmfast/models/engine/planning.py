@@ -11,7 +11,7 @@ from mlmfast.kernels import native
 from mlmfast.kernels.cpu_products import usual_row_count
 from mlmfast.kernels.interface import Sequences
 from mlmfast.kernels.packing import Limits, Packed, Summary, pack
-from mlmfast.models.engine.batch import Batch, Pooling, first_entries_of
+from mlmfast.models.engine.batch import Batch, PooledRows, first_entries_of
 from mlmfast.models.engine.blocks import Layer
 from mlmfast.models.engine.family import EmbeddingParts, Stock, family_of
 from mlmfast.models.engine.padding import WAY_TO_SKIP, Padding, hint_at_skipping
@@ -35,7 +35,7 @@ class Reads(NamedTuple):
     labels: Tensor | None = None
     class_count: int = 0
     max_labels: int | None = None
-    pooling: Pooling | None = None
+    pooling: PooledRows | None = None
     marks: Tensor | None = None  # more entries, beside labels and without pooling; `max_labels` counts them too
     padding: Padding = Padding.SKIPPED
 
@@ -89,8 +89,10 @@ def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch |
 
     capacity, most_selected = (0, 1) if labels is None else (reads.max_labels, max_length)
     pooled, marks = None, reads.marks
-    if reads.pooling in (Pooling.FIRST, Pooling.FIRST_UNMASKED):
-        pooled = first_entries_of(shape, cu_seqlens, mask if reads.pooling is Pooling.FIRST_UNMASKED else None, device)
+    if reads.pooling in (PooledRows.FIRST, PooledRows.FIRST_UNMASKED):
+        pooled = first_entries_of(
+            shape, cu_seqlens, mask if reads.pooling is PooledRows.FIRST_UNMASKED else None, device
+        )
         marks = torch.zeros(shape, dtype=torch.bool, device=device)
         marks.view(-1).index_fill_(0, pooled.clamp(min=0), True)
         capacity = None if capacity is None else capacity + len(pooled)

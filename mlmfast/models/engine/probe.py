@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from mlmfast.models.engine import recognition
 from mlmfast.models.engine.blocks import Disentangled
-from mlmfast.models.engine.family import Stock, Task, family_of
+from mlmfast.models.engine.family import HeadKind, Stock, family_of
 from mlmfast.models.engine.request import Arguments
 from mlmfast.models.engine.tiny_config import VOCAB_SIZE, tiny_config
 from mlmfast.models.engine.untraced import untraced
@@ -127,17 +127,17 @@ def _call(model: Stock, config: Any) -> Arguments:
     if getattr(config, "type_vocab_size", 0) > 1:
         call["token_type_ids"] = torch.randint(2, mask.shape)
 
-    if task is Task.CHOICES:
+    if task is HeadKind.CHOICES:
         call = {name: tensor[None] for name, tensor in call.items()} | {"labels": torch.tensor([1])}
-    elif task is Task.SEQUENCES:
+    elif task is HeadKind.SEQUENCES:
         call["labels"] = torch.tensor([1, 0])
-    elif task is Task.ANSWERS:
+    elif task is HeadKind.ANSWERS:
         call |= {"start_positions": torch.tensor([3, 9]), "end_positions": torch.tensor([7, 99])}
-    elif task is Task.UNMASKED_TOKENS:
+    elif task is HeadKind.UNMASKED_TOKENS:
         call["labels"] = ids % 2
     elif task is not None:
         call["labels"] = torch.where(mask & (ids % 3 == 0), ids % 2, -100)
-    if task is Task.PRE_TRAINING and family.pair_head is not None:
+    if task is HeadKind.PRE_TRAINING and family.pair_head is not None:
         call[family.pair_head.label] = torch.tensor([1, 0])
     return call | {"output_hidden_states": True, "return_dict": True}
 

@@ -12,7 +12,7 @@ from torch.nn.modules import module as torch_modules
 
 from mlmfast.kernels.memory import is_in_memory
 from mlmfast.models.engine.alterations import edited_buffer, is_foreign, is_position_wise, mixing_module
-from mlmfast.models.engine.family import Expected, Stock, Task, family_of
+from mlmfast.models.engine.family import Expected, HeadKind, Stock, family_of
 from mlmfast.models.engine.recognition import helper_methods, only_wraps_ours, unrecognised, unrecognised_attention
 from mlmfast.models.engine.request import Request
 from mlmfast.ops.packed_attention import MAX_HEAD_DIM
@@ -235,7 +235,7 @@ def head_obstacle(model: Stock, request: Request) -> str | None:
     if not _own_forward(model.base_model) or has_user_hook(model.base_model):
         return "its encoder is replaced, wrapped or hooked"
     reason = family_of(model).head_obstacle(model, request)
-    if reason is not None or model._head.task not in (Task.MASKED_LM, Task.PRE_TRAINING):
+    if reason is not None or model._head.task not in (HeadKind.MASKED_LM, HeadKind.PRE_TRAINING):
         return reason
     inside = _modules_in_head(model)  # These heads take packed rows back from the encoder.
     reason = replaced(model, model._head.expected) or _hooked(inside)

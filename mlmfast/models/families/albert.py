@@ -5,7 +5,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.albert import modeling_albert as stock
 
 from mlmfast.models.engine.blocks import AttentionBlock, FeedForwardBlock, Layer, active_rate
-from mlmfast.models.engine.family import Family, Head, HeadParts, PairHead, Stock, Task, Transform
+from mlmfast.models.engine.family import Family, Head, HeadKind, HeadParts, PairHead, Stock, Transform
 from mlmfast.models.engine.request import Request
 from mlmfast.models.engine.stock_path import replaced
 from mlmfast.models.families import bert
@@ -61,12 +61,12 @@ FAMILY = Family(
     layer_class=stock.AlbertLayer,
     output_class=BaseModelOutputWithPooling,
     heads={
-        stock.AlbertForMaskedLM: Head(Task.MASKED_LM, _PREDICTIONS),
-        stock.AlbertForPreTraining: Head(Task.PRE_TRAINING, _PREDICTIONS),
-        stock.AlbertForSequenceClassification: Head(Task.SEQUENCES),
-        stock.AlbertForMultipleChoice: Head(Task.CHOICES),
-        stock.AlbertForTokenClassification: Head(Task.TOKENS),
-        stock.AlbertForQuestionAnswering: Head(Task.ANSWERS),
+        stock.AlbertForMaskedLM: Head(HeadKind.MASKED_LM, _PREDICTIONS),
+        stock.AlbertForPreTraining: Head(HeadKind.PRE_TRAINING, _PREDICTIONS),
+        stock.AlbertForSequenceClassification: Head(HeadKind.SEQUENCES),
+        stock.AlbertForMultipleChoice: Head(HeadKind.CHOICES),
+        stock.AlbertForTokenClassification: Head(HeadKind.TOKENS),
+        stock.AlbertForQuestionAnswering: Head(HeadKind.ANSWERS),
     },
     bypassed_in_base={
         "embeddings.LayerNorm": nn.LayerNorm,

@@ -8,7 +8,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAtte
 from transformers.models.bert import modeling_bert as stock
 
 from mlmfast.models.engine.blocks import AttentionBlock, FeedForwardBlock, Layer, active_rate
-from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadParts, PairHead, Stock, Task, Transform
+from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadKind, HeadParts, PairHead, Stock, Transform
 
 
 def embedding_parts(embeddings: Stock) -> EmbeddingParts:
@@ -107,13 +107,13 @@ FAMILY = family_like_bert(
     stock,
     "Bert",
     heads={
-        stock.BertForMaskedLM: Head(Task.MASKED_LM, _PREDICTIONS),
-        stock.BertForPreTraining: Head(Task.PRE_TRAINING, _PREDICTIONS | _POOLER),
-        stock.BertForNextSentencePrediction: Head(Task.SEQUENCES, _POOLER),
-        stock.BertForSequenceClassification: Head(Task.SEQUENCES, _POOLER),
-        stock.BertForMultipleChoice: Head(Task.CHOICES, _POOLER),
-        stock.BertForTokenClassification: Head(Task.TOKENS),
-        stock.BertForQuestionAnswering: Head(Task.ANSWERS),
+        stock.BertForMaskedLM: Head(HeadKind.MASKED_LM, _PREDICTIONS),
+        stock.BertForPreTraining: Head(HeadKind.PRE_TRAINING, _PREDICTIONS | _POOLER),
+        stock.BertForNextSentencePrediction: Head(HeadKind.SEQUENCES, _POOLER),
+        stock.BertForSequenceClassification: Head(HeadKind.SEQUENCES, _POOLER),
+        stock.BertForMultipleChoice: Head(HeadKind.CHOICES, _POOLER),
+        stock.BertForTokenClassification: Head(HeadKind.TOKENS),
+        stock.BertForQuestionAnswering: Head(HeadKind.ANSWERS),
     },
     embedding_parts=embedding_parts,
     head_parts=head_parts,

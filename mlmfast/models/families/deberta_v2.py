@@ -7,7 +7,7 @@ from transformers.models.deberta_v2 import modeling_deberta_v2 as stock
 
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import AttentionBlock, Disentangled, Layer, Positions, active_rate
-from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadParts, Stock, Task, Transform
+from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadKind, HeadParts, Stock, Transform
 from mlmfast.models.engine.request import Request
 from mlmfast.models.engine.stock_path import replaced
 from mlmfast.models.families import bert
@@ -112,11 +112,11 @@ FAMILY = Family(
     layer_class=stock.DebertaV2Layer,
     output_class=BaseModelOutput,
     heads={
-        stock.DebertaV2ForMaskedLM: Head(Task.MASKED_LM),
-        stock.DebertaV2ForSequenceClassification: Head(Task.SEQUENCES, _POOLER),
-        stock.DebertaV2ForMultipleChoice: Head(Task.CHOICES, _POOLER),
-        stock.DebertaV2ForTokenClassification: Head(Task.TOKENS),
-        stock.DebertaV2ForQuestionAnswering: Head(Task.ANSWERS),
+        stock.DebertaV2ForMaskedLM: Head(HeadKind.MASKED_LM),
+        stock.DebertaV2ForSequenceClassification: Head(HeadKind.SEQUENCES, _POOLER),
+        stock.DebertaV2ForMultipleChoice: Head(HeadKind.CHOICES, _POOLER),
+        stock.DebertaV2ForTokenClassification: Head(HeadKind.TOKENS),
+        stock.DebertaV2ForQuestionAnswering: Head(HeadKind.ANSWERS),
     },
     bypassed_in_base={
         "embeddings.LayerNorm": nn.LayerNorm,

@@ -5,7 +5,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.distilbert import modeling_distilbert as stock
 
 from mlmfast.models.engine.blocks import AttentionBlock, FeedForwardBlock, Layer, active_rate
-from mlmfast.models.engine.family import Family, Head, HeadParts, Stock, Task, Transform
+from mlmfast.models.engine.family import Family, Head, HeadKind, HeadParts, Stock, Transform
 from mlmfast.models.engine.request import Request
 from mlmfast.models.families import bert
 
@@ -51,12 +51,12 @@ FAMILY = Family(
     output_class=BaseModelOutput,
     heads={
         stock.DistilBertForMaskedLM: Head(
-            Task.MASKED_LM, {"vocab_layer_norm": nn.LayerNorm, "mlm_loss_fct": nn.CrossEntropyLoss}
+            HeadKind.MASKED_LM, {"vocab_layer_norm": nn.LayerNorm, "mlm_loss_fct": nn.CrossEntropyLoss}
         ),
-        stock.DistilBertForSequenceClassification: Head(Task.SEQUENCES),
-        stock.DistilBertForMultipleChoice: Head(Task.CHOICES),
-        stock.DistilBertForTokenClassification: Head(Task.TOKENS),
-        stock.DistilBertForQuestionAnswering: Head(Task.ANSWERS),
+        stock.DistilBertForSequenceClassification: Head(HeadKind.SEQUENCES),
+        stock.DistilBertForMultipleChoice: Head(HeadKind.CHOICES),
+        stock.DistilBertForTokenClassification: Head(HeadKind.TOKENS),
+        stock.DistilBertForQuestionAnswering: Head(HeadKind.ANSWERS),
     },
     bypassed_in_base={
         "embeddings.LayerNorm": nn.LayerNorm,

@@ -4,7 +4,7 @@ from torch import nn
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 from transformers.models.electra import modeling_electra as stock
 
-from mlmfast.models.engine.family import Head, HeadParts, Stock, Task, Transform
+from mlmfast.models.engine.family import Head, HeadKind, HeadParts, Stock, Transform
 from mlmfast.models.engine.request import Request
 from mlmfast.models.families import bert
 
@@ -29,12 +29,14 @@ FAMILY = bert.family_like_bert(
     "Electra",
     output_class=BaseModelOutputWithPastAndCrossAttentions,
     heads={
-        stock.ElectraForMaskedLM: Head(Task.MASKED_LM, _GENERATOR),
-        stock.ElectraForPreTraining: Head(Task.UNMASKED_TOKENS),
-        stock.ElectraForSequenceClassification: Head(Task.SEQUENCES, {"classifier": stock.ElectraClassificationHead}),
-        stock.ElectraForMultipleChoice: Head(Task.CHOICES, {"sequence_summary": stock.ElectraSequenceSummary}),
-        stock.ElectraForTokenClassification: Head(Task.TOKENS),
-        stock.ElectraForQuestionAnswering: Head(Task.ANSWERS),
+        stock.ElectraForMaskedLM: Head(HeadKind.MASKED_LM, _GENERATOR),
+        stock.ElectraForPreTraining: Head(HeadKind.UNMASKED_TOKENS),
+        stock.ElectraForSequenceClassification: Head(
+            HeadKind.SEQUENCES, {"classifier": stock.ElectraClassificationHead}
+        ),
+        stock.ElectraForMultipleChoice: Head(HeadKind.CHOICES, {"sequence_summary": stock.ElectraSequenceSummary}),
+        stock.ElectraForTokenClassification: Head(HeadKind.TOKENS),
+        stock.ElectraForQuestionAnswering: Head(HeadKind.ANSWERS),
     },
     embedding_parts=bert.embedding_parts,
     widening=lambda base: base._modules.get("embeddings_project"),

@@ -10,7 +10,7 @@ from transformers.models.esm import modeling_esm as stock
 
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import AttentionBlock, FeedForwardBlock, Layer, Positions, Rotary, active_rate
-from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadParts, Stock, Task, Transform
+from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadKind, HeadParts, Stock, Transform
 from mlmfast.models.families import common
 
 _UNMASKED_IN_TRAINING = 1 - 0.15 * 0.8
@@ -88,9 +88,11 @@ FAMILY = Family(
     layer_class=stock.EsmLayer,
     output_class=BaseModelOutputWithPoolingAndCrossAttentions,
     heads={
-        stock.EsmForMaskedLM: Head(Task.MASKED_LM, {"lm_head": stock.EsmLMHead, "lm_head.layer_norm": nn.LayerNorm}),
-        stock.EsmForSequenceClassification: Head(Task.SEQUENCES, {"classifier": stock.EsmClassificationHead}),
-        stock.EsmForTokenClassification: Head(Task.TOKENS),
+        stock.EsmForMaskedLM: Head(
+            HeadKind.MASKED_LM, {"lm_head": stock.EsmLMHead, "lm_head.layer_norm": nn.LayerNorm}
+        ),
+        stock.EsmForSequenceClassification: Head(HeadKind.SEQUENCES, {"classifier": stock.EsmClassificationHead}),
+        stock.EsmForTokenClassification: Head(HeadKind.TOKENS),
     },
     bypassed_in_base={
         "embeddings.layer_norm": (nn.LayerNorm, NoneType),

@@ -3,13 +3,13 @@
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.eurobert import modeling_eurobert as stock
 
-from mlmfast.models.engine.batch import Pooling
+from mlmfast.models.engine.batch import PooledRows
 from mlmfast.models.engine.blocks import AttentionBlock, Layer, Rotary
-from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadParts, Stock, Task
+from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadKind, HeadParts, Stock
 from mlmfast.models.families import common
 
 # With "late", the head runs on every token, and its logits are averaged.
-_POOLINGS = {"bos": Pooling.FIRST, "mean": Pooling.MEAN, "late": Pooling.EVERY_TOKEN}
+_POOLINGS = {"bos": PooledRows.FIRST, "mean": PooledRows.MEAN, "late": PooledRows.EVERY_TOKEN}
 
 
 def _blocks(layer: Stock) -> Layer:
@@ -34,9 +34,9 @@ FAMILY = Family(
     layer_class=stock.EuroBertDecoderLayer,
     output_class=BaseModelOutput,
     heads={
-        stock.EuroBertForMaskedLM: Head(Task.MASKED_LM),
-        stock.EuroBertForSequenceClassification: Head(Task.SEQUENCES),
-        stock.EuroBertForTokenClassification: Head(Task.TOKENS),
+        stock.EuroBertForMaskedLM: Head(HeadKind.MASKED_LM),
+        stock.EuroBertForSequenceClassification: Head(HeadKind.SEQUENCES),
+        stock.EuroBertForTokenClassification: Head(HeadKind.TOKENS),
     },
     bypassed_in_base={"rotary_emb": stock.EuroBertRotaryEmbedding},
     bypassed_in_layer={
@@ -51,7 +51,7 @@ FAMILY = Family(
     head_parts=lambda model: HeadParts(None, model.lm_head),
     positions=common.rotary_positions,
     final_norm=lambda base: base.norm,
-    pooling=lambda model: _POOLINGS.get(model.classifier_pooling, Pooling.EVERY_TOKEN),
+    pooling=lambda model: _POOLINGS.get(model.classifier_pooling, PooledRows.EVERY_TOKEN),
     obstacle=common.rotary_obstacle,
     head_obstacle=common.library_loss_obstacle,
     norm_class=stock.EuroBertRMSNorm,

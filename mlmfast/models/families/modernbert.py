@@ -4,9 +4,9 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.modernbert import modeling_modernbert as stock
 
-from mlmfast.models.engine.batch import Batch, Pooling
+from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.blocks import AttentionBlock, FeedForwardBlock, Layer, Positions, Rotary, active_rate
-from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadParts, Stock, Task, Transform
+from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadKind, HeadParts, Stock, Transform
 from mlmfast.models.engine.request import Request
 from mlmfast.models.families import common
 
@@ -52,10 +52,10 @@ def _head_parts(model: Stock) -> HeadParts:
     return HeadParts(Transform(model.head.dense, model.head.act, model.head.norm), model.decoder)
 
 
-def _pooling(model: Stock) -> Pooling:
+def _pooling(model: Stock) -> PooledRows:
     if model.config.classifier_pooling == "mean":
-        return Pooling.MEAN
-    return Pooling.FIRST_UNMASKED if isinstance(model, stock.ModernBertForMultipleChoice) else Pooling.FIRST
+        return PooledRows.MEAN
+    return PooledRows.FIRST_UNMASKED if isinstance(model, stock.ModernBertForMultipleChoice) else PooledRows.FIRST
 
 
 def _obstacle(base: Stock, request: Request) -> str | None:
@@ -76,12 +76,12 @@ FAMILY = Family(
     output_class=BaseModelOutput,
     heads={
         stock.ModernBertForMaskedLM: Head(
-            Task.MASKED_LM, {"head": stock.ModernBertPredictionHead, "head.norm": nn.LayerNorm}
+            HeadKind.MASKED_LM, {"head": stock.ModernBertPredictionHead, "head.norm": nn.LayerNorm}
         ),
-        stock.ModernBertForSequenceClassification: Head(Task.SEQUENCES),
-        stock.ModernBertForMultipleChoice: Head(Task.CHOICES),
-        stock.ModernBertForTokenClassification: Head(Task.TOKENS),
-        stock.ModernBertForQuestionAnswering: Head(Task.ANSWERS),
+        stock.ModernBertForSequenceClassification: Head(HeadKind.SEQUENCES),
+        stock.ModernBertForMultipleChoice: Head(HeadKind.CHOICES),
+        stock.ModernBertForTokenClassification: Head(HeadKind.TOKENS),
+        stock.ModernBertForQuestionAnswering: Head(HeadKind.ANSWERS),
     },
     bypassed_in_base={
         "embeddings.norm": nn.LayerNorm,

@@ -7,7 +7,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.nomic_bert import modeling_nomic_bert as stock
 
 from mlmfast.models.engine.blocks import AttentionBlock, Layer, Rotary, active_rate
-from mlmfast.models.engine.family import Family, Head, HeadParts, Stock, Task, Transform
+from mlmfast.models.engine.family import Family, Head, HeadKind, HeadParts, Stock, Transform
 from mlmfast.models.families import bert, common
 
 
@@ -59,9 +59,11 @@ FAMILY = Family(
     layer_class=stock.NomicBertLayer,
     output_class=BaseModelOutputWithPooling,
     heads={
-        stock.NomicBertForMaskedLM: Head(Task.MASKED_LM, _PREDICTIONS),
-        stock.NomicBertForSequenceClassification: Head(Task.SEQUENCES, {"nomic_bert.pooler": stock.NomicBertPooler}),
-        stock.NomicBertForTokenClassification: Head(Task.TOKENS),
+        stock.NomicBertForMaskedLM: Head(HeadKind.MASKED_LM, _PREDICTIONS),
+        stock.NomicBertForSequenceClassification: Head(
+            HeadKind.SEQUENCES, {"nomic_bert.pooler": stock.NomicBertPooler}
+        ),
+        stock.NomicBertForTokenClassification: Head(HeadKind.TOKENS),
     },
     bypassed_in_base={
         "embeddings.LayerNorm": nn.LayerNorm,

@@ -5,7 +5,7 @@ from types import ModuleType
 from torch import nn
 from transformers.models.roberta import modeling_roberta as stock
 
-from mlmfast.models.engine.family import Family, Head, HeadParts, Stock, Task, Transform
+from mlmfast.models.engine.family import Family, Head, HeadKind, HeadParts, Stock, Transform
 from mlmfast.models.families import bert
 
 
@@ -23,11 +23,13 @@ def heads_like_robertas(module: ModuleType, prefix: str, encoder: str) -> dict[t
         return getattr(module, prefix + suffix)
 
     return {
-        named("ForMaskedLM"): Head(Task.MASKED_LM, {"lm_head": named("LMHead"), "lm_head.layer_norm": nn.LayerNorm}),
-        named("ForSequenceClassification"): Head(Task.SEQUENCES, {"classifier": named("ClassificationHead")}),
-        named("ForMultipleChoice"): Head(Task.CHOICES, {f"{encoder}.pooler": named("Pooler")}),
-        named("ForTokenClassification"): Head(Task.TOKENS),
-        named("ForQuestionAnswering"): Head(Task.ANSWERS),
+        named("ForMaskedLM"): Head(
+            HeadKind.MASKED_LM, {"lm_head": named("LMHead"), "lm_head.layer_norm": nn.LayerNorm}
+        ),
+        named("ForSequenceClassification"): Head(HeadKind.SEQUENCES, {"classifier": named("ClassificationHead")}),
+        named("ForMultipleChoice"): Head(HeadKind.CHOICES, {f"{encoder}.pooler": named("Pooler")}),
+        named("ForTokenClassification"): Head(HeadKind.TOKENS),
+        named("ForQuestionAnswering"): Head(HeadKind.ANSWERS),
     }
 
 

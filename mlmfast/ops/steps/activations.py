@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from mlmfast.kernels.interface import Dropout
-from mlmfast.ops.steps.flow import Flow, Run, Tensors, present
+from mlmfast.ops.steps.flow import Flow, StepContext, Tensors, present
 
 
 class Activate(NamedTuple):
@@ -14,11 +14,11 @@ class Activate(NamedTuple):
 
     function: str
 
-    def forward(self, run: Run, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
+    def forward(self, run: StepContext, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
         (values,), (bias,) = flow.results, tensors
         return Flow(flow.stream, run.kernels.bias_activation(values, bias=bias, function=self.function)), (values, bias)
 
-    def backward(self, run: Run, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
+    def backward(self, run: StepContext, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
         values, bias = saved
         grad_values, grad_bias = run.kernels.bias_activation_backward(
             present(grad.inputs), values=present(values), bias=bias, function=self.function
@@ -33,12 +33,12 @@ class Gate(NamedTuple):
     dropout: Dropout
     products: int
 
-    def forward(self, run: Run, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
+    def forward(self, run: StepContext, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
         values = flow.results[0] if self.products == 1 else torch.cat(flow.results, dim=1)
         gated = run.kernels.gated_activation(values, function=self.function, dropout=self.dropout)
         return Flow(flow.stream, gated), (values,)
 
-    def backward(self, run: Run, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
+    def backward(self, run: StepContext, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
         grad_values = run.kernels.gated_activation_backward(
             present(grad.inputs), values=present(saved[0]), function=self.function, dropout=self.dropout
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 from mlmfast.kernels.head_layout import heads_in
 from mlmfast.kernels.interface import Attended, Distances, Dropout, Rotation, Sequences
 from mlmfast.kernels.memory import cast
-from mlmfast.ops.steps.flow import Flow, Run, Tensors, present
+from mlmfast.ops.steps.flow import Flow, StepContext, Tensors, present
 
 
 class HeadShape(NamedTuple):
@@ -27,13 +27,13 @@ class Rotate(NamedTuple):
     shape: HeadShape
     rotation: Rotation
 
-    def forward(self, run: Run, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
+    def forward(self, run: StepContext, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
         return Flow(flow.stream, None, self._turned(run, flow.results, back=False)), ()
 
-    def backward(self, run: Run, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
+    def backward(self, run: StepContext, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
         return Flow(grad.stream, None, self._turned(run, grad.results, back=True)), ()
 
-    def _turned(self, run: Run, matrices: tuple[Tensor, ...], back: bool) -> tuple[Tensor, ...]:
+    def _turned(self, run: StepContext, matrices: tuple[Tensor, ...], back: bool) -> tuple[Tensor, ...]:
         heads_left, turned = self.shape.key_heads(matrices) * (self.shape.sharing + 1), []
         for matrix in matrices:
             heads = min(matrix.shape[1] // self.shape.head_dim, heads_left)
@@ -54,7 +54,7 @@ class Attend(NamedTuple):
     scale: float
     dropout: Dropout
 
-    def forward(self, run: Run, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
+    def forward(self, run: StepContext, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
         matrices = [cast(result, run.dtype) for result in flow.results]  # An adapter may return another dtype.
         bias, keys, queries = tensors
         output, log_sum_exp = run.kernels.attention(
@@ -66,7 +66,7 @@ class Attend(NamedTuple):
         )
         return Flow(flow.stream, output.flatten(1)), (bias, keys, queries, output, log_sum_exp, *matrices)
 
-    def backward(self, run: Run, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
+    def backward(self, run: StepContext, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
         bias, keys, queries, *others = saved
         output, log_sum_exp, *matrices = map(present, others)
         gradients = run.kernels.attention_backward(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mlmfast.kernels.interface import Kernels
 from mlmfast.ops.first_order import first_order
-from mlmfast.ops.steps.flow import Flow, Link, Run, Step, Tensors
+from mlmfast.ops.steps.flow import Flow, Link, Step, StepContext, Tensors
 from mlmfast.ops.steps.projection import with_compute_copies
 from mlmfast.ops.steps.stream_copy import StreamCopy
 
@@ -51,7 +51,7 @@ def _run_links(
         return flow
     flat = list(_flattened(flow))
     if not torch.is_grad_enabled():
-        return _forward(Run(kernels, dtype, False, flat, _or_new(stream_copy)), flow, links)[0]
+        return _forward(StepContext(kernels, dtype, False, flat, _or_new(stream_copy)), flow, links)[0]
     bounds = [len(flat)]
     for link in links:
         flat.extend(link.tensors)
@@ -72,7 +72,7 @@ def _flow_of(flat: Sequence[Any]) -> Flow:
     return Flow(flat[0], flat[1], tuple(flat[_BEFORE_RESULTS:]))
 
 
-def _forward(run: Run, flow: Flow, links: list[Link]) -> tuple[Flow, list[Tensors]]:
+def _forward(run: StepContext, flow: Flow, links: list[Link]) -> tuple[Flow, list[Tensors]]:
     saved_by_step = []
     for step, tensors in with_compute_copies(run, links):
         flow, saved = step.forward(run, flow, tensors)
@@ -89,7 +89,7 @@ class _Chain(torch.autograd.Function):
         """`stream_copy` is no part of the plan, which the graph keeps alive."""
         given, bounds = flat[: plan.bounds[0]], plan.bounds
         links = [Link(step, flat[bounds[place] : bounds[place + 1]]) for place, step in enumerate(plan.steps)]
-        run = Run(plan.kernels, plan.dtype, True, given, _or_new(stream_copy))
+        run = StepContext(plan.kernels, plan.dtype, True, given, _or_new(stream_copy))
         flow, saved_by_step = _forward(run, _flow_of(given), links)
         ctx.save_for_backward(*[tensor for saved in saved_by_step for tensor in saved])
         ctx.plan, ctx.saved_counts = plan, [len(saved) for saved in saved_by_step]
@@ -99,7 +99,7 @@ class _Chain(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
         plan: _Plan = ctx.plan
-        run, grad = Run(plan.kernels, plan.dtype, False, upstream, StreamCopy()), _flow_of(upstream)
+        run, grad = StepContext(plan.kernels, plan.dtype, False, upstream, StreamCopy()), _flow_of(upstream)
         all_saved, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
         gradients: list[Tensor | None] = []
         saved_end = len(all_saved)

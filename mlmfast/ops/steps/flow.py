@@ -20,7 +20,7 @@ class Flow(NamedTuple):
     results: tuple[Tensor, ...] = ()  # of the products since the last other step, the latest first
 
 
-class Run(NamedTuple):
+class StepContext(NamedTuple):
     """What all steps of one pass share."""
 
     kernels: Kernels
@@ -40,10 +40,10 @@ class Run(NamedTuple):
 class Step(Protocol):
     """It holds settings and index tensors. Whatever has a gradient comes as `tensors`, where autograd can see it."""
 
-    def forward(self, run: Run, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
+    def forward(self, run: StepContext, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
         """The next flow, and what the backward pass needs."""
 
-    def backward(self, run: Run, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
+    def backward(self, run: StepContext, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
         """The gradients of the flow that it was given and of its tensors. `trained` says which of those are wanted."""
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlmfast.kernels.interface import NO_DROPOUT, Dropout, Norm, NormState
-from mlmfast.ops.steps.flow import Flow, Link, Run, Tensors, present
+from mlmfast.ops.steps.flow import Flow, Link, StepContext, Tensors, present
 from mlmfast.ops.steps.stream_copy import copy_dtype
 
 
@@ -21,7 +21,7 @@ class Normalize(NamedTuple):
     eps: float
     centered: bool
 
-    def forward(self, run: Run, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
+    def forward(self, run: StepContext, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
         gain, shift = tensors
         norm = Norm(present(gain), shift, self.eps, self.centered)
         normed = run.kernels.residual_norm(
@@ -36,7 +36,7 @@ class Normalize(NamedTuple):
         )
         return Flow(flow.stream, normed.output), _saved(normed.state, norm.gain)
 
-    def backward(self, run: Run, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
+    def backward(self, run: StepContext, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
         normalized, inverse_deviation, gain = map(present, saved)
         grad_stream, _, sums = run.kernels.norm_backward(
             present(grad.inputs),
@@ -65,7 +65,7 @@ class AddAndNormalize(NamedTuple):
     dtype: torch.dtype  # of the norm's output
     keeps_total: bool
 
-    def forward(self, run: Run, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
+    def forward(self, run: StepContext, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
         gain, shift, bias = tensors
         norm = Norm(present(gain), shift, self.eps, self.centered)
         output, state, total, copy = run.kernels.residual_norm(
@@ -82,7 +82,7 @@ class AddAndNormalize(NamedTuple):
         run.stream_copy.keep(output, copy)
         return Flow(total, output) if self.keeps_total else Flow(output), _saved(state, norm.gain)
 
-    def backward(self, run: Run, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
+    def backward(self, run: StepContext, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
         """The two gradients may be one tensor. The result's is used up before a product adds to the stream's."""
         normalized, inverse_deviation, gain = map(present, saved)
         total_dtype = present(grad.stream).dtype if self.keeps_total else self.dtype

@@ -9,7 +9,7 @@ from torch import Tensor
 from mlmfast.kernels.interface import Kernels
 from mlmfast.kernels.memory import cast
 from mlmfast.kernels.products import add_product_, product
-from mlmfast.ops.steps.flow import Flow, Link, Run, Tensors, present
+from mlmfast.ops.steps.flow import Flow, Link, StepContext, Tensors, present
 
 
 class Projection(NamedTuple):
@@ -26,7 +26,7 @@ class Projection(NamedTuple):
     adds_to_stream: bool  # or else it gives a result
     input_needs_gradient: bool
 
-    def forward(self, run: Run, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
+    def forward(self, run: StepContext, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
         weight, bias = present(tensors[0]), tensors[1]
         values = run.stream_copy.cast(present(flow.stream if self.reads_stream else flow.inputs), run.dtype)
         saved = (values if self.is_trained else None, weight)
@@ -36,7 +36,7 @@ class Projection(NamedTuple):
         inputs = flow.inputs if self.passes_inputs_on else None
         return Flow(flow.stream, inputs, (product(values, weight.T, bias), *flow.results)), saved
 
-    def backward(self, run: Run, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
+    def backward(self, run: StepContext, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
         values, weight = saved[0], present(saved[1])
         grad_result = cast(present(grad.stream) if self.adds_to_stream else grad.results[0], run.dtype)
         layers = len(self.widths)
@@ -58,7 +58,7 @@ class Projection(NamedTuple):
         return [joined] if len(self.widths) == 1 else joined.split_with_sizes(self.widths)
 
 
-def _with_product(run: Run, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+def _with_product(run: StepContext, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """total + left @ right. The sum is taken inside the product, which saves a pass over memory."""
     if total is None:
         return product(left, right)
@@ -90,7 +90,7 @@ def is_worth_joining(kernels: Kernels, weights: list[Tensor], dtype: torch.dtype
     return kernels.JOINS_WEIGHTS or weights[0].dtype != dtype
 
 
-def with_compute_copies(run: Run, links: list[Link]) -> list[Link]:
+def with_compute_copies(run: StepContext, links: list[Link]) -> list[Link]:
     """The links, with each projection's tensors replaced by one weight and one bias (or None) in the products' dtype.
 
     One launch makes all the copies, and a tensor that needs none gets none. They are made anew at each call: a fused

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlmfast.ops.steps.attention import HeadShape
-from mlmfast.ops.steps.flow import Flow, Run, Tensors
+from mlmfast.ops.steps.flow import Flow, StepContext, Tensors
 
 
 class RowMap(NamedTuple):
@@ -17,7 +17,7 @@ class RowMap(NamedTuple):
     inverse: Tensor
 
 
-def _gathered(run: Run, values: Tensor, index: Tensor) -> Tensor:
+def _gathered(run: StepContext, values: Tensor, index: Tensor) -> Tensor:
     return run.kernels.gather_rows(values, index=index, dtype=values.dtype)
 
 
@@ -26,13 +26,13 @@ class Keep(NamedTuple):
 
     rows: RowMap
 
-    def forward(self, run: Run, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
+    def forward(self, run: StepContext, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
         return self._moved(run, flow, self.rows.sources), ()
 
-    def backward(self, run: Run, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
+    def backward(self, run: StepContext, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
         return self._moved(run, grad, self.rows.inverse), ()
 
-    def _moved(self, run: Run, flow: Flow, index: Tensor) -> Flow:
+    def _moved(self, run: StepContext, flow: Flow, index: Tensor) -> Flow:
         stream = None if flow.stream is None else _gathered(run, flow.stream, index)
         inputs = None if flow.inputs is None else _gathered(run, flow.inputs, index)
         return Flow(stream, inputs, flow.results)
@@ -45,14 +45,14 @@ class KeepQueries(NamedTuple):
     shape: HeadShape
     joined: bool
 
-    def forward(self, run: Run, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
+    def forward(self, run: StepContext, flow: Flow, tensors: Tensors) -> tuple[Flow, Tensors]:
         q, *others = flow.results
         if self.joined:
             key_width = self.shape.key_heads(flow.results) * self.shape.head_dim
             q, *others = q.split_with_sizes([q.shape[1] - 2 * key_width, 2 * key_width], 1)
         return Flow(flow.stream, None, (_gathered(run, q, self.rows.sources), *others)), ()
 
-    def backward(self, run: Run, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
+    def backward(self, run: StepContext, grad: Flow, saved: Tensors, trained: Sequence[bool]) -> tuple[Flow, Tensors]:
         grad_kept_q, *others = grad.results
         results = (_gathered(run, grad_kept_q, self.rows.inverse), *others)
         return Flow(grad.stream, None, (torch.cat(results, dim=1),) if self.joined else results), ()
