@@ -200,7 +200,6 @@ class EmbedSettings(ModelSettings):
     layers: str = "-1"
     combine: Combine = Combine.MEAN
     normalize: bool | None = None
-    prefix: str | None = None
     prompt: str | None = None
     prompt_name: str | None = None
     truncate_dim: int | None = None
@@ -212,7 +211,7 @@ class EmbedSettings(ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_exclusive(("prompt", "prefix"), ("prompt", "prompt_name"), ("prefix", "prompt_name"))
+        self._check_exclusive(("prompt", "prompt_name"))
         self._check_exclusive(("word", "prompt_name"), ("word", "truncate_dim"), ("dimensions", "projection"))
 
 

@@ -237,7 +237,7 @@ def test_the_embed_command_writes_a_row_for_each_line_or_nothing(model, tmp_path
     (source := tmp_path / "a.txt").write_text("\r\n".join(TEXTS) + "\r\n")
     out, encoder = tmp_path / "a.npy", Encoder.from_pretrained(model)
     given = {"model": model, "input": source, "output": out, "precision": "fp32"}
-    command(capsys, "embed", **given, layers="-2,-1", combine="concat", normalize=True, prefix="ku ")
+    command(capsys, "embed", **given, layers="-2,-1", combine="concat", normalize=True, prompt="ku ")
     vectors = encoder.embed([f"ku {own}" for own in TEXTS], layers=[-2, -1], combine="concat", normalize=True)
     np.testing.assert_array_equal(np.load(out), vectors)
 

@@ -18,6 +18,7 @@ import mlmfast
 from mlmfast import Encoder
 from mlmfast.errors import UsageError
 from mlmfast.inference.batching import one_ahead
+from mlmfast.inference.projection import PrincipalComponents
 from mlmfast.models.loading import source
 from tests import corpora
 from tests.corpora import command
@@ -301,3 +302,10 @@ def test_the_revision_and_the_token_reach_every_request(tmp_path, table, capsys,
 @pytest.mark.host
 def test_a_revision_of_a_real_model():
     assert downloaded(SMALL_MODEL, revision="main").fill("The [MASK] flows into the sea.")[0][0].token == "river"
+
+
+@pytest.mark.host
+def test_the_components_are_those_of_scikit_learn():
+    vectors = (np.random.default_rng(0).normal(size=(50, 9)) * np.arange(1, 10) + 3).astype(np.float32)
+    expected = pytest.importorskip("sklearn.decomposition").PCA(4, svd_solver="full").fit_transform(vectors)
+    np.testing.assert_allclose(PrincipalComponents.fit(vectors, 4, "")(vectors), expected, atol=1e-4)

@@ -55,7 +55,6 @@ _HELP: dict[str, tuple[str, str | None]] = {
     "combine": ("How several layers become one vector.", None),
     "normalize": ("Give each vector a length of 1.", "the checkpoint's own, or no"),
     "prompt": ("Put this before every text, such as 'query: '.", "the checkpoint's own, or none"),
-    "prefix": ("The same as --prompt.", "none"),
     "prompt_name": ("Use the prompt that the checkpoint saves under this name.", "none"),
     "truncate_dim": ("Keep this many of each vector's first numbers.", "the checkpoint's own, or all"),
     "word": ("Embed this word where each text first has it, not the whole text.", "the whole text"),

@@ -129,16 +129,15 @@ def _vectors(
             _log.info("%s texts", f"{done:,}", extra={"activity": "Embedding"})
             yield Block(vectors, [waiting_ids.popleft() for _ in vectors] if waiting_ids else None)
 
-    prompt = settings.prefix if settings.prompt is None else settings.prompt
     if settings.word is not None:
         width = encoder._layer_rows(layers, settings.combine).width
-        return with_ids(_word_vectors(encoder, noted(), settings, layers, prompt or "")), width
+        return with_ids(_word_vectors(encoder, noted(), settings, layers, settings.prompt or "")), width
     options = VectorOptions(
         pooling=settings.pooling,
         layers=layers,
         combine=settings.combine,
         normalize=settings.normalize,
-        prompt=prompt,
+        prompt=settings.prompt,
         prompt_name=settings.prompt_name,
         truncate_dim=settings.truncate_dim,
     )
@@ -147,15 +146,15 @@ def _vectors(
 
 
 def _word_vectors(
-    encoder: Encoder, records: Iterable[Record], settings: EmbedSettings, layers: list[int], prefix: str
+    encoder: Encoder, records: Iterable[Record], settings: EmbedSettings, layers: list[int], prompt: str
 ) -> Iterator[np.ndarray]:
     wanted = _comparable(settings.word or "")
     for stretch in stretches(records, 256):
-        vectors, texts = [], [prefix + record.text for record in stretch]
+        vectors, texts = [], [prompt + record.text for record in stretch]
         for record, words in zip(
             stretch, encoder.embed_words(texts, layers=layers, combine=settings.combine), strict=True
         ):
-            matches = [word.vector for word in words if _comparable(word.text) == wanted and word.start >= len(prefix)]
+            matches = [word.vector for word in words if _comparable(word.text) == wanted and word.start >= len(prompt)]
             if not matches:
                 raise UsageError(f"{record.place}: the text does not hold --word {settings.word!r}")
             vectors.append(matches[0] / np.linalg.norm(matches[0]) if settings.normalize else matches[0])

@@ -19,13 +19,15 @@ class PrincipalComponents(NamedTuple):
 
     @classmethod
     def fit(cls, vectors: np.ndarray, dimensions: int, option: str) -> Self:
-        from sklearn.decomposition import PCA
-
+        """Each component's sign is chosen so that its largest number is positive."""
         sample = _evenly(vectors, _FITTED_ROWS)
         if dimensions > min(sample.shape) or len(sample) < 2:
             raise UsageError(f"{option} cannot make {dimensions} dimensions of {len(sample)} texts × {sample.shape[1]}")
-        fitted = PCA(dimensions, svd_solver="full").fit(sample)
-        return cls(fitted.mean_, fitted.components_)
+        mean = sample.mean(0)
+        *_, directions = np.linalg.svd(sample - mean, full_matrices=False)
+        components = directions[:dimensions]
+        largest = components[np.arange(dimensions), np.abs(components).argmax(1)]
+        return cls(mean, components * np.sign(largest)[:, None])
 
     @classmethod
     def load(cls, path: Path, width: int) -> Self:

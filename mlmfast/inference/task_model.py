@@ -95,7 +95,7 @@ class TaskModel:
         saved = cross_encoder_defaults(checkpoint, model.config)
         if hasattr(model.config, "takes_pairs"):
             # `finetune` trains a head without such settings, though a checkpoint of its may still hold its source's.
-            if saved.prefix or saved.unsupported or not isinstance(saved.activation, torch.nn.Identity | None):
+            if saved.default_prompt or saved.unsupported or not isinstance(saved.activation, torch.nn.Identity | None):
                 warnings.warn(
                     f"mlmfast: {checkpoint}: `finetune` trained its head, so its settings as a cross-encoder are not "
                     "used; to use them, remove takes_pairs from its config.json",
@@ -207,7 +207,7 @@ class TaskModel:
         if takes_pairs not in (None, records[0].pair is not None):
             kind, remedy = ("pairs", "give --pair-column") if takes_pairs else ("single texts", "leave one column out")
             raise UsageError(f"{records[0].place}: the model is trained on {kind}, and this is not one; {remedy}")
-        examples = self.cutter([own.text for own in records], [own.pair for own in records], self.saved.prefix)
+        examples = self.cutter([own.text for own in records], [own.pair for own in records], self.saved.default_prompt)
         return [
             [example._replace(label=self._target(record))] for example, record in zip(examples, records, strict=True)
         ]

@@ -121,7 +121,7 @@ class Embedder:
 def _prompt(name: str, saved: SentenceDefaults, options: VectorOptions) -> str:
     prompts, wanted = saved.prompts or {}, options.prompt_name
     if wanted is None:
-        return saved.prefix if options.prompt is None else checked_text(options.prompt, "the prompt")
+        return saved.default_prompt if options.prompt is None else checked_text(options.prompt, "the prompt")
     if options.prompt is not None:
         raise UsageError("give a prompt or a prompt's name, not both")
     if wanted not in prompts and wanted not in _ALWAYS_KNOWN_PROMPTS:

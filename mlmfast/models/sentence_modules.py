@@ -38,13 +38,13 @@ _ACTIVATION_KEYS = ("sentence_transformers", "sbert_ce_default_activation_functi
 
 
 class SentenceDefaults(NamedTuple):
-    """A pickled `Encoder` names this class, so it keeps its module, and new fields go last."""
+    """What a checkpoint's sentence-transformers files ask for."""
 
     pooling: str = "mean"  # Several modes have spaces between them.
     normalize: bool = False
     max_length: int | None = None
     lower_case: bool = False
-    prefix: str = ""  # the default prompt
+    default_prompt: str = ""
     unsupported: str | None = None  # why the checkpoint's own results cannot be given
     prompts: dict[str, str] | None = None
     pools_prompt: bool = True
@@ -146,7 +146,7 @@ def _with_pooled_head(checkpoint: Checkpoint, defaults: SentenceDefaults) -> Sen
     pooled = _with_pooling(checkpoint, defaults, output_name=_CROSS_ENCODER.module_output_name)
     if not (pooled.after_pooling and isinstance(pooled.after_pooling[-1], Dense)):
         raise Unsupported("its last module is not a Dense one")
-    if pooled.prefix and not pooled.pools_prompt:
+    if pooled.default_prompt and not pooled.pools_prompt:
         raise Unsupported("its Pooling module leaves the prompt out")
     return pooled
 
@@ -180,7 +180,7 @@ def _shared_defaults(general: dict[str, Any], text: dict[str, Any]) -> SentenceD
     return SentenceDefaults(
         max_length=text.get("max_seq_length"),
         lower_case=bool(text.get("do_lower_case")),
-        prefix=prompts.get(general.get("default_prompt_name"), ""),
+        default_prompt=prompts.get(general.get("default_prompt_name"), ""),
         prompts=prompts,
         uses_chat="message" in (text.get("modality_config") or {}),
     )

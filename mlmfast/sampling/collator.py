@@ -29,11 +29,6 @@ class MaskingCollator:
     `seed` set them, and Trainer restores them when it resumes. With one, they follow that seed alone.
     """
 
-    # What a collator has that was pickled before it took these arguments
-    mlm: bool = True
-    pad_to_multiple_of: int | None = None
-    return_tensors: str = "pt"
-
     def __init__(
         self,
         tokenizer: Any,
