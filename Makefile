@@ -23,8 +23,9 @@ test-floor: $(FLOOR_VENV)/installed
 
 # What most depends on torch's, Triton's and transformers' versions.
 test-floor-short: $(FLOOR_VENV)/installed
-	$(FLOOR_VENV)/bin/python $(PYTEST) tests/test_heads.py tests/test_probe.py tests/test_imports.py \
-		tests/test_trainer.py tests/test_step.py -k "not test_heads or test_outputs_loss and not torch" $(ARGS)
+	$(FLOOR_VENV)/bin/python $(PYTEST) tests/models/test_heads.py tests/models/test_probe.py \
+		tests/models/test_imports.py tests/models/test_trainer.py tests/training/test_step.py \
+		-k "not test_heads or test_outputs_loss and not torch" $(ARGS)
 
 # The CPU kernels' tests, on a copy of the package whose native module has AddressSanitizer and UBSan. Python has
 # neither, so their runtime is preloaded, and C++'s after it so that it can follow exceptions.
@@ -40,8 +41,9 @@ test-sanitized: $(VENV)/installed
 		&& cmake --build $(SANITIZED)/cmake
 	cd $(SANITIZED) && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-		$(abspath $(VENV))/bin/python -m pytest -q --capture=sys tests/test_kernels.py tests/test_cpu_kernels.py \
-		tests/test_prepared.py -k "baseline or avx or test_cpu_kernels" $(ARGS)
+		$(abspath $(VENV))/bin/python -m pytest -q --capture=sys tests/kernels/test_kernels.py \
+		tests/kernels/test_cpu_kernels.py tests/inference/test_prepared.py \
+		-k "baseline or avx or test_cpu_kernels" $(ARGS)
 
 # Builds the emulated card, and runs COMMAND on it: by default, the suite.
 emulate: $(VENV)/installed

@@ -40,7 +40,7 @@ def commands(stage: str, output: Path, emulated: bool) -> list[Command]:
             return [[python, "setup.py", "build_ext", "--inplace"]]
         case "tests":
             workers = ["-n", str(min(cores, 14)), "--dist=worksteal"]
-            chosen = ["-m", "not host", *(["tests/test_step.py"] if emulated else [])]
+            chosen = ["-m", "not host", *(["tests/training/test_step.py"] if emulated else [])]
             return [[python, "-m", "pytest", "-q", "--tb=short", "--durations=10", *workers, *chosen]]
         case "sanitizer":
             sanitizer, steps = shutil.which("compute-sanitizer"), [python, "-m", "benchmarks.sanitized"]

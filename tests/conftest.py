@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 from tests.emulator import EMULATED_CARD
 
 pytest_plugins = ["tests.emulator.plugin"] if EMULATED_CARD else []
-pytest.register_assert_rewrite("tests.support", "tests.guards")
+pytest.register_assert_rewrite("tests.helpers")
 if not torch.cuda.is_available():  # Before anything imports Triton, as transformers' models do.
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -39,7 +39,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["baseline", "avx2", "avx512"])
 def instruction_set(request, monkeypatch):
-    from tests.support import use_instruction_set
+    from tests.helpers.support import use_instruction_set
 
     use_instruction_set(request.param, monkeypatch)
 
@@ -61,7 +61,7 @@ def launched(monkeypatch):
     from mlmfast.kernels import native
     from mlmfast.kernels.cpu_backend import calls
     from mlmfast.kernels.triton_backend import launch
-    from tests.support import is_probing
+    from tests.helpers.support import is_probing
 
     counts, run_kernel, run_job, run_on_cpu = Counter(), launch.run, native.run, calls.call
 
@@ -87,7 +87,7 @@ def launched(monkeypatch):
 @pytest.fixture(scope="session")
 def small_checkpoint():
     """The stock model and its tokenizer. Tests copy the model before they use it."""
-    from tests.support import SMALL_MODEL, load_pretrained
+    from tests.helpers.support import SMALL_MODEL, load_pretrained
 
     return load_pretrained(SMALL_MODEL)
 

@@ -30,9 +30,9 @@ from mlmfast.settings import Objective
 from mlmfast.training.objectives import MaskedLoss
 from mlmfast.training.ranks import Ranks, joined
 from mlmfast.training.step import TrainingStep
-from tests.support import gradients, loss_after_backward, ragged_batch, tiny_stock, with_ours
-from tests.test_step import SAMPLER, packed_batches
-from tests.test_trainer import masked_rows, train
+from tests.helpers.steps import SAMPLER, packed_batches
+from tests.helpers.support import gradients, loss_after_backward, ragged_batch, tiny_stock, with_ours
+from tests.helpers.trainers import masked_rows, train
 
 
 def sharded(model, **options):

@@ -16,14 +16,7 @@ from mlmfast.inference.task_model import TaskModel
 from mlmfast.labels import held_out
 from mlmfast.labels.classes import class_names, in_order_of_head
 from mlmfast.labels.labelled import read_labelled
-from mlmfast.models.loading.checkpoints import (
-    Use,
-    load_config,
-    load_model,
-    load_tokenizer,
-    set_dropout,
-    writer_of,
-)
+from mlmfast.models.loading.checkpoints import Use, load_config, load_model, load_tokenizer, set_dropout, writer_of
 from mlmfast.models.loading.lengths import length_limit
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.sentence_modules import forget_activation, is_embedder

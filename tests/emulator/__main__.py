@@ -1,6 +1,6 @@
 """Runs a command with an emulated CUDA card, which is built first if it has changed.
 
-    python -m tests.emulator pytest tests/test_step.py
+    python -m tests.emulator pytest tests/training/test_step.py
     python -m tests.emulator --card sm_80 mlmfast check
 
 There is one card, or as many as CUDA_VISIBLE_DEVICES lists.

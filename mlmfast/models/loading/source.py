@@ -13,12 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 import huggingface_hub as hub
-from huggingface_hub.errors import (
-    HfHubHTTPError,
-    HFValidationError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from mlmfast.errors import UsageError, first_line
 from mlmfast.settings import ModelSettings
