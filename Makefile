@@ -10,13 +10,16 @@ FLOOR = torch==2.11.0 transformers==5.17.0 'numpy<2.4'
 SOURCES = pyproject.toml setup.py CMakeLists.txt $(wildcard cmake/* csrc/*.* csrc/cpu/*)
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-floor test-floor-short test-sanitized emulate test-emulated-short sweep lint bench bench-short gpu-report
+.PHONY: demo test test-slow test-floor test-floor-short test-sanitized emulate test-emulated-short sweep lint bench bench-short gpu-report
 
 demo: $(VENV)/installed
 	$(VENV)/bin/mlmfast demo
 
 test: $(VENV)/installed
-	$(VENV)/bin/python $(PYTEST) $(ARGS)
+	$(VENV)/bin/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/installed
+	$(VENV)/bin/python $(PYTEST) -m slow $(ARGS)
 
 test-floor: $(FLOOR_VENV)/installed
 	$(FLOOR_VENV)/bin/python $(PYTEST) $(ARGS)

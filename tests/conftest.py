@@ -28,11 +28,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def asks_for_triton(item):
+    return hasattr(item, "callspec") and "triton" in item.callspec.id.split("-")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    """Triton's kernels are interpreted without a card, and compiled on one."""
+    for item in filter(asks_for_triton, items):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA card")
-    asks_for_triton = hasattr(item, "callspec") and "triton" in item.callspec.id.split("-")
-    if asks_for_triton and item.get_closest_marker("short") and not torch.cuda.is_available():
+    if asks_for_triton(item) and item.get_closest_marker("short") and not torch.cuda.is_available():
         pytest.skip("`make test-emulated-short` runs it compiled, so the interpreter does not")
     torch.manual_seed(0)
 

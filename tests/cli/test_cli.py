@@ -11,6 +11,8 @@ from mlmfast.cli import app
 from mlmfast.kernels.cpu_backend.calls import usable_instruction_sets
 from tests.helpers.support import DEVICE, SMALL_MODEL, output_of, run_python
 
+pytestmark = pytest.mark.slow
+
 
 def test_check_proves_every_kernel_in_every_precision():
     report = json.loads(output_of("-m", "mlmfast", "check", "--json"))

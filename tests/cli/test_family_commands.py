@@ -213,6 +213,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_train_models_with_parameters_that_get_no_gradient(tmp_path):
     esm, albert = checkpoint(tmp_path / "esm", "Esm"), checkpoint(tmp_path / "albert", "Albert")
     untied = {key: tensor.clone() for key, tensor in weights(albert).items()}  # as albert-base-v2's are

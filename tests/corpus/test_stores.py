@@ -122,7 +122,7 @@ def test_a_long_line_reaches_the_tokenizer_in_pieces_and_gives_the_same_store(tm
     whole, framer = store_of(tmp_path, text, tokenizer=tokenizer)
     shutil.rmtree(cache)
     for module in ("pieces", "tokens"):
-        monkeypatch.setattr(f"mlmfast.data.{module}.PIECE_CHARACTERS", 37)
+        monkeypatch.setattr(f"mlmfast.text.{module}.PIECE_CHARACTERS", 37)
     assert len(list(pieces.pieces_of(text))) > 60
     in_pieces, _ = store_of(tmp_path, text, tokenizer=tokenizer)
     assert (in_pieces.tokens.tolist(), in_pieces.starts.tolist()) == (whole.tokens.tolist(), whole.starts.tolist())

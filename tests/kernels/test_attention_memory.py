@@ -128,6 +128,8 @@ def test_lengths_are_read_once_for_all_layers_and_both_passes(monkeypatch):
     reads, lengths = [], length_groups._Lengths
     monkeypatch.setattr(length_groups, "_Lengths", lambda *values: reads.append(values) or lengths(*values))
     _, ours = with_ours(tiny_stock(transformers.BertForMaskedLM, num_hidden_layers=4))
+    ours(**ragged_batch())  # A first call may run the probe, which reads lengths of its own.
+    reads.clear()
     kept = len(length_groups._readings)
     ours(**ragged_batch()).loss.backward()
     assert len(reads) == 2

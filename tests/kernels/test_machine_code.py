@@ -11,7 +11,7 @@ from benchmarks.machine_code import SHARED_MEMORY_LIMITS, absent_card
 from mlmfast.kernels.triton_backend import launch
 from tests.helpers.support import EVERY_KERNEL, output_of
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.slow]
 UP_TO_HOPPER = ("sm_80", "sm_86", "sm_90")
 FP32_OR_DISTANCES = "/(narrow|wide|fp32)/(bias|tables)$|/fp32$"
 

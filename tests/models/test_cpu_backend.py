@@ -107,6 +107,7 @@ def test_the_public_ops_run_our_kernels_by_default(launched):
 
 
 @each_family
+@pytest.mark.slow
 def test_with_dropout_a_step_matches_the_triton_backends(family, monkeypatch):
     on_cpu, batch = with_dropout(family), some_batch()
     interpreted = copy.deepcopy(on_cpu)

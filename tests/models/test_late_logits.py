@@ -209,6 +209,7 @@ def test_they_can_be_declined():
 
 @pytest.mark.host
 @pytest.mark.parametrize("whole", [True, False], ids=["one graph", "padded"])
+@pytest.mark.slow
 def test_a_compiled_model_gives_them_too(whole):
     torch.compiler.reset()
     (stock, ours), batch = with_ours(tiny_stock(num_hidden_layers=1)), ragged_batch(FULL)

@@ -119,6 +119,7 @@ def test_sentence_transformers_trains(tmp_path, launched):
 
 
 @pytest.mark.host
+@pytest.mark.slow
 def test_two_processes_equal_one(tmp_path):
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "tests.two_ranks", str(tmp_path)]
     output_of("-m", "torch.distributed.run", *options, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")

@@ -25,6 +25,7 @@ from tests.helpers.support import (
     with_ours,
 )
 
+pytestmark = pytest.mark.slow
 # Human ubiquitin, the B chain of insulin, and glucagon.
 PROTEINS = [
     "MQIFVKTLTGKTITLEVEPSDTIENVKAKIQDKEGIPPDQQRLIFAGKQLEDGRTLSDYNIQKESTLHLVLRLRGG",

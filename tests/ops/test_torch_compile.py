@@ -24,7 +24,7 @@ from tests.helpers.support import (
 )
 
 # Inductor cannot run its own kernels in Triton's interpreter, and on the CPU it would only add a C++ build.
-pytestmark = pytest.mark.filterwarnings("error:mlmfast")
+pytestmark = [pytest.mark.filterwarnings("error:mlmfast"), pytest.mark.slow]
 COMPILER = "inductor" if DEVICE.type == "cuda" else "aot_eager"
 
 

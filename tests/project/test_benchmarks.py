@@ -15,7 +15,7 @@ from benchmarks.steps import RaggedSteps
 from mlmfast.kernels.processor import processor_name
 from tests.helpers.support import run_python
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.slow]
 MEGABYTE = 10**6
 SETUP = Setup(torch.device("cpu"), torch.float32, "narrow", batch=8, length=128, rounds=1, peers="")
 

@@ -40,6 +40,7 @@ def run_line(line, capsys):
 
 
 @pytest.mark.parametrize("page", PAGES_WITH_EXAMPLES, ids=lambda page: page.stem)
+@pytest.mark.slow
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys, launched):
     for name in set(
         re.findall(

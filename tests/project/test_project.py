@@ -73,6 +73,7 @@ def test_with_nvcc_the_module_holds_code_for_each_kind_of_card_and_ptx():
     assert all(f"{card}.cubin" in listing for card in cards) and f"{cards[-1]}.ptx" in listing
 
 
+@pytest.mark.slow
 def test_a_wheel_built_without_nvcc_works_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "reports", "*.so", "*.egg-info"))

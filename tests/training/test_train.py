@@ -226,6 +226,7 @@ def test_a_fault_leaves_the_last_checkpoint_whole(options, tmp_path, monkeypatch
 
 @pytest.mark.host
 @pytest.mark.parametrize("objective", ["mlm+nsp", "mlm+sbo"])
+@pytest.mark.slow
 def test_two_ranks_and_accumulation_give_one_ranks_losses(options, tmp_path, objective):
     options |= {"objective": objective, "masking": "span", "dropout": 0, "device": "cpu", "steps": 18, "log_every": 1}
     mlmfast.train(**options)
