@@ -130,7 +130,7 @@ class TaskModel:
 
     def _as_it_is_read(self, record: Record) -> str:
         spans = self._known_spans(record) if self.task is Task.TAG else None
-        return record.text if spans is None else " ".join(record.text[start:end] for start, end in spans)
+        return _spaced(record.text, spans)
 
     def activated(self, logits: np.ndarray) -> np.ndarray:
         activation = self.saved.activation
@@ -169,10 +169,7 @@ class TaskModel:
     def words(self, records: Sequence[Record]) -> list[Words]:
         """Known words are tokenised with spaces between them, as in training. Otherwise the tokenizer splits."""
         spans = list(map(self._known_spans, records))
-        texts = [
-            record.text if found is None else " ".join(record.text[start:end] for start, end in found)
-            for record, found in zip(records, spans, strict=True)
-        ]
+        texts = [_spaced(record.text, found) for record, found in zip(records, spans, strict=True)]
         results = []
         for record, found, tokens in zip(records, spans, self.framer.encode(texts), strict=True):
             if found is None:
@@ -245,3 +242,8 @@ class TaskModel:
         for module in self.saved.after_pooling:
             values = module(values)
         return values
+
+
+def _spaced(text: str, spans: Sequence[tuple[int, int]] | None) -> str:
+    """The words at `spans` with a space between each two, or the text as it is where no words are known."""
+    return text if spans is None else " ".join(text[start:end] for start, end in spans)

@@ -60,9 +60,12 @@ def _are_numbered(names: Collection[str]) -> bool:
     return all(map(_NUMBERED.fullmatch, names))
 
 
+def _keep_or_skip(name: str) -> str:
+    return f"give --keep-label={name} if it is one, or --skip-label={name} to leave out such rows"
+
+
 def ask_if_a_class(place: str, name: str) -> None:
-    remedy = f"give --keep-label={name} if it is one, or --skip-label={name} to leave out such rows"
-    ask(place, f"the label {name!r} may be a class, or may mark a row that has none", remedy)
+    ask(place, f"the label {name!r} may be a class, or may mark a row that has none", _keep_or_skip(name))
 
 
 class Namer:
@@ -131,9 +134,8 @@ def _check_no_mark_among(numbers: list[float], places: list[str], rules: LabelRu
     negatives, others = {own for own in numbers if own < 0}, {own for own in numbers if own >= 0}
     name = f"{min(negatives):g}" if len(negatives) == 1 else None
     if name in NUMBERS_FOR_NO_LABEL and name not in rules.kept and (name != "-1" or max(others, default=0) > 1):
-        remedy = f"give --keep-label={name} if it is one, or --skip-label={name} to leave out such rows"
         doubt = f"{name} is the only label below 0, and may be a number like the others or mark a row that has none"
-        ask(places[numbers.index(min(negatives))], doubt, remedy)
+        ask(places[numbers.index(min(negatives))], doubt, _keep_or_skip(name))
 
 
 def _check_last_is_no_total(numbers: list[float], place: str, value: Any, rules: LabelRules) -> None:

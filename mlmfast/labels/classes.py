@@ -13,7 +13,7 @@ from mlmfast.readers.inert import some_of
 from mlmfast.readers.records import Record
 from mlmfast.readers.values import as_number
 from mlmfast.settings import Task
-from mlmfast.text.tags import are_one_scheme, has_role_and_label, is_padding, marks_entities, parsed
+from mlmfast.text.tags import OUTSIDE_TAGS, are_one_scheme, has_role_and_label, is_padding, marks_entities, parsed
 
 CLASS_LIMIT = 100_000
 _NO_LABEL = re.compile(r"[-–—?._]+|(?i:unlabell?ed|no[ _]label)")
@@ -106,7 +106,7 @@ def _check_one_scheme(places: dict[str, str], unsettled: dict[str, str]) -> None
     for name in unsettled:
         if name in _LIKE_OUTSIDE and ("O" in places or not are_one_scheme(tags)):
             raise UsageError(f"{places[name]}: the tag {name!r} is not the letter O; give --rename-label {name}=O")
-        if not (has_role_and_label(name) or is_padding(name) or are_one_scheme(tags) or name in ("O", "o", "0")):
+        if not (has_role_and_label(name) or is_padding(name) or are_one_scheme(tags) or name in OUTSIDE_TAGS):
             raise _slip(places[name], name, "marks no chunk as the others do")
 
 

@@ -11,7 +11,7 @@ from mlmfast.errors import UsageError
 from mlmfast.labels.cells import LabelRules, plain_label
 from mlmfast.readers.records import Record
 from mlmfast.readers.values import as_list, as_number, is_blank, is_missing
-from mlmfast.text.tags import Role, marks_entities, parsed
+from mlmfast.text.tags import OUTSIDE_TAGS, Role, marks_entities, parsed
 
 _KEYS = {
     "start": ("start", "start_offset", "startOffset", "start_char", "begin"),
@@ -102,7 +102,7 @@ class Tagger:
         self._widens = widens
         self._are_chunks = not known or marks_entities(known)
         self._tags = {parsed(tag): tag for tag in sorted(known, reverse=True) if parsed(tag)[0] is not Role.OUTSIDE}
-        self._outside = next((tag for tag in ("O", "o", "0") if tag in known), "O")
+        self._outside = next((tag for tag in OUTSIDE_TAGS if tag in known), "O")
 
     def __call__(self, record: Record, words: Words, spans: list[Span]) -> Record:
         starts, ends = [start for start, _ in words], [end for _, end in words]

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 UNTYPED = "entity"  # the label of a chunk whose tags give none
-_OUTSIDE = ("O", "o", "0")
+OUTSIDE_TAGS = ("O", "o", "0")
 _PADDING = re.compile(r"\[[A-Za-z]+\]|</?[A-Za-z]+>|_*(?:PAD|pad)_*")  # which some add to a tag set, beside X
 _PREFIXED = re.compile(r"(?P<letter>[BIMELSUW])[-_](?P<label>.+)", re.IGNORECASE)
 _SUFFIXED = re.compile(r"(?P<label>.+)[-_](?P<letter>[BIMELSUW])")
@@ -43,7 +43,7 @@ def is_chunk_tag(tag: str) -> bool:
 @functools.lru_cache(maxsize=2**14)
 def parsed(tag: str) -> tuple[Role, str]:
     """A tag that is a label alone continues a chunk, as in the IO scheme."""
-    if tag in _OUTSIDE or tag == "X" or is_padding(tag):
+    if tag in OUTSIDE_TAGS or tag == "X" or is_padding(tag):
         return Role.OUTSIDE, ""
     if tag in _ROLES:
         return _ROLES[tag], UNTYPED
@@ -57,13 +57,13 @@ def is_padding(tag: str) -> bool:
 
 def marks_entities(tags: Collection[str]) -> bool:
     """Whether a model with these tags finds chunks, though a few may only pad the set. Parts of speech do not."""
-    inside = [tag for tag in tags if tag not in _OUTSIDE and not is_padding(tag)]
+    inside = [tag for tag in tags if tag not in OUTSIDE_TAGS and not is_padding(tag)]
     mostly_chunks = bool(inside) and 2 * sum(map(has_role_and_label, inside)) >= len(inside)
     return mostly_chunks or are_one_scheme([tag for tag in tags if not is_padding(tag)])
 
 
 def are_one_scheme(tags: Collection[str]) -> bool:
-    inside = [tag for tag in tags if tag not in _OUTSIDE]
+    inside = [tag for tag in tags if tag not in OUTSIDE_TAGS]
     if all(map(has_role_and_label, inside)):
         return True
     if all(tag in _ROLES or has_role_and_label(tag) for tag in inside):
