@@ -24,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mlmfast.kernels import native
 from mlmfast.kernels.triton_backend import launch
-from mlmfast.models.engine.probe import probe_obstacle
+from mlmfast.models.compat.probe import probe_obstacle
 from mlmfast.reference.tolerance import gradient_shares, output_share
 from mlmfast.settings import Objective
 from mlmfast.training.objectives import MaskedLoss

@@ -16,11 +16,11 @@ from mlmfast.inference.batching import Texts, checked_text, checked_texts, each_
 from mlmfast.inference.saved_heads import load_for_answers, no_head, task_of
 from mlmfast.inference.task_model import TaskModel
 from mlmfast.inference.vectors import Embedder, LayerRows, VectorOptions
-from mlmfast.models.engine.packed import as_call, masked_logits
-from mlmfast.models.engine.preparation import prepare_for_inference
 from mlmfast.models.loading.checkpoints import load_config, load_tokenizer
 from mlmfast.models.loading.lengths import saved_length_limit
 from mlmfast.models.loading.source import Checkpoint
+from mlmfast.models.owned import as_call, masked_logits
+from mlmfast.models.preparation import prepare_for_inference
 from mlmfast.models.sentence_modules import SentenceDefaults, sentence_defaults
 from mlmfast.readers.records import Record
 from mlmfast.readers.values import is_blank

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from mlmfast.kernels.segments import owners_of_rows, segment_maxima, segment_sums
+from mlmfast.models.compat.arguments import Arguments
 from mlmfast.models.engine.family import Stock
-from mlmfast.models.engine.packed import first_rows, layer_rows
-from mlmfast.models.engine.request import Arguments
+from mlmfast.models.owned import first_rows, layer_rows
 
 
 def pooled_last_layer(model: Stock, call: Arguments, modes: Sequence[str], skipped: int = 0) -> Tensor:

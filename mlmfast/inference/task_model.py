@@ -18,13 +18,13 @@ from mlmfast.inference.pooling import pooled_last_layer
 from mlmfast.inference.saved_heads import load_for_answers, no_head, task_of
 from mlmfast.inference.target_scale import Scale
 from mlmfast.labels.classes import folded, labels_in
-from mlmfast.models.engine.packed import as_call, task_logits
-from mlmfast.models.engine.padded import next_token_logits
-from mlmfast.models.engine.preparation import prepare_for_inference
-from mlmfast.models.engine.request import Arguments
+from mlmfast.models.compat.arguments import Arguments
+from mlmfast.models.compat.padded import next_token_logits
 from mlmfast.models.loading.checkpoints import load_config, load_tokenizer
 from mlmfast.models.loading.lengths import saved_length_limit
 from mlmfast.models.loading.source import Checkpoint
+from mlmfast.models.owned import as_call, task_logits
+from mlmfast.models.preparation import prepare_for_inference
 from mlmfast.models.sentence_modules import SentenceDefaults, cross_encoder_defaults
 from mlmfast.readers.inert import some_of
 from mlmfast.readers.records import Record

@@ -13,7 +13,7 @@ from mlmfast.errors import UsageError
 from mlmfast.inference.batching import checked_text, each_result, one_ahead, stretches
 from mlmfast.inference.chat_texts import cutter_for
 from mlmfast.inference.pooling import pooled, pooled_last_layer
-from mlmfast.models.engine.packed import as_call, layer_count, layer_rows
+from mlmfast.models.owned import as_call, layer_count, layer_rows
 from mlmfast.models.sentence_modules import SentenceDefaults
 from mlmfast.settings import Combine, Pooling, choice
 from mlmfast.text.batches import PackedExamples

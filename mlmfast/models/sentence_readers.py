@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from mlmfast.models.engine.stock_path import is_fast
+from mlmfast.models.engine.plain import is_fast
 
 _LIBRARY = "sentence_transformers."
 _POOLERS = ("Pooling", "SpladePooling", "MultiVectorMask")

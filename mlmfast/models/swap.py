@@ -11,14 +11,15 @@ from typing import Any
 
 from torch import nn
 
-from mlmfast.models.engine import embeddings, encoder, heads, layer, masked_lm
-from mlmfast.models.engine.apart import kept_apart, texts_in
+from mlmfast.models.compat import encoder, heads, masked_lm
+from mlmfast.models.compat.apart import kept_apart, texts_in
+from mlmfast.models.compat.arguments import Arguments
+from mlmfast.models.compat.handover import is_handed_over
+from mlmfast.models.compat.recognition import unrecognised
+from mlmfast.models.compat.stock_path import classes_in, warn_of_stock_path
+from mlmfast.models.compat.untraced import remember
+from mlmfast.models.engine import embeddings, layer
 from mlmfast.models.engine.family import Family, Head, HeadKind
-from mlmfast.models.engine.handover import is_handed_over
-from mlmfast.models.engine.recognition import unrecognised
-from mlmfast.models.engine.request import Arguments
-from mlmfast.models.engine.stock_path import classes_in, warn_of_stock_path
-from mlmfast.models.engine.untraced import remember
 from mlmfast.models.families import family_of_class
 
 _FORWARDS = {

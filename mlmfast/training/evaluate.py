@@ -13,10 +13,10 @@ from mlmfast.inference.saved_heads import load_for_answers, task_of
 from mlmfast.inference.scoring import task_scores
 from mlmfast.inference.task_model import TaskModel
 from mlmfast.labels.labelled import read_labelled
-from mlmfast.models.engine.preparation import prepare_for_inference
 from mlmfast.models.loading.checkpoints import load_config, load_tokenizer, refuse_setfit_head
 from mlmfast.models.loading.lengths import length_limit
 from mlmfast.models.loading.source import Checkpoint
+from mlmfast.models.preparation import prepare_for_inference
 from mlmfast.readers.inputs import as_inputs
 from mlmfast.settings import EvaluateSettings, Precision, Task
 from mlmfast.text.tokens import Framer

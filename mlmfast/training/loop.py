@@ -17,7 +17,7 @@ from torch import Tensor
 from mlmfast.devices import seed_generators
 from mlmfast.errors import NotFinite, UsageError
 from mlmfast.kernels import native
-from mlmfast.models.engine.stock_path import is_fast
+from mlmfast.models.engine.plain import is_fast
 from mlmfast.ops.backend import backend_name, describe_backend
 from mlmfast.readers.doubts import reads_as_before
 from mlmfast.settings import FitSettings

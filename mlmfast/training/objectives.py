@@ -6,16 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mlmfast.models.compat.losses import summed_cross_entropy
+from mlmfast.models.compat.masked_lm import relation_logits
+from mlmfast.models.compat.padded import Group, Placed, run_padded
 from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.family import family_of
-from mlmfast.models.engine.losses import summed_cross_entropy
-from mlmfast.models.engine.masked_lm import relation_logits
-from mlmfast.models.engine.packed import as_call, encode, labelled_logits, task_logits
-from mlmfast.models.engine.padded import Group, Placed, run_padded
+from mlmfast.models.engine.plain import is_fast
 from mlmfast.models.engine.planning import Reads
 from mlmfast.models.engine.span_boundary import SpanBoundaryHead, find_spans, rows_of
-from mlmfast.models.engine.stock_path import is_fast
 from mlmfast.models.engine.vocabulary import plain_decoder, transform, vocabulary_logits
+from mlmfast.models.owned import as_call, encode, labelled_logits, task_logits
 from mlmfast.ops.backend import select_backend
 from mlmfast.sampling.sampler import MaskedBatch, MaskSampler
 from mlmfast.settings import Objective, Task

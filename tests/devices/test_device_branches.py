@@ -40,7 +40,7 @@ TAKEN_BY = {
     ],
     "devices/test_card_commands.py::test_embed": [
         "kernels/segments.py:segment_sums",
-        "models/engine/preparation.py:_native_obstacle",
+        "models/models/preparation.py:_native_obstacle",
     ],
     "devices/test_card_defaults.py::test_by_default_a_run_takes_the_card_in_bf16_and_replays_a_graph": [
         "devices.py:best_device",
@@ -48,7 +48,7 @@ TAKEN_BY = {
         "devices.py:multiplies_in_bf16",
         "kernels/memory.py:cast",
         "models/engine/batch.py:stream_dtype",
-        "models/engine/encoder.py:_stock_dtype",
+        "models/compat/encoder.py:_stock_dtype",
     ],
     "devices/test_card_defaults.py::test_a_run_from_before_precisions_were_recorded_goes_on_in_bf16": [
         "training/run.py:_agreed_precision"
@@ -87,9 +87,9 @@ TAKEN_BY = {
         "kernels/torch_backend/dropout.py:replacing_default_generator",
     ],
     "models/test_late_logits.py::test_a_cuda_graph_has_them_only_if_they_were_read_in_it": [
-        "models/engine/later.py:is_capturing"
+        "models/compat/later.py:is_capturing"
     ],
-    "models/test_alterations.py::test_an_edited_buffer_is_read": ["models/engine/alterations.py:_is_as_made"],
+    "models/test_alterations.py::test_an_edited_buffer_is_read": ["models/compat/alterations.py:_is_as_made"],
     "models/test_hub_kernels.py::test_loading_onto_a_card_fetches_nothing": [
         "models/loading/hub_kernels.py:_leaves_the_cpu"
     ],

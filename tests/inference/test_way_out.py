@@ -15,7 +15,7 @@ from transformers.models.bert.modeling_bert import BertOutput
 import mlmfast
 from mlmfast import Encoder
 from mlmfast.errors import UsageError
-from mlmfast.models.engine import padded
+from mlmfast.models.compat import padded
 from tests.helpers import corpora
 from tests.helpers.corpora import command
 from tests.helpers.support import tiny_stock

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import mlmfast
 from mlmfast.kernels import cpu_products, memory, processor
 from mlmfast.kernels.cpu_backend import calls
+from mlmfast.models.compat.arguments import request_of
 from mlmfast.models.engine.planning import prepare
-from mlmfast.models.engine.request import request_of
 from tests.helpers.support import (
     DEVICE,
     FAMILIES,

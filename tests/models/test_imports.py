@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import mlmfast
-from mlmfast.models.engine.stock_path import is_fast
+from mlmfast.models.engine.plain import is_fast
 from tests.helpers import corpora
 from tests.helpers.support import (
     DEVICE,

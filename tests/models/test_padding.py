@@ -168,9 +168,9 @@ def test_debertas_padding_keeps_its_dropout():
 
 
 def test_under_flash_attention_padding_that_is_read_is_left_to_stocks_code():
+    from mlmfast.models.compat.arguments import request_of
     from mlmfast.models.engine.padding import Padding
     from mlmfast.models.engine.planning import Reads, prepare
-    from mlmfast.models.engine.request import request_of
 
     ours = with_ours(tiny_stock(transformers.BertModel))[1]
     ours.config._attn_implementation_internal = "flash_attention_2"

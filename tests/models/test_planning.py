@@ -7,8 +7,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from mlmfast.kernels import native
+from mlmfast.models.compat.arguments import request_of
 from mlmfast.models.engine import planning
-from mlmfast.models.engine.request import request_of
 from tests.helpers.heads import labelled
 from tests.helpers.patches import assert_stocks_step_with_one_warning, halved
 from tests.helpers.support import (

@@ -14,7 +14,7 @@ from transformers.models.esm import modeling_esm as esm
 from transformers.models.modernbert import modeling_modernbert as modernbert
 
 import mlmfast
-from mlmfast.models.engine import probe
+from mlmfast.models.compat import probe
 from tests.helpers import corpora
 from tests.helpers.heads import KINDS, labelled
 from tests.helpers.patches import assert_stocks_step_with_one_warning

@@ -12,8 +12,8 @@ from transformers.models.bert import modeling_bert as bert
 from transformers.models.modernbert import modeling_modernbert as modernbert
 
 import mlmfast
-from mlmfast.models.engine import recognition
-from mlmfast.models.engine.stock_path import modules_in_encoder
+from mlmfast.models.compat import recognition
+from mlmfast.models.compat.stock_path import modules_in_encoder
 from tests.helpers.heads import labelled
 from tests.helpers.patches import assert_stocks_step_with_one_warning, halved
 from tests.helpers.support import FAMILIES, assert_same_step, ragged_batch, tiny_stock, with_ours

@@ -1,1 +1,1 @@
-"""What plans and runs a call, for any family."""
+"""Plans a packed batch and computes a model on it. It knows nothing of transformers' arguments and outputs."""

@@ -20,7 +20,7 @@ from mlmfast.kernels.interface import NO_DISTANCES, NO_DROPOUT, Distances, Dropo
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import AttentionBlock, Disentangled, Layer, Positions, RelativeBias, Rotary
 from mlmfast.models.engine.family import Stock, family_of
-from mlmfast.models.engine.stock_path import is_plain
+from mlmfast.models.engine.plain import is_plain
 from mlmfast.models.engine.submodules import activation_name, call_linear, norm_of, project, working_dtype
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype, compute_dtype

@@ -8,7 +8,6 @@ import torch
 
 from mlmfast.kernels.packing import Summary
 from mlmfast.models.engine.family import Stock
-from mlmfast.models.engine.request import Arguments, option
 
 WAY_TO_SKIP = "If nothing reads the padding, give skip_padding=True in the call, in the config or to optimize"
 _SHARE_WORTH_A_HINT = 0.25
@@ -20,22 +19,6 @@ class Padding(Enum):
     SKIPPED = auto()  # unless the batch turns out to have a label there, or a position that is pooled
     ASKED_FOR = auto()
     RETURNED = auto()  # It is computed only because the caller might read it.
-
-
-def take_padding(model: Stock, arguments: Arguments, is_returned: bool) -> Padding:
-    """Takes `skip_padding` out of the arguments.
-
-    `is_returned` says whether, beside any hidden states, the call returns values there that no label says to ignore.
-    """
-    skips = arguments.pop("skip_padding", None)
-    if skips is None:
-        skips = getattr(model.base_model, "_skips_padding", None)
-    if skips is None:
-        skips = getattr(model.config, "skip_padding", None)
-    if skips is not None:
-        return Padding.SKIPPED if skips else Padding.ASKED_FOR
-    wants_states = option(model, arguments, "output_hidden_states") not in (None, False)
-    return Padding.RETURNED if is_returned or wants_states else Padding.SKIPPED
 
 
 def hint_at_skipping(base: Stock, summary: Summary) -> None:

@@ -1,7 +1,8 @@
 """Deciding how a call is served: as a checked, packed batch, or by stock's code. This is its only host read."""
 
+import logging
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from mlmfast.models.engine.batch import Batch, PooledRows, first_entries_of
 from mlmfast.models.engine.blocks import Layer
 from mlmfast.models.engine.family import EmbeddingParts, Stock, family_of
 from mlmfast.models.engine.padding import WAY_TO_SKIP, Padding, hint_at_skipping
-from mlmfast.models.engine.probe import probe_obstacle
+from mlmfast.models.engine.plain import unwrapped
 from mlmfast.models.engine.request import Request
 from mlmfast.models.engine.request_checks import (
     boundaries_of,
@@ -24,7 +25,6 @@ from mlmfast.models.engine.request_checks import (
     checked_mask,
     checked_shape,
 )
-from mlmfast.models.engine.stock_path import encoder_obstacle, head_obstacle, log_path, unwrapped
 from mlmfast.models.engine.submodules import working_dtype
 from mlmfast.ops.backend import compute_dtype, load_backend, select_backend
 
@@ -41,19 +41,12 @@ class Reads(NamedTuple):
 
 
 _EVERY_ROW = Reads()
+_log = logging.getLogger("mlmfast")
 
 
-def model_obstacle(model: Stock, request: Request) -> str | None:
-    """Why this call of an encoder, or of a model with a head, must run stock's code whatever its values, if it must."""
-    try:
-        reason = None if model._head is None else head_obstacle(model, request)
-        reason = reason or encoder_obstacle(model.base_model, request)
-    except AttributeError as error:
-        return f"its modules are not laid out as mlmfast knows them ({error})"
-    given = request.ids_or_embeds()
-    if reason or model._is_owned or model._is_probe or getattr(given, "is_meta", False):
-        return reason
-    return probe_obstacle(model, torch.is_grad_enabled())
+def log_path(message: str, *values: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        _log.debug(message, *values)
 
 
 def row_count(module: Stock, otherwise: int) -> int:

@@ -1,7 +1,7 @@
 """Which modules may hand the residual stream's 16-bit copy on to the next."""
 
 from mlmfast.models.engine.family import Stock
-from mlmfast.models.engine.stock_path import is_fast, is_plain
+from mlmfast.models.engine.plain import is_fast, is_plain
 from mlmfast.ops.steps.stream_copy import StreamCopy
 
 

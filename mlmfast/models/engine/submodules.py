@@ -10,7 +10,7 @@ from mlmfast.kernels.interface import Kernels, Norm
 from mlmfast.kernels.memory import in_memory
 from mlmfast.models.engine.blocks import Activation
 from mlmfast.models.engine.family import Stock
-from mlmfast.models.engine.stock_path import is_plain
+from mlmfast.models.engine.plain import is_plain
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import compute_dtype
 from mlmfast.ops.embeddings import Lookup

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from mlmfast.kernels.memory import in_memory
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.family import HeadParts, Stock, family_of
-from mlmfast.models.engine.stock_path import is_plain
+from mlmfast.models.engine.plain import is_plain
 from mlmfast.models.engine.submodules import activate, call_linear, norm_of
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype, compute_dtype

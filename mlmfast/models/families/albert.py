@@ -4,10 +4,10 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.albert import modeling_albert as stock
 
+from mlmfast.models.compat.stock_path import replaced
 from mlmfast.models.engine.blocks import AttentionBlock, FeedForwardBlock, Layer, active_rate
 from mlmfast.models.engine.family import Family, Head, HeadKind, HeadParts, PairHead, Stock, Transform
 from mlmfast.models.engine.request import Request
-from mlmfast.models.engine.stock_path import replaced
 from mlmfast.models.families import bert
 
 

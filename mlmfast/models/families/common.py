@@ -3,10 +3,10 @@
 from torch import Tensor, nn
 
 from mlmfast.kernels.interface import Rotation
+from mlmfast.models.compat.recognition import unrecognised_loss
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import FeedForwardBlock, Positions
 from mlmfast.models.engine.family import Stock
-from mlmfast.models.engine.recognition import unrecognised_loss
 from mlmfast.models.engine.request import Request
 
 ADAPTIVE_FREQUENCIES = "its rotary frequencies depend on the padded length"

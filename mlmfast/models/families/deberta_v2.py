@@ -5,11 +5,11 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.deberta_v2 import modeling_deberta_v2 as stock
 
+from mlmfast.models.compat.stock_path import replaced
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import AttentionBlock, Disentangled, Layer, Positions, active_rate
 from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadKind, HeadParts, Stock, Transform
 from mlmfast.models.engine.request import Request
-from mlmfast.models.engine.stock_path import replaced
 from mlmfast.models.families import bert
 
 

@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from mlmfast import aliases
-from mlmfast.models.engine.stock_path import is_fast
+from mlmfast.models.engine.plain import is_fast
 from mlmfast.models.families import UnknownLayout
 from mlmfast.models.loading.hub_kernels import leave_out_hub_kernels, loading_options
 from mlmfast.models.sentence_readers import skip_padding_under_pooling

@@ -11,11 +11,12 @@ import torch
 import transformers
 
 from mlmfast.errors import UsageError, first_line
+from mlmfast.models.compat.recognition import unrecognised
+from mlmfast.models.compat.stock_path import model_obstacle, warn_once
 from mlmfast.models.engine.family import Family
-from mlmfast.models.engine.planning import model_obstacle
-from mlmfast.models.engine.recognition import unrecognised
+from mlmfast.models.engine.plain import is_fast
+from mlmfast.models.engine.planning import log_path
 from mlmfast.models.engine.request import Request
-from mlmfast.models.engine.stock_path import is_fast, log_path, warn_once
 from mlmfast.models.families import MODEL_TYPES, UnknownLayout, family_named, family_or_none
 from mlmfast.models.loading.adapters import merge_adapter
 from mlmfast.models.loading.hub_kernels import WITHOUT_HUB_KERNELS

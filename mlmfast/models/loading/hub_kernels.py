@@ -15,7 +15,7 @@ import torch
 import transformers
 from torch import nn
 
-from mlmfast.models.engine.stock_path import is_fast
+from mlmfast.models.engine.plain import is_fast
 from mlmfast.models.families import MODEL_TYPES
 
 WITHOUT_HUB_KERNELS = {"use_kernels": False}  # for `from_pretrained`

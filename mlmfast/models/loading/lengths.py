@@ -8,8 +8,8 @@ from torch import nn
 from mlmfast.checks import INT32_MAX
 from mlmfast.errors import UsageError
 from mlmfast.models.engine.family import family_of
+from mlmfast.models.engine.plain import is_fast
 from mlmfast.models.engine.request import Request
-from mlmfast.models.engine.stock_path import is_fast
 from mlmfast.models.families import MODEL_TYPES
 
 _TRAINED_LENGTH = "trained_length"  # in a config

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mlmfast.models.compat.arguments import Arguments
 from mlmfast.models.engine.family import Stock, family_of
-from mlmfast.models.engine.request import Arguments
 from mlmfast.ops.backend import autocast_dtype
 
 NO_ANSWERS = {"start_positions": None, "end_positions": None}

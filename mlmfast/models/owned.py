@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlmfast.models.compat.arguments import Arguments, request_of
+from mlmfast.models.compat.encoder import Encoded
+from mlmfast.models.compat.handover import Handover
+from mlmfast.models.compat.padded import Group, Placed, run_padded
 from mlmfast.models.engine.batch import Batch, PooledRows
-from mlmfast.models.engine.encoder import Encoded
 from mlmfast.models.engine.family import Stock, family_of
-from mlmfast.models.engine.handover import Handover
-from mlmfast.models.engine.padded import Group, Placed, run_padded
+from mlmfast.models.engine.plain import is_fast
 from mlmfast.models.engine.planning import Reads, prepare
-from mlmfast.models.engine.request import Arguments, request_of
-from mlmfast.models.engine.stock_path import is_fast
 from mlmfast.models.engine.vocabulary import vocabulary_logits
 
 

@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import MaskedLMOutput
 
-from mlmfast.models.engine.apart import kept_apart
-from mlmfast.models.engine.batch import Batch, PooledRows
-from mlmfast.models.engine.encoder import Encoded
-from mlmfast.models.engine.family import Stock, family_of
-from mlmfast.models.engine.handover import Handover
-from mlmfast.models.engine.heads import run_stock
-from mlmfast.models.engine.late_logits import (
+from mlmfast.models.compat.apart import kept_apart
+from mlmfast.models.compat.arguments import Arguments, as_returned, request_of, take_padding
+from mlmfast.models.compat.encoder import Encoded
+from mlmfast.models.compat.handover import Handover
+from mlmfast.models.compat.heads import run_stock
+from mlmfast.models.compat.late_logits import (
     can_finish_later,
     class_count,
     late_logits,
     logits_in_graph,
     predicts_sparsely,
 )
-from mlmfast.models.engine.losses import mean_loss, summed_cross_entropy
-from mlmfast.models.engine.padding import take_padding
-from mlmfast.models.engine.planning import Reads, model_obstacle, prepare
-from mlmfast.models.engine.request import Arguments, as_returned, request_of
+from mlmfast.models.compat.losses import mean_loss, summed_cross_entropy
+from mlmfast.models.compat.stock_path import model_obstacle
+from mlmfast.models.engine.batch import Batch, PooledRows
+from mlmfast.models.engine.family import Stock, family_of
+from mlmfast.models.engine.planning import Reads, prepare
 from mlmfast.models.engine.vocabulary import decode, decoder_weights, transform
 from mlmfast.models.outputs import without_logits
 from mlmfast.ops import differentiable

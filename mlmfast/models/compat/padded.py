@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mlmfast.models.engine.apart import Texts
+from mlmfast.models.compat.apart import Texts
+from mlmfast.models.compat.arguments import Arguments
 from mlmfast.models.engine.family import Stock
-from mlmfast.models.engine.request import Arguments
 
 _MOST_LOGITS = 2**27  # in one batch of a masked LM
 

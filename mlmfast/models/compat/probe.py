@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mlmfast.models.engine import recognition
+from mlmfast.models.compat import recognition
+from mlmfast.models.compat.arguments import Arguments
+from mlmfast.models.compat.tiny_config import VOCAB_SIZE, tiny_config
+from mlmfast.models.compat.untraced import untraced
 from mlmfast.models.engine.blocks import Disentangled
 from mlmfast.models.engine.family import HeadKind, Stock, family_of
-from mlmfast.models.engine.request import Arguments
-from mlmfast.models.engine.tiny_config import VOCAB_SIZE, tiny_config
-from mlmfast.models.engine.untraced import untraced
 
 # The first text passes every window and exact bucket of the tiny config. The second's padding stays within a window.
 _LENGTHS = (24, 21)

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mlmfast.models.compat.encoder import Encoded, with_final_norm
+from mlmfast.models.compat.later import can_run_later, computed_later
+from mlmfast.models.compat.untraced import untraced
 from mlmfast.models.engine import layer
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import Positions
-from mlmfast.models.engine.encoder import Encoded, with_final_norm
 from mlmfast.models.engine.family import Family, HeadParts, Stock, Transform, family_of
-from mlmfast.models.engine.later import can_run_later, computed_later
-from mlmfast.models.engine.stock_path import unwrapped
-from mlmfast.models.engine.untraced import untraced
+from mlmfast.models.engine.plain import unwrapped
 from mlmfast.models.engine.vocabulary import decode, decoder_weights, transform
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import compute_dtype

@@ -17,7 +17,7 @@ from torch import nn
 from transformers.loss import loss_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from mlmfast.models.engine.names_read import DottedName, names_read
+from mlmfast.models.compat.names_read import DottedName, names_read
 
 _LIBRARIES = ("torch", "transformers", "kernels", "numpy")  # transformers wraps some functions in classes of `kernels`.
 _FOLLOWED_HOMES = ("transformers.models.", "transformers.activations", "transformers.loss.")

@@ -21,14 +21,14 @@ from mlmfast.kernels.cpu_backend.prepared_layers import (
     PreparedLayers,
 )
 from mlmfast.kernels.interface import Norm
+from mlmfast.models.compat.padded import narrow_products
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import Disentangled, Layer, Positions, RelativeBias, Rotary
 from mlmfast.models.engine.embeddings import embed
 from mlmfast.models.engine.family import Stock, family_of
-from mlmfast.models.engine.padded import narrow_products
+from mlmfast.models.engine.plain import is_fast
 from mlmfast.models.engine.planning import prepare
 from mlmfast.models.engine.request import Request
-from mlmfast.models.engine.stock_path import is_fast
 from mlmfast.models.engine.submodules import activation_name, norm_of
 from mlmfast.ops.backend import backend_name
 

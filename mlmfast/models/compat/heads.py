@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlmfast.models.engine.apart import Texts, kept_apart
-from mlmfast.models.engine.batch import Batch, PooledRows
-from mlmfast.models.engine.family import HeadKind, Stock, family_of
-from mlmfast.models.engine.handover import Handover, with_handover
-from mlmfast.models.engine.losses import (
+from mlmfast.models.compat.apart import Texts, kept_apart
+from mlmfast.models.compat.arguments import Arguments, as_returned, request_of, take_padding
+from mlmfast.models.compat.handover import Handover, with_handover
+from mlmfast.models.compat.losses import (
     NO_ANSWERS,
     answer_loss,
     has_answers,
@@ -21,10 +20,12 @@ from mlmfast.models.engine.losses import (
     never_chosen,
     summed_cross_entropy,
 )
-from mlmfast.models.engine.padding import Padding, take_padding
-from mlmfast.models.engine.planning import Reads, model_obstacle, prepare
-from mlmfast.models.engine.request import Arguments, as_returned, request_of
-from mlmfast.models.engine.stock_path import has_head_of_its_own, is_fast, replaced, warn_of_stock_path
+from mlmfast.models.compat.stock_path import has_head_of_its_own, model_obstacle, replaced, warn_of_stock_path
+from mlmfast.models.engine.batch import Batch, PooledRows
+from mlmfast.models.engine.family import HeadKind, Stock, family_of
+from mlmfast.models.engine.padding import Padding
+from mlmfast.models.engine.plain import is_fast
+from mlmfast.models.engine.planning import Reads, prepare
 
 
 def run_head(model: Stock, arguments: Arguments, batch: Batch, pooling: PooledRows | None = None) -> Any:

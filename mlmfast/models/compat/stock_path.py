@@ -1,8 +1,7 @@
 """Deciding what the packed path may skip, and when a whole call must run transformers' own code instead."""
 
-import logging
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,21 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
-from mlmfast.kernels.memory import is_in_memory
-from mlmfast.models.engine.alterations import edited_buffer, is_foreign, is_position_wise, mixing_module
+from mlmfast.models.compat.alterations import edited_buffer, is_foreign, is_position_wise, mixing_module
+from mlmfast.models.compat.probe import probe_obstacle
+from mlmfast.models.compat.recognition import helper_methods, only_wraps_ours, unrecognised, unrecognised_attention
 from mlmfast.models.engine.family import Expected, HeadKind, Stock, family_of
-from mlmfast.models.engine.recognition import helper_methods, only_wraps_ours, unrecognised, unrecognised_attention
+from mlmfast.models.engine.plain import active_hooks, has_user_hook, hooks_on, is_fast, unwrapped
+from mlmfast.models.engine.planning import log_path
 from mlmfast.models.engine.request import Request
 from mlmfast.ops.packed_attention import MAX_HEAD_DIM
 from mlmfast.ops.tracing import is_traced
 
-# Hooks that only observe, and lose nothing if their module is skipped.
-_PASSIVE_HOOK_HOMES = ("transformers.utils.output_capturing", "torch.utils.module_tracker")
 _EXACT_ATTENTION = (None, "eager", "sdpa", "flex_attention", *(f"flash_attention_{version}" for version in (2, 3, 4)))
 _warned: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
-_log = logging.getLogger("mlmfast")
-# FSDP's first version and torch's activation checkpointing wrap a module, and pass their call on to it.
-_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _GIVEN_STOCKS_SHAPES = ("pooler", "contact_head")
 
 
@@ -41,61 +37,11 @@ def warn_once(model: nn.Module, message: str) -> None:
         _warn(message)
 
 
-def log_path(message: str, *values: Any) -> None:
-    if not torch.compiler.is_dynamo_compiling():
-        _log.debug(message, *values)
-
-
 def warn_of_stock_path(model: nn.Module, reason: str) -> None:
     if getattr(model, "_is_probe", False):
         raise RuntimeError(reason)  # It would compare stock with itself.
     log_path("stock path, because %s", reason)
     warn_once(model, f"running transformers' own forward pass, because {reason}")
-
-
-def is_fast(module: nn.Module) -> bool:
-    return hasattr(type(module), "_stock_class")
-
-
-def _hooks(module: nn.Module) -> list[Any]:
-    if not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks):
-        return []
-    kinds = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return _active([hook for kind in kinds for hook in kind.values()])
-
-
-def _active(hooks: Iterable[Any]) -> list[Any]:
-    return [hook for hook in hooks if not _home(hook).startswith(_PASSIVE_HOOK_HOMES)]
-
-
-def _home(hook: Any) -> str:
-    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
-
-
-def has_user_hook(module: nn.Module) -> bool:
-    """FSDP's hooks, and the one that checkpointing puts on embeddings, must fire but do not mind packed shapes."""
-    return any(
-        not _home(hook).startswith("torch.distributed.")
-        and not getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
-        for hook in _hooks(module)
-    )
-
-
-def is_plain(module: nn.Module, stock: Any) -> bool:
-    """Whether skipping the module's call, and reading its parameters instead, changes nothing."""
-    if type(module) is not stock or "forward" in module.__dict__ or _hooks(module):
-        return False
-    for own in module._parameters.values():
-        if own is not None and not (type(own) in (nn.Parameter, Tensor) and is_in_memory(own)):
-            return False
-    return True
-
-
-def unwrapped(module: Stock) -> Stock:
-    for name in _WRAPPED:
-        if name in module._modules:
-            return unwrapped(module._modules[name])
-    return module
 
 
 def classes_in(expected: Expected) -> list[type]:
@@ -113,7 +59,7 @@ def replaced(root: Stock, expected: Expected) -> str | None:
         kind, attributes = type(module), getattr(module, "__dict__", {})
         # FSDP leaves sharded parameters in a norm until its layer is entered, so their type says nothing here.
         is_stocks = kind in (stock if type(stock) is tuple else (stock,)) and "forward" not in attributes
-        if not is_stocks or (module is not None and _hooks(module)):
+        if not is_stocks or (module is not None and hooks_on(module)):
             return f"its module {path} is replaced, wrapped or hooked"
         if attributes.get("is_causal"):
             return f"its module {path} is causal"
@@ -135,7 +81,7 @@ def modules_in_encoder(base: Stock) -> list[nn.Module]:
 
 def _hooked(modules: Sequence[nn.Module]) -> str | None:
     for module in modules:
-        if _hooks(module) and has_user_hook(module):
+        if hooks_on(module) and has_user_hook(module):
             return f"a hook on its {type(module).__name__} expects padded tensors"
     return None
 
@@ -189,9 +135,22 @@ def _call_obstacle(config: Stock, request: Request) -> str | None:
     mask = request.attention_mask
     if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
         return "attention_mask is not a [batch, length] tensor"
-    if _active([*torch_modules._global_forward_hooks.values(), *torch_modules._global_forward_pre_hooks.values()]):
+    if active_hooks([*torch_modules._global_forward_hooks.values(), *torch_modules._global_forward_pre_hooks.values()]):
         return "a global module hook expects padded tensors"
     return None
+
+
+def model_obstacle(model: Stock, request: Request) -> str | None:
+    """Why this call of an encoder, or of a model with a head, must run stock's code whatever its values, if it must."""
+    try:
+        reason = None if model._head is None else head_obstacle(model, request)
+        reason = reason or encoder_obstacle(model.base_model, request)
+    except AttributeError as error:
+        return f"its modules are not laid out as mlmfast knows them ({error})"
+    given = request.ids_or_embeds()
+    if reason or model._is_owned or model._is_probe or getattr(given, "is_meta", False):
+        return reason
+    return probe_obstacle(model, torch.is_grad_enabled())
 
 
 def encoder_obstacle(base: Stock, request: Request) -> str | None:

@@ -1,8 +1,8 @@
 """How a head of ours tells its encoder what it has planned, through stock's forward of that head."""
 
+from mlmfast.models.compat.arguments import Arguments
 from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.family import Stock, family_of
-from mlmfast.models.engine.request import Arguments
 
 
 class Handover:

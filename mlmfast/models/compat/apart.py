@@ -9,9 +9,10 @@ from torch import Tensor
 
 from mlmfast.kernels.native import checked_boundaries
 from mlmfast.kernels.opaque import has_data
+from mlmfast.models.compat.arguments import Arguments, as_returned, request_of
+from mlmfast.models.compat.losses import NO_ANSWERS, answer_loss, has_answers
 from mlmfast.models.engine.family import HeadKind, Stock, family_of
-from mlmfast.models.engine.losses import NO_ANSWERS, answer_loss, has_answers
-from mlmfast.models.engine.request import Arguments, Request, as_returned, request_of
+from mlmfast.models.engine.request import Request
 from mlmfast.models.engine.request_checks import boundaries_of, broadcast_ids, checked_labels
 from mlmfast.ops.tracing import is_traced
 

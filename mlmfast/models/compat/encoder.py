@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils.output_capturing import capture_outputs
 
-from mlmfast.models.engine.apart import kept_apart
+from mlmfast.models.compat.apart import kept_apart
+from mlmfast.models.compat.arguments import Arguments, as_returned, option, request_of, take_padding
+from mlmfast.models.compat.handover import take_handover
+from mlmfast.models.compat.stock_path import model_obstacle, warn_of_stock_path
 from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.blocks import Positions
 from mlmfast.models.engine.embeddings import embed
 from mlmfast.models.engine.family import Family, Stock, family_of
-from mlmfast.models.engine.handover import take_handover
-from mlmfast.models.engine.padding import take_padding
-from mlmfast.models.engine.planning import Reads, model_obstacle, prepare
-from mlmfast.models.engine.request import Arguments, as_returned, option, request_of
-from mlmfast.models.engine.stock_path import is_plain, warn_of_stock_path
+from mlmfast.models.engine.plain import is_plain
+from mlmfast.models.engine.planning import Reads, prepare
 from mlmfast.models.engine.stream import copy_through
 from mlmfast.models.engine.submodules import norm_of, project
 from mlmfast.ops import differentiable

@@ -11,9 +11,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mlmfast.kernels.memory import is_in_memory
 from mlmfast.kernels.opaque import has_data
+from mlmfast.models.compat.later import copy_of, is_capturing
+from mlmfast.models.compat.untraced import untraced
 from mlmfast.models.engine.family import Stock
-from mlmfast.models.engine.later import copy_of, is_capturing
-from mlmfast.models.engine.untraced import untraced
 
 # Where the modules are written that treat each position alone, and the exceptions among them.
 _POSITION_WISE_HOMES = (
