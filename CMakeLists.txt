@@ -19,8 +19,8 @@ if(MLMFAST_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-pybind11_add_module(_native NO_EXTRAS csrc/module.cpp csrc/host.cpp csrc/cpu/binding.cpp csrc/cpu/threads.cpp
-                    csrc/cpu/prepared_binding.cpp csrc/cpu/prepared_layers.cpp)
+pybind11_add_module(_native NO_EXTRAS csrc/module.cpp csrc/host.cpp csrc/survey.cpp csrc/cpu/arguments.cpp
+                    csrc/cpu/binding.cpp csrc/cpu/launchers.cpp csrc/cpu/program.cpp csrc/cpu/threads.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The CPU kernels are built once for each instruction set, and the module picks one at run time. Nothing else gets

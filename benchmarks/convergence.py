@@ -23,6 +23,7 @@ from mlmfast.cli.demo_run import MODEL, paragraphs
 from mlmfast.corpus import splitting
 from mlmfast.corpus.chunks import Chunks
 from mlmfast.corpus.store import open_store, text_fingerprint
+from mlmfast.models.owned.packed import owned
 from mlmfast.settings import Masking, Objective, TableOptions
 from mlmfast.text.tokens import Framer
 from mlmfast.training.masked_scores import make_sampler, masked_scores
@@ -77,7 +78,7 @@ def compare(
     model = kind.from_config(config) if options.from_scratch else kind.from_pretrained(MODEL)
     plain_loop(model.train(), examples, masking, options.steps, options.lr)
     sampler = make_sampler(framer.tokenizer, store, masking, 0.15, seed=0)
-    loss = MaskedLoss(mlmfast.optimize(model).eval(), LENGTH, sampler, objective)
+    loss = MaskedLoss(owned(mlmfast.optimize(model).eval()), LENGTH, sampler, objective)
     stock = masked_scores(loss, held_out, sampler, Ranks(torch.device("cpu")), torch.float32)["loss"]
     return before, ours, stock
 

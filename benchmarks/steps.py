@@ -21,6 +21,7 @@ from benchmarks.configs import BERT_SIZES, config_of
 from benchmarks.workloads import spread_lengths
 from mlmfast.models.engine.vocabulary import decode
 from mlmfast.models.families import family_of_class
+from mlmfast.models.owned.packed import owned
 from mlmfast.settings import FitSettings
 from mlmfast.training.objectives import MaskedLoss
 from mlmfast.training.optimizer import make_optimizer
@@ -118,7 +119,9 @@ class Steps:
     def packed(self, graph: bool) -> Contender:
         model, setup = mlmfast.optimize(copy.deepcopy(self.weights)), self.setup
         optimizer = make_optimizer(model, FitSettings(model="", data="", output="", lr=1e-5), setup.device)
-        step = TrainingStep(MaskedLoss(model, setup.length, self.sampler), optimizer, Ranks(setup.device), setup.dtype)
+        step = TrainingStep(
+            MaskedLoss(owned(model), setup.length, self.sampler), optimizer, Ranks(setup.device), setup.dtype
+        )
         take = GraphedStep(step) if graph else step
         parts = [{"input_ids": self.ids[self.mask][None], "cu_seqlens": F.pad(self.mask.sum(1).cumsum(0), (1, 0))}]
         return Contender(lambda: take(parts), lambda: self._results(model, _models_own_loss), replays=graph)

@@ -9,6 +9,7 @@
 
 #include "cpu/binding.h"
 #include "runners.h"
+#include "survey.h"
 
 namespace py = pybind11;
 
@@ -105,5 +106,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("check_layout", &mlmfast::check_layout);
   module.def("sample", &mlmfast::sample);
   module.def("pack", &mlmfast::pack);
+  module.def("survey", &mlmfast::survey);
   mlmfast::cpu::bind(module.def_submodule("cpu"));
 }

@@ -75,9 +75,19 @@ def launched(monkeypatch):
 
     counts, run_kernel, run_job, run_on_cpu = Counter(), launch.run, native.run, calls.call
 
+    run_binary, replay = launch.BoundKernel.__call__, calls.replay
+
     def counting_kernel(kernel, *args):
-        counts[kernel.fn.__name__.removesuffix("_kernel")] += 1
+        counts[kernel.fn.__name__.removesuffix("_kernel")] += launch.INTERPRETED
         return run_kernel(kernel, *args)
+
+    def counting_binary(kernel, programs, *args):
+        counts[kernel.name.removesuffix("_kernel")] += programs > 0
+        return run_binary(kernel, programs, *args)
+
+    def counting_program(program, given, kernels):
+        counts.update(["cpu::program", *(f"cpu::{kernel}" for kernel in kernels)])
+        return replay(program, given, kernels)
 
     def counting_job(job, *args, **kwargs):
         if not is_probing():
@@ -89,6 +99,8 @@ def launched(monkeypatch):
         return run_on_cpu(kernel, arguments)
 
     monkeypatch.setattr(calls, "call", counting_cpu_kernel)
+    monkeypatch.setattr(calls, "replay", counting_program)
+    monkeypatch.setattr(launch.BoundKernel, "__call__", counting_binary)
     monkeypatch.setattr(launch, "run", counting_kernel)
     monkeypatch.setattr(native, "run", counting_job)
     return counts

@@ -25,6 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mlmfast.kernels import native
 from mlmfast.kernels.triton_backend import launch
 from mlmfast.models.compat.probe import probe_obstacle
+from mlmfast.models.owned.packed import owned
 from mlmfast.reference.tolerance import gradient_shares, output_share
 from mlmfast.settings import Objective
 from mlmfast.training.objectives import MaskedLoss
@@ -153,7 +154,7 @@ def share_in_our_step():
     model, parts, results = with_ours(tiny_stock())[1], [part for part, _ in packed_batches()], []
     with joined("cpu") as both:
         for ranks, own in ((Ranks(both.device), parts), (both, parts[both.rank :: 2])):
-            loss = MaskedLoss(copy.deepcopy(model), 40, SAMPLER, Objective.MLM)
+            loss = MaskedLoss(owned(copy.deepcopy(model)), 40, SAMPLER, Objective.MLM)
             step = TrainingStep(loss, torch.optim.SGD(loss.parameters(), 0.0), ranks, torch.float32)
             step.rehearse(own[0])
             results.append((step(own), gradients(loss)))

@@ -1,4 +1,3 @@
-// Reading and checking each kernel's arguments.
 #include "binding.h"
 
 #include <pybind11/stl.h>
@@ -6,6 +5,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "launchers.h"
+#include "program.h"
 #include "threads.h"
 
 namespace mlmfast::cpu {
@@ -33,275 +34,62 @@ std::vector<InstructionSet> usable_instruction_sets() {
   return sets;
 }
 
-Shape one_row(Shape shape) { return {1, shape.width}; }
-
-CopyRows read_copy_rows(const Arguments& given) {
-  CopyRows job{};
-  job.shape = given.shape("output");
-  const int64_t source_rows = given.has("index") ? given.shape("values").rows : job.shape.rows;
-  job.values = given.matrix("values", {source_rows, job.shape.width});
-  job.index = given.indices("index", job.shape.rows, -1, source_rows, kOptional);
-  job.output = given.matrix("output", job.shape);
-  return job;
-}
-
-ColumnSum read_column_sum(const Arguments& given) {
-  const Shape shape = given.shape("values");
-  return {shape, given.matrix("values", shape), given.floats("sums", shape.width)};
-}
-
-AddRows read_add_rows(const Arguments& given) {
-  AddRows job{};
-  job.shape = given.shape("values");
-  const int64_t table_rows = given.shape("table").rows;
-  job.values = given.matrix("values", job.shape);
-  job.ids = given.indices("ids", job.shape.rows, 0, table_rows);
-  job.padding_id = given.value<int32_t>("padding_id");
-  job.table = given.matrix("table", {table_rows, job.shape.width});
-  return job;
-}
-
-Norm read_norm(const Arguments& given, Shape shape) {
-  Norm norm{};
-  norm.gain = given.matrix("gain", one_row(shape));
-  norm.shift = given.matrix("shift", one_row(shape), kOptional);
-  norm.eps = given.value<float>("eps");
-  norm.centered = given.value<bool>("centered");
-  norm.output = given.matrix("output", shape);
-  norm.normalized = given.matrix("normalized", shape, kOptional);
-  norm.inverse_deviation = given.floats("inverse_deviation", shape.rows, kOptional);
-  return norm;
-}
-
-Embeddings read_embeddings(const Arguments& given) {
-  constexpr const char* kTables[kMostTables] = {"table_0", "table_1", "table_2"};
-  constexpr const char* kIds[kMostTables] = {"ids_0", "ids_1", "ids_2"};
-  Embeddings job{};
-  job.shape = given.shape("output");
-  for (int table = 0; table < kMostTables && given.has(kTables[table]); ++table) {
-    const int64_t table_rows = given.has(kIds[table]) ? given.shape(kTables[table]).rows : job.shape.rows;
-    job.tables[table] = given.matrix(kTables[table], {table_rows, job.shape.width});
-    job.ids[table] = given.indices(kIds[table], job.shape.rows, 0, table_rows, kOptional);
-  }
-  job.norm = read_norm(given, job.shape);
-  job.dropout = given.dropout();
-  return job;
-}
-
-ResidualNorm read_residual_norm(const Arguments& given) {
-  ResidualNorm job{};
-  job.shape = given.shape("values");
-  job.values = given.matrix("values", job.shape);
-  job.bias = given.matrix("bias", one_row(job.shape), kOptional);
-  job.residual = given.matrix("residual", job.shape, kOptional);
-  job.dropout = given.dropout();
-  job.total = given.matrix("total", job.shape, kOptional);
-  job.norm = read_norm(given, job.shape);
-  return job;
-}
-
-NormBackward read_norm_backward(const Arguments& given) {
-  NormBackward job{};
-  job.shape = given.shape("normalized");
-  job.grad_output = given.matrix("grad_output", job.shape);
-  job.normalized = given.matrix("normalized", job.shape);
-  job.gain = given.matrix("gain", one_row(job.shape));
-  job.grad_kept_total = given.matrix("grad_kept_total", job.shape, kOptional);
-  job.inverse_deviation = given.floats("inverse_deviation", job.shape.rows);
-  job.centered = given.value<bool>("centered");
-  job.dropout = given.dropout();
-  job.dropout_after = given.value<bool>("dropout_after");
-  job.grad_total = given.matrix("grad_total", job.shape);
-  job.grad_branch = given.matrix("grad_branch", job.shape, kOptional);
-  job.sums = given.floats("sums", 3 * job.shape.width);
-  return job;
-}
-
-template <bool kGated, bool kBackward>
-Activate read_activate(const Arguments& given) {
-  Activate job{};
-  job.shape = given.shape(kBackward ? "grad_output" : "output");
-  const Shape of_values{job.shape.rows, kGated ? 2 * job.shape.width : job.shape.width};
-  job.values = given.matrix("values", of_values);
-  job.bias = given.matrix("bias", one_row(of_values), kOptional);
-  job.function = given.function();
-  job.dropout = given.dropout();
-  if (kBackward) {
-    job.grad_output = given.matrix("grad_output", job.shape);
-    job.grad_values = given.matrix("grad_values", of_values);
-    if (!kGated) job.grad_bias = given.floats("grad_bias", job.shape.width);
-  } else {
-    job.output = given.matrix("output", job.shape);
-  }
-  return job;
-}
-
-Rotate read_rotate(const Arguments& given) {
-  Rotate job{};
-  const Shape shape = given.shape("vectors");
-  job.rows = shape.rows;
-  job.heads = given.value<int64_t>("heads");
-  job.head_dim = given.value<int64_t>("head_dim");
-  if (job.heads * job.head_dim > shape.width) throw py::value_error("vectors has too few heads");
-  job.vectors = given.matrix("vectors", shape);
-  job.cos = given.matrix("cos", {job.rows, job.head_dim});
-  job.sin = given.matrix("sin", {job.rows, job.head_dim});
-  job.back = given.value<bool>("back");
-  return job;
-}
-
-void read_distances(const Arguments& given, Attention& job) {
-  const bool same_sides = job.queries.rows == job.keys.rows && job.heads == job.key_heads &&
-                          std::equal(job.queries.boundaries, job.queries.boundaries + job.sequences + 1,
-                                     job.keys.boundaries);
-  if (!same_sides) throw py::value_error("distances need the same rows and heads for queries and keys");
-  const Shape of_table{2 * job.reach, job.heads * job.head_dim};
-  job.distances.bias = given.matrix("bias", {job.heads, 2 * job.reach}, kOptional);
-  job.distances.keys = given.matrix("keys", of_table, kOptional);
-  job.distances.queries = given.matrix("queries", of_table, kOptional);
-}
-
-void read_distance_gradients(const Arguments& given, Attention& job) {
-  const Shape of_biases{job.groups * job.heads, 2 * job.reach};
-  const Shape of_tables{job.groups * 2 * job.reach, job.heads * job.head_dim};
-  if (job.distances.bias.data) job.grad_distances.bias = given.matrix("grad_bias", of_biases);
-  if (job.distances.keys.data) job.grad_distances.keys = given.matrix("grad_keys", of_tables);
-  if (job.distances.queries.data) job.grad_distances.queries = given.matrix("grad_queries", of_tables);
-}
-
-template <bool kBackward>
-Attention read_attention(const Arguments& given) {
-  Attention job{};
-  job.sequences = given.shape("cu_seqlens_q").width - 1;
-  if (job.sequences < 0) throw py::value_error("cu_seqlens_q needs at least one boundary");
-  job.heads = given.value<int64_t>("heads");
-  job.key_heads = given.value<int64_t>("key_heads");
-  if (job.heads > 0 && (job.key_heads < 1 || job.heads % job.key_heads)) {
-    throw py::value_error("heads must be a multiple of key_heads");
-  }
-  job.head_dim = given.value<int64_t>("head_dim");
-  job.queries = {given.shape("q").rows, given.integers("cu_seqlens_q", job.sequences + 1)};
-  job.keys = {given.shape("k").rows, given.integers("cu_seqlens_k", job.sequences + 1)};
-  job.key_counts = given.integers("seqused_k", job.sequences, kOptional);
-  job.window = given.has("window") ? given.value<int32_t>("window") : -1;
-  job.scale = given.value<float>("scale");
-  job.dropout = given.dropout();
-
-  const Shape of_queries{job.queries.rows, job.heads * job.head_dim};
-  const Shape of_keys{job.keys.rows, job.key_heads * job.head_dim};
-  job.q = given.matrix("q", of_queries);
-  job.k = given.matrix("k", of_keys);
-  job.v = given.matrix("v", of_keys);
-  job.output = given.matrix("output", of_queries);
-  job.log_sum_exp = given.floats("log_sum_exp", job.heads * job.queries.rows);
-  job.reach = given.value<int64_t>("reach");
-  if (job.reach > 0) read_distances(given, job);
-  if (kBackward) {
-    job.grad_output = given.matrix("grad_output", of_queries);
-    job.grad_q = given.matrix("grad_q", of_queries);
-    job.grad_k = given.matrix("grad_k", of_keys);
-    job.grad_v = given.matrix("grad_v", of_keys);
-    job.groups = given.value<int64_t>("groups");
-    if (job.groups < 1) throw py::value_error("groups must be at least 1");
-    read_distance_gradients(given, job);
-  }
-  return job;
-}
-
-CrossEntropy read_cross_entropy(const Arguments& given) {
-  CrossEntropy job{};
-  job.shape = given.shape("logits");
-  job.classes = given.value<int64_t>("classes");
-  if (job.classes < 1 || job.classes > job.shape.width) throw py::value_error("classes must be from 1 to the width");
-  job.logits = given.matrix("logits", job.shape);
-  job.labels = given.indices("labels", job.shape.rows, -1, job.classes);
-  job.upstream = given.floats("upstream", job.shape.rows, kOptional);
-  job.smoothing = given.value<float>("smoothing");
-  job.gradient = given.value<bool>("gradient");
-  job.losses = given.floats("losses", job.shape.rows);
-  return job;
-}
-
-// A factor arrives as it lies in memory: [outer, depth] if `by_outer`, or else [depth, outer].
-Operand read_operand(const Arguments& given, const char* name, int64_t outer, int64_t depth, bool by_outer) {
-  const Matrix matrix = given.fp32_matrix(name, by_outer ? Shape{outer, depth} : Shape{depth, outer});
-  const int64_t stride = matrix.row_bytes / int64_t(sizeof(float));
-  return {reinterpret_cast<const float*>(matrix.data), by_outer ? stride : 1, by_outer ? 1 : stride};
-}
-
-Product read_product(const Arguments& given) {
-  const bool left_is_transposed = given.value<bool>("left_is_transposed");
-  Product job{};
-  job.rows = given.shape("result").rows;
-  job.columns = given.shape("result").width;
-  job.depth = left_is_transposed ? given.shape("left").rows : given.shape("left").width;
-  if (job.depth < 1) throw py::value_error("a product needs a depth of at least 1");
-  job.left = read_operand(given, "left", job.rows, job.depth, !left_is_transposed);
-  job.right = read_operand(given, "right", job.columns, job.depth, given.value<bool>("right_is_transposed"));
-  job.bias = given.floats("bias", job.columns, kOptional);
-  job.accumulate = given.value<bool>("accumulate");
-  const Matrix result = given.fp32_matrix("result", {job.rows, job.columns});
-  job.result = reinterpret_cast<float*>(result.data);
-  job.result_stride = result.row_bytes / int64_t(sizeof(float));
-  return job;
-}
-
-// The job, and the pieces that it points to.
-struct AdamWWithPieces : AdamW {
-  std::vector<ParameterPiece> owned;
-};
-
-// A parameter arrives as four addresses, a size, and its learning rate, weight decay and step.
-AdamWWithPieces read_adamw(const Arguments& given) {
-  constexpr int64_t kPieceSize = 16384;
-  using Parameter = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, int64_t, double, double, double>;
-  AdamWWithPieces job{};
-  for (const auto& [values, gradient, mean, square, size, learning_rate, weight_decay, step] :
-       given.value<std::vector<Parameter>>("parameters")) {
-    for (int64_t first = 0; first < size; first += kPieceSize) {
-      const auto at = [first](uintptr_t address) { return reinterpret_cast<float*>(address) + first; };
-      const int64_t count = std::min(kPieceSize, size - first);
-      job.owned.push_back({at(values), at(gradient), at(mean), at(square), count, learning_rate, weight_decay, step});
-    }
-  }
-  job.pieces = job.owned.data();
-  job.count = int64_t(job.owned.size());
-  std::tie(job.beta1, job.beta2) = given.value<std::pair<double, double>>("betas");
-  job.eps = given.value<double>("eps");
-  job.max_norm = given.value<double>("max_norm");
-  return job;
-}
-
-}  // namespace
-
+// By its place among those that this processor has.
 const Kernels& kernels_of(size_t instruction_set) {
   static const std::vector<InstructionSet> sets = usable_instruction_sets();
   return *sets.at(instruction_set).kernels;
 }
 
+void run_kernel(const std::string& kernel, const py::dict& arguments, size_t instruction_set, int threads) {
+  const Launcher launch = launcher_of(kernel);
+  const std::vector<Field> fields = fields_of(arguments, 0);
+  const py::gil_scoped_release release;
+  launch(Arguments(fields), kernels_of(instruction_set), threads);
+}
+
+// Four addresses, a size, and the learning rate, the weight decay and the step.
+using Parameter = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, int64_t, double, double, double>;
+
+void run_adamw(const py::dict& arguments, size_t instruction_set, int threads) {
+  constexpr int64_t kPieceSize = 16384;
+  std::vector<ParameterPiece> pieces;
+  for (const auto& [values, gradient, mean, square, size, learning_rate, weight_decay, step] :
+       arguments["parameters"].cast<std::vector<Parameter>>()) {
+    for (int64_t first = 0; first < size; first += kPieceSize) {
+      const auto at = [first](uintptr_t address) { return reinterpret_cast<float*>(address) + first; };
+      const int64_t count = std::min(kPieceSize, size - first);
+      pieces.push_back({at(values), at(gradient), at(mean), at(square), count, learning_rate, weight_decay, step});
+    }
+  }
+  AdamW job{};
+  job.pieces = pieces.data();
+  job.count = int64_t(pieces.size());
+  std::tie(job.beta1, job.beta2) = arguments["betas"].cast<std::pair<double, double>>();
+  job.eps = arguments["eps"].cast<double>();
+  job.max_norm = arguments["max_norm"].cast<double>();
+  const py::gil_scoped_release release;
+  kernels_of(instruction_set).adamw(job, threads);
+}
+
+}  // namespace
+
 void bind(py::module_ module) {
   py::list names;
   for (const InstructionSet& set : usable_instruction_sets()) names.append(set.name);
   module.attr("instruction_sets") = py::tuple(names);
+  module.attr("layout") = py::make_tuple(kPanelColumns, kColumnMultiple, kStretchWords);
   module.def("use_openmp", [](uintptr_t address) { use_openmp(reinterpret_cast<OpenMpParallel>(address)); });
+  module.def("run", run_kernel);
+  module.def("adamw", run_adamw);
 
-  define(module, "copy_rows", &Kernels::copy_rows, read_copy_rows);
-  define(module, "column_sum", &Kernels::column_sum, read_column_sum);
-  define(module, "add_rows", &Kernels::add_rows, read_add_rows);
-  define(module, "embeddings", &Kernels::embeddings, read_embeddings);
-  define(module, "residual_norm", &Kernels::residual_norm, read_residual_norm);
-  define(module, "norm_backward", &Kernels::norm_backward, read_norm_backward);
-  define(module, "bias_activation", &Kernels::bias_activation, read_activate<false, false>);
-  define(module, "bias_activation_backward", &Kernels::bias_activation_backward, read_activate<false, true>);
-  define(module, "gated_activation", &Kernels::gated_activation, read_activate<true, false>);
-  define(module, "gated_activation_backward", &Kernels::gated_activation_backward, read_activate<true, true>);
-  define(module, "rotate", &Kernels::rotate, read_rotate);
-  define(module, "attention", &Kernels::attention, read_attention<false>);
-  define(module, "attention_backward", &Kernels::attention_backward, read_attention<true>);
-  define(module, "cross_entropy", &Kernels::cross_entropy, read_cross_entropy);
-  define(module, "product", &Kernels::product, read_product);
-  define(module, "adamw", &Kernels::adamw, read_adamw);
-  bind_prepared(module);
+  py::class_<Register>(module, "Register").def(py::init<size_t>());
+  py::class_<Program>(module, "Program")
+      .def(py::init<size_t, const py::list&, const py::list&, py::handle>())
+      .def("workspace_bytes", &Program::workspace_bytes)
+      .def("run", [](const Program& program, std::vector<int64_t> given, size_t instruction_set, int threads,
+                     double seconds_between_signals) {
+        program.run(std::move(given), kernels_of(instruction_set), threads, seconds_between_signals);
+      });
 }
 
 }  // namespace mlmfast::cpu

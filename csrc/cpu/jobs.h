@@ -9,7 +9,7 @@
 namespace mlmfast::cpu {
 
 // In the order of mlmfast/kernels/cpu_backend/calls.py.
-enum class Dtype { kFloat32, kBfloat16, kFloat16, kInt32 };
+enum class Dtype { kFloat32, kBfloat16, kFloat16, kInt32, kInt64 };
 
 // Rows of adjacent elements. A vector is a single row. An absent matrix has no data.
 struct Matrix {
@@ -35,6 +35,7 @@ struct CopyRows {
   Shape shape;  // of the output
   Matrix values;
   const int32_t* index;  // absent: row i comes from row i
+  Matrix addend;
   Matrix output;
 };
 
@@ -57,7 +58,7 @@ struct Norm {
   Matrix gain, shift;
   float eps;
   bool centered;  // LayerNorm, or else RMSNorm
-  Matrix output, normalized;
+  Matrix output, copy, normalized;
   float* inverse_deviation;
 };
 
@@ -186,12 +187,11 @@ struct PreparedWeight {
   const uint32_t* outlier_words;
 };
 
-// Its matrices are fp32. The addend and the result have room for the padded columns.
+// The values and the result are fp32, and the result has room for the padded columns.
 struct PreparedProduct {
   int64_t rows;
   Matrix values;
   PreparedWeight weight;
-  int64_t first_column, end_column;  // multiples of kColumnMultiple
   bool activates;
   Function function;
   Matrix addend;

@@ -24,13 +24,16 @@ inline void normalize(const float* total, int64_t width, const Norm& norm, int64
   const float inverse_deviation = 1 / __builtin_sqrtf(sum_of_lanes(squares) / width + norm.eps);
   if (norm.inverse_deviation) norm.inverse_deviation[row] = inverse_deviation;
 
-  const Row gain(norm.gain, 0), shift(norm.shift, 0), saved(norm.normalized, row), output(norm.output, row);
+  const Row gain(norm.gain, 0), shift(norm.shift, 0), saved(norm.normalized, row);
+  const Row output(norm.output, row), copy(norm.copy, row);
   for_each_span(width, [&](Span span) {
     const Floats normalized = (load(total + span.column) - mean) * inverse_deviation;
     if (saved) saved.store(span, normalized);
     Floats result = normalized * gain.load(span);
     if (shift) result += shift.load(span);
-    output.store(span, finish(span, result));
+    result = finish(span, result);
+    output.store(span, result);
+    if (copy) copy.store(span, result);
   });
 }
 

@@ -183,7 +183,8 @@ class Band {
     }
     values += load(job_.weight.bias + column);
     if (job_.activates) values = activate(values, job_.function).value;
-    return job_.addend.data ? values + load(floats(job_.addend, row) + column) : values;
+    if (job_.addend.data) values += load_or_zeros(Row(job_.addend, first_row_ + row), column, job_.weight.columns);
+    return values;
   }
 
   const PreparedProduct& job_;
@@ -201,13 +202,13 @@ void multiply_prepared(const PreparedProduct& job, int threads) {
   const int64_t shares = larger(threads / fewest_bands, 1), bands_at_once = larger(threads / shares, 1);
   const int64_t bands = ceil_div(fewest_bands, bands_at_once) * bands_at_once;
   const int64_t groups = ceil_div(job.rows, Math::kRows);
-  const int64_t blocks = (job.end_column - job.first_column) / kBlockColumns;
+  const int64_t blocks = job.weight.padded_columns / kBlockColumns;
   for_each_task(bands * shares, threads, Band<Math>::scratch_floats(job), [&](int64_t task, float* scratch) {
     const int64_t band = task / shares, share = task % shares;
     const int64_t first_row = groups * band / bands * Math::kRows;
     const int64_t end_row = smaller(groups * (band + 1) / bands * Math::kRows, job.rows);
-    const int64_t first_column = job.first_column + blocks * share / shares * kBlockColumns;
-    const int64_t end_column = job.first_column + blocks * (share + 1) / shares * kBlockColumns;
+    const int64_t first_column = blocks * share / shares * kBlockColumns;
+    const int64_t end_column = blocks * (share + 1) / shares * kBlockColumns;
     if (first_row >= end_row || first_column == end_column) return;
     Band<Math>(job, first_row, end_row - first_row, scratch).multiply(first_column, end_column);
   });

@@ -6,15 +6,17 @@
 namespace mlmfast::cpu {
 namespace {
 
-// output = values[index] in the output's dtype, with zeros where the index is -1.
+// output = values[index] + addend in the output's dtype, with zeros where the index is -1.
 void copy_rows(const CopyRows& job, int threads) {
   const int64_t width = job.shape.width;
   for_each_row(job.shape, threads, 0, [&](int64_t row, float*) {
     const int64_t source = job.index ? job.index[row] : row;
     const Row output(job.output, row);
     if (source < 0) return output.clear(width);
-    const Row values(job.values, source);
-    for_each_span(width, [&](Span span) { output.store(span, values.load(span)); });
+    const Row values(job.values, source), addend(job.addend, row);
+    for_each_span(width, [&](Span span) {
+      output.store(span, addend ? values.load(span) + addend.load(span) : values.load(span));
+    });
   });
 }
 

@@ -19,8 +19,8 @@ from mlmfast.inference.vectors import Embedder, LayerRows, VectorOptions
 from mlmfast.models.loading.checkpoints import load_config, load_tokenizer
 from mlmfast.models.loading.lengths import saved_length_limit
 from mlmfast.models.loading.source import Checkpoint
-from mlmfast.models.owned import as_call, masked_logits
-from mlmfast.models.preparation import prepare_for_inference
+from mlmfast.models.owned.model import OwnedModel, PackedTexts
+from mlmfast.models.owned.preparation import prepare_for_inference
 from mlmfast.models.sentence_modules import SentenceDefaults, sentence_defaults
 from mlmfast.readers.records import Record
 from mlmfast.readers.values import is_blank
@@ -60,7 +60,9 @@ class Encoder:
     _task_model: TaskModel | None = None  # if the checkpoint has a head for classes, scores or tags
     _why_no_answers = "it has no head for classes, scores or tags"
 
-    def __init__(self, name: str, model: Any, framer: Framer, has_head: bool, defaults: SentenceDefaults) -> None:
+    def __init__(
+        self, name: str, model: OwnedModel, framer: Framer, has_head: bool, defaults: SentenceDefaults
+    ) -> None:
         self._name, self._model, self._framer, self._has_head, self._defaults = name, model, framer, has_head, defaults
 
     @classmethod
@@ -88,12 +90,12 @@ class Encoder:
         limit = saved_length_limit(model, tokenizer, max_length, defaults.max_length)
         framer = Framer(tokenizer, limit, defaults.lower_case)
 
-        prepare_for_inference(model.to(target), dtype or torch.float32, framer.sample_ids())
+        prepared = prepare_for_inference(model.to(target), dtype or torch.float32, framer.sample_ids())
         for module in defaults.after_pooling:
             module.to(target)
-        encoder = cls(checkpoint.name, model, framer, has_head and task is None, defaults)
+        encoder = cls(checkpoint.name, prepared, framer, has_head and task is None, defaults)
         if has_head and task is not None:
-            encoder._task_model = TaskModel.of(checkpoint, model, tokenizer, max_length, task)
+            encoder._task_model = TaskModel.of(checkpoint, prepared, tokenizer, max_length, task)
         else:
             encoder._why_no_answers = str(no_head(checkpoint))
         return encoder
@@ -224,7 +226,7 @@ class Encoder:
 
     def _logits(self, packed: PackedExamples) -> Iterator[Tensor]:
         """At the tagged positions."""
-        return masked_logits(self._model, as_call(packed, self._framer.max_length), packed["tags"])
+        return self._model.masked_logits(PackedTexts.of(packed, self._framer.max_length), packed["tags"])
 
 
 def _records(items: Iterable[str | Sequence[str]], task: Task) -> Iterator[Record]:

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 
 from mlmfast.kernels.segments import owners_of_rows, segment_maxima, segment_sums
-from mlmfast.models.compat.arguments import Arguments
-from mlmfast.models.engine.family import Stock
-from mlmfast.models.owned import first_rows, layer_rows
+from mlmfast.models.owned.model import OwnedModel, PackedTexts
 
 
-def pooled_last_layer(model: Stock, call: Arguments, modes: Sequence[str], skipped: int = 0) -> Tensor:
+def pooled_last_layer(model: OwnedModel, texts: PackedTexts, modes: Sequence[str], skipped: int = 0) -> Tensor:
     if list(modes) == ["cls"] and not skipped:
-        return first_rows(model, call).float()
-    return pooled(call["cu_seq_lens_q"], layer_rows(model, call, [-1])[0].float(), modes, skipped)
+        return model.first_rows(texts).float()
+    return pooled(texts.boundaries, model.layer_rows(texts, [-1])[0].float(), modes, skipped)
 
 
 def pooled(boundaries: Tensor, rows: Tensor, modes: Sequence[str], skipped: int) -> Tensor:

@@ -18,13 +18,13 @@ from mlmfast.inference.pooling import pooled_last_layer
 from mlmfast.inference.saved_heads import load_for_answers, no_head, task_of
 from mlmfast.inference.target_scale import Scale
 from mlmfast.labels.classes import folded, labels_in
-from mlmfast.models.compat.arguments import Arguments
-from mlmfast.models.compat.padded import next_token_logits
 from mlmfast.models.loading.checkpoints import load_config, load_tokenizer
 from mlmfast.models.loading.lengths import saved_length_limit
 from mlmfast.models.loading.source import Checkpoint
-from mlmfast.models.owned import as_call, task_logits
-from mlmfast.models.preparation import prepare_for_inference
+from mlmfast.models.owned.model import OwnedModel, PackedTexts
+from mlmfast.models.owned.packed import owned
+from mlmfast.models.owned.padded import next_token_logits
+from mlmfast.models.owned.preparation import prepare_for_inference
 from mlmfast.models.sentence_modules import SentenceDefaults, cross_encoder_defaults
 from mlmfast.readers.inert import some_of
 from mlmfast.readers.records import Record
@@ -45,7 +45,7 @@ class TaskModel:
     def __init__(
         self,
         name: str,
-        model: Any,
+        model: OwnedModel,
         framer: Framer,
         task: Task,
         dtype: torch.dtype,
@@ -85,12 +85,12 @@ class TaskModel:
         tokenizer, (model, has_head) = load_tokenizer(checkpoint, config), load_for_answers(checkpoint, config, task)
         if not has_head:
             raise no_head(checkpoint)
-        learner = cls.of(checkpoint, model.to(device), tokenizer, settings.max_length, task)
-        prepare_for_inference(model, dtype, learner.framer.sample_ids())
+        learner = cls.of(checkpoint, owned(model.to(device)), tokenizer, settings.max_length, task)
+        learner.model = prepare_for_inference(model, dtype, learner.framer.sample_ids())
         return learner.for_a_call()
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, model: Any, tokenizer: Any, max_length: int | None, task: Task) -> Self:
+    def of(cls, checkpoint: Checkpoint, model: OwnedModel, tokenizer: Any, max_length: int | None, task: Task) -> Self:
         """For a model that was loaded with its head, and is on its device. That head computes in fp32."""
         saved = cross_encoder_defaults(checkpoint, model.config)
         if hasattr(model.config, "takes_pairs"):
@@ -102,7 +102,7 @@ class TaskModel:
                     stacklevel=3,
                 )
             saved = SentenceDefaults(activation=torch.nn.Identity())
-        limit = saved_length_limit(model, tokenizer, max_length, saved.max_length)
+        limit = saved_length_limit(model.module, tokenizer, max_length, saved.max_length)
         has_rules = task is Task.TAG and checkpoint.file(WORD_RULES) is not None
         rules = WordRules.from_json(checkpoint.json(WORD_RULES), checkpoint.name) if has_rules else None
         for module in saved.after_pooling:
@@ -223,7 +223,7 @@ class TaskModel:
 
         def run(packed: PackedExamples) -> Any:
             with autocast(device, self.dtype):
-                logits = self._head_output(as_call(packed, self.framer.max_length)).float()
+                logits = self._head_output(PackedTexts.of(packed, self.framer.max_length)).float()
             if self.task is not Task.TAG:
                 return logits[:, None].cpu().numpy()
             marked = packed["tags"][0] != -100
@@ -232,13 +232,13 @@ class TaskModel:
         results = iter(each_result([own for group in groups for own in group], None, device, run))
         return [np.concatenate([next(results) for _ in group]) for group in groups]
 
-    def _head_output(self, call: Arguments) -> torch.Tensor:
+    def _head_output(self, texts: PackedTexts) -> torch.Tensor:
         if self.saved.answer_tokens:
-            yes, *no = next_token_logits(self.model, call, self.saved.answer_tokens).split(1, dim=1)
+            yes, *no = next_token_logits(self.model.module, texts, self.saved.answer_tokens).split(1, dim=1)
             return yes - no[0] if no else yes
         if not self.saved.after_pooling:
-            return task_logits(self.model, call, by_token=self.task is Task.TAG)
-        values = pooled_last_layer(self.model, call, self.saved.pooling.split())
+            return self.model.task_logits(texts, by_token=self.task is Task.TAG)
+        values = pooled_last_layer(self.model, texts, self.saved.pooling.split())
         for module in self.saved.after_pooling:
             values = module(values)
         return values

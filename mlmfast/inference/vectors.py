@@ -13,7 +13,7 @@ from mlmfast.errors import UsageError
 from mlmfast.inference.batching import checked_text, each_result, one_ahead, stretches
 from mlmfast.inference.chat_texts import cutter_for
 from mlmfast.inference.pooling import pooled, pooled_last_layer
-from mlmfast.models.owned import as_call, layer_count, layer_rows
+from mlmfast.models.owned.model import OwnedModel, PackedTexts
 from mlmfast.models.sentence_modules import SentenceDefaults
 from mlmfast.settings import Combine, Pooling, choice
 from mlmfast.text.batches import PackedExamples
@@ -38,8 +38,8 @@ class VectorOptions(NamedTuple):
 class LayerRows:
     """The packed rows of some of a model's layers, as one fp32 matrix."""
 
-    def __init__(self, model: Any, max_length: int, layers: Sequence[int], combine: str) -> None:
-        count = layer_count(model)
+    def __init__(self, model: OwnedModel, max_length: int, layers: Sequence[int], combine: str) -> None:
+        count = model.layer_count
         if not len(layers) or any(layer not in range(-count - 1, count + 1) for layer in layers):
             raise UsageError(f"layers is {list(layers)}, but must hold numbers from {-count - 1} to {count}")
         self._model, self._max_length, self._layers = model, max_length, layers
@@ -47,21 +47,24 @@ class LayerRows:
         self.width = model.config.hidden_size * (len(layers) if self._joins else 1)
 
     def __call__(self, packed: PackedExamples) -> Tensor:
-        states = [rows.float() for rows in layer_rows(self._model, as_call(packed, self._max_length), self._layers)]
+        texts = PackedTexts.of(packed, self._max_length)
+        states = [rows.float() for rows in self._model.layer_rows(texts, self._layers)]
         if len(states) == 1:
             return states[0]
         return torch.cat(states, 1) if self._joins else torch.stack(states).mean(0)
 
     def pooled(self, packed: PackedExamples, modes: Sequence[str], skipped: int) -> Tensor:
         if tuple(self._layers) == (-1,):
-            return pooled_last_layer(self._model, as_call(packed, self._max_length), modes, skipped)
+            return pooled_last_layer(self._model, PackedTexts.of(packed, self._max_length), modes, skipped)
         return pooled(packed["cu_seqlens"], self(packed), modes, skipped)
 
 
 class Embedder:
     """One call's options, checked and settled against the checkpoint's own."""
 
-    def __init__(self, name: str, model: Any, framer: Framer, saved: SentenceDefaults, options: VectorOptions) -> None:
+    def __init__(
+        self, name: str, model: OwnedModel, framer: Framer, saved: SentenceDefaults, options: VectorOptions
+    ) -> None:
         if saved.unsupported:
             raise UsageError(f"{name}: mlmfast cannot give its sentence vectors, because {saved.unsupported}")
         self._framer, self._saved, self._options, self._device = framer, saved, options, model.device

@@ -1,6 +1,7 @@
 """Who multiplies on a processor, and in which dtype. Callers turn autocast off."""
 
 from enum import Enum, auto
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from mlmfast.kernels import processor
 from mlmfast.kernels.cpu_backend.matrices import multiply_into
 from mlmfast.kernels.memory import cast, empty
 from mlmfast.kernels.opaque import has_data
+from mlmfast.recording.slots import Slot
 
 
 class Multiplier(Enum):
@@ -36,6 +38,8 @@ FASTEST_IN_FP32 = _fastest_in_fp32()
 _LEAST_SIZE = 64
 _LEAST_WORK = 2**26
 _ROW_COUNT_BITS = 6
+# Up to so many multiply-adds, a library gains less on a product than calling it from Python costs.
+MOST_WORK_FOR_OURS = 2**22
 
 
 def multiplier(left: Tensor, right: Tensor) -> Multiplier:
@@ -71,6 +75,8 @@ def _working_dtype(factors: torch.dtype, result: torch.dtype) -> torch.dtype:
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """left @ right + bias, in `dtype`. Where the processor multiplies in bf16, the sums are rounded to that first."""
+    if isinstance(left, Slot):
+        return _recorded_product(left, right, bias, dtype)
     working = _working_dtype(left.dtype, dtype)
     left, right, bias = cast(left, working), cast(right, working), None if bias is None else cast(bias, working)
     chosen = multiplier(left, right)
@@ -88,6 +94,8 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    if isinstance(left, Slot):
+        return _recorded_sum(total, left, right)
     working, chosen = _working_dtype(left.dtype, total.dtype), multiplier(left, right)
     if total.dtype == left.dtype == working:
         if chosen is Multiplier.TORCH:
@@ -96,3 +104,27 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
             multiply_into(total, left, right, bias=None, accumulate=True)
             return total
     return total.add_(product(left, right, None, working))
+
+
+def _recorded_product(left: Any, right: Any, bias: Any, dtype: torch.dtype) -> Tensor:
+    """The best multiplier depends on the rows, so a program that is not native chooses one at each replay."""
+    shape = (left.shape[0], right.shape[1])
+    if not left.trace.is_native:
+        return left.new_empty(shape, dtype).filled_by(product, left, right, bias, dtype)
+    result, bias = empty(left, shape, torch.float32), None if bias is None else _widened(bias)
+    multiply_into(result, _widened(left), _widened(right), bias=bias, accumulate=False)
+    return cast(result, dtype)
+
+
+def _recorded_sum(total: Any, left: Any, right: Any) -> Tensor:
+    if not left.trace.is_native:
+        left.trace.note(add_product_, total, left, right)
+    elif total.dtype == torch.float32:
+        multiply_into(total, _widened(left), _widened(right), bias=None, accumulate=True)
+    else:
+        total.add_(product(left, right, None, torch.float32))
+    return total
+
+
+def _widened(factor: Tensor) -> Tensor:
+    return cast(factor, torch.float32)

@@ -5,6 +5,7 @@ backend is a module with these names. Each kernel reads any mix of float dtypes,
 torch backend, if it is given that), and changes no argument unless it says so. Sums over rows come back in fp32.
 """
 
+from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -31,6 +32,10 @@ class Sequences(NamedTuple):
     max_seqlen_q: int
     max_seqlen_k: int
     window: int | None = None
+
+    @property
+    def number(self) -> int:
+        return self.cu_seqlens_q.shape[0] - 1
 
 
 class Norm(NamedTuple):
@@ -129,6 +134,10 @@ class Kernels(Protocol):
     NAME: str
     CLASS_ALIGNMENT: int  # The loss pads the vocabulary to a multiple of this.
     JOINS_WEIGHTS: bool  # Copying Q's, K's and V's weights together pays for itself even where they need no cast.
+    RECORDS: bool  # The launchers of a layer's kernels take slots too, as mlmfast/recording has them.
+
+    def variant(self, longest: int) -> Hashable:
+        """All that its launchers' choices depend on, beside their arguments' dtypes and widths."""
 
     def draw_seed(self, device: torch.device) -> Tensor:
         """A seed for `Dropout` on that device, from torch's generator, so that `torch.manual_seed` sets it."""

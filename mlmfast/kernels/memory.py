@@ -20,7 +20,12 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
     So, as NumPy does, this asks for huge pages. Unlike a pool of buffers, that keeps nothing between steps.
     """
     tensor = like.new_empty(shape, dtype=dtype)
-    if tensor.is_cpu and _madvise is not None and has_data(tensor) and tensor.nbytes >= _HUGE_PAGE_BYTES:
+    return with_huge_pages(tensor) if tensor.is_cpu and has_data(tensor) else tensor
+
+
+def with_huge_pages(tensor: Tensor) -> Tensor:
+    """For a fresh tensor on the CPU."""
+    if _madvise is not None and tensor.nbytes >= _HUGE_PAGE_BYTES:
         # From the start of its first page, so that neighbours on the heap form one range and can share a huge page.
         before = tensor.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(before + tensor.nbytes)
@@ -48,6 +53,6 @@ def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
         return values
     if not values.is_cpu or torch.compiler.is_compiling():
         return values.to(dtype)
-    if values.ndim == 2 and values.stride(0) < values.stride(1):  # A transposed factor stays one.
+    if values.ndim == 2 and values.stride(0) == 1 and values.stride(1) != 1:  # A transposed factor stays one.
         return cast(values.T, dtype).T
     return empty(values, values.shape, dtype).copy_(values)

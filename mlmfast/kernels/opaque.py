@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from mlmfast.recording.slots import Slot
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _ABSENT = torch.int8  # Among an op's results, an empty tensor of this dtype stands for None.
 
 
 def has_data(tensor: Tensor) -> bool:
-    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+    return not (tensor.is_meta or isinstance(tensor, (FakeTensor, Slot)))
 
 
 def opaque(launcher: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

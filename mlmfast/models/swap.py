@@ -14,12 +14,12 @@ from torch import nn
 from mlmfast.models.compat import encoder, heads, masked_lm
 from mlmfast.models.compat.apart import kept_apart, texts_in
 from mlmfast.models.compat.arguments import Arguments
-from mlmfast.models.compat.handover import is_handed_over
 from mlmfast.models.compat.recognition import unrecognised
 from mlmfast.models.compat.stock_path import classes_in, warn_of_stock_path
 from mlmfast.models.compat.untraced import remember
-from mlmfast.models.engine import embeddings, layer
+from mlmfast.models.engine import embeddings, held_layer
 from mlmfast.models.engine.family import Family, Head, HeadKind
+from mlmfast.models.engine.survey import MEMORY
 from mlmfast.models.families import family_of_class
 
 _FORWARDS = {
@@ -34,9 +34,6 @@ _FORWARDS = {
 _SET_ON_SOME_INSTANCES = {
     "_skips_padding": None,  # by `optimize`
     "_is_probe": False,
-    "_is_owned": False,  # This and the next two are for `Encoder` and the commands.
-    "_prepared_layers": None,
-    "_kept_blocks": None,
 }
 
 
@@ -52,6 +49,7 @@ def swap_class(module: nn.Module) -> bool:
 def restore_classes(model: nn.Module) -> None:
     for module in model.modules():
         module.__class__ = getattr(module, "_stock_class", type(module))
+        module.__dict__.pop(MEMORY, None)
 
 
 def fast_class(stock: Any) -> type[nn.Module] | None:
@@ -76,7 +74,7 @@ def _fast_class(stock: type[nn.Module], forward: object) -> type[nn.Module] | No
 def _members(stock: type[nn.Module], family: Family) -> dict[str, Any] | None:
     """A subclass of a model keeps a forward of its own. One of a layer could change any part, and is left alone."""
     if stock in (family.embeddings_class, family.layer_class):
-        return {"forward": layer.forward if stock is family.layer_class else embeddings.forward}
+        return {"forward": held_layer.forward if stock is family.layer_class else embeddings.forward}
     for known, head in ((family.base_class, None), *family.heads.items()):
         if issubclass(stock, known) and inspect.unwrap(stock.forward) is inspect.unwrap(known.forward):
             ours = encoder.forward if head is None else _FORWARDS[head.task]
@@ -93,7 +91,7 @@ def _in_place_of(
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names, args, strict=False)) | kwargs if args else kwargs
         # A head that is patched may read any position, and so gets the whole result of the packed encoder.
-        if not self._is_owned and not is_handed_over(kwargs) and (reason := unrecognised(*relied_on)):
+        if "handover" not in kwargs and (reason := unrecognised(*relied_on)):
             warn_of_stock_path(self.base_model, reason)
             if texts_in(self, arguments) is None:
                 return stock.forward(self, *args, **kwargs)
@@ -115,7 +113,8 @@ def _reduce(module: Any, protocol: int) -> Any:
     """Pickle finds a class by its name, and that name leads to stock's."""
     if "_stock_class" not in vars(type(module)):
         return object.__reduce_ex__(module, protocol)
-    return empty_instance, (module._stock_class,), module.__getstate__()
+    state = {name: value for name, value in module.__getstate__().items() if name != MEMORY}
+    return empty_instance, (module._stock_class,), state
 
 
 def empty_instance(stock: Any) -> nn.Module:

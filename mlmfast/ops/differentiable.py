@@ -1,42 +1,25 @@
-"""Single ops under autograd, for the heads and the public ops. Each is one of the steps that the layers are made of."""
-
-from typing import Any
+"""Single ops under autograd, for the heads and the public ops. Each is one of those that the layers are made of."""
 
 import torch
 from torch import Tensor
 
 from mlmfast.kernels.interface import NO_DISTANCES, NO_DROPOUT, Distances, Dropout, Heads, Kernels, Norm, Sequences
-from mlmfast.ops.first_order import first_order
-from mlmfast.ops.steps.activations import Activate
-from mlmfast.ops.steps.attention import Attend, HeadShape
-from mlmfast.ops.steps.chain import run_steps
-from mlmfast.ops.steps.flow import Flow, Link, present
-from mlmfast.ops.steps.norms import add_and_normalize
-from mlmfast.ops.steps.projection import projection
-from mlmfast.ops.steps.rows import RowMap
-
-
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, kernels: Kernels, rows: RowMap, dtype: torch.dtype) -> Tensor:
-        ctx.kernels, ctx.inverse, ctx.dtype = kernels, rows.inverse, values.dtype
-        return kernels.gather_rows(values, index=rows.sources, dtype=dtype)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        kernels: Kernels = ctx.kernels
-        return kernels.gather_rows(upstream, index=ctx.inverse, dtype=ctx.dtype), None, None, None
+from mlmfast.ops.passes import rows as gathering
+from mlmfast.ops.passes.activations import activate
+from mlmfast.ops.passes.layer_norm import Branch, normalize_sum
+from mlmfast.ops.passes.linear import multiply
+from mlmfast.ops.passes.packed_attention import HeadShape, attend
+from mlmfast.ops.passes.rows import RowMap
+from mlmfast.ops.passes.runner import Eager, Rows
 
 
 def gather(kernels: Kernels, values: Tensor, rows: RowMap, dtype: torch.dtype) -> Tensor:
-    return _Gather.apply(values, kernels, rows, dtype)
+    return gathering.gather(Eager(kernels, dtype), values, rows, dtype)
 
 
 def linear(kernels: Kernels, values: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """values @ weight.T + bias, in `dtype`."""
-    link = projection([weight], [] if bias is None else [bias], input_needs_gradient=values.requires_grad)
-    return run_steps(kernels, dtype, Flow(inputs=values), [link]).results[0]
+    return multiply(Eager(kernels, dtype), Rows(values), [weight], [] if bias is None else [bias])
 
 
 def residual_norm(
@@ -50,14 +33,12 @@ def residual_norm(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """norm(dropout(values + bias) + residual), by default in the gain's dtype."""
-    link = add_and_normalize(norm, bias, dropout, dtype or norm.gain.dtype)
-    return present(run_steps(kernels, values.dtype, Flow(residual, None, (values,)), [link]).stream)
+    dtype = dtype or norm.gain.dtype
+    return normalize_sum(Eager(kernels, values.dtype), residual, Branch(values, bias, dropout), norm, dtype).values
 
 
 def bias_activation(kernels: Kernels, values: Tensor, bias: Tensor | None, function: str) -> Tensor:
-    return present(
-        run_steps(kernels, values.dtype, Flow(results=(values,)), [Link(Activate(function), (bias,))]).inputs
-    )
+    return activate(Eager(kernels, values.dtype), values, bias, function)
 
 
 def attention(
@@ -69,6 +50,5 @@ def attention(
     distances: Distances = NO_DISTANCES,
 ) -> Tensor:
     q, k, v = heads
-    link = Link(Attend(HeadShape(q.shape[2], q.shape[1] // k.shape[1]), sequences, scale, dropout), distances)
-    flow = run_steps(kernels, q.dtype, Flow(results=(q.flatten(1), k.flatten(1), v.flatten(1))), [link])
-    return present(flow.inputs).view(q.shape)
+    shape, qkv = HeadShape(q.shape[2], q.shape[1] // k.shape[1]), [q.flatten(1), k.flatten(1), v.flatten(1)]
+    return attend(Eager(kernels, q.dtype), qkv, shape, sequences, scale, dropout, distances).view(q.shape)

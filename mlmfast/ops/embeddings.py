@@ -7,7 +7,6 @@ from torch import Tensor
 
 from mlmfast.kernels.interface import Dropout, Kernels, Norm, NormState
 from mlmfast.ops.first_order import first_order
-from mlmfast.ops.steps.stream_copy import StreamCopy
 
 
 class Lookup(NamedTuple):
@@ -21,6 +20,7 @@ class Embedded(NamedTuple):
     # The first table again, for a tied decoder's loss. The gradient that it receives comes back through the embeddings,
     # which add their few rows to it. Autograd would fill a second whole table with zeros, and add the two.
     shared_table: Tensor | None
+    copy: Tensor | None = None  # of the rows, for the first products
 
 
 class _Plan(NamedTuple):
@@ -32,15 +32,12 @@ class _Plan(NamedTuple):
     dropout: Dropout
     dtype: torch.dtype
     copy_dtype: torch.dtype | None
-    save: bool
     share_table: bool
 
 
 class _Embeddings(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, plan: _Plan, stream_copy: StreamCopy | None, gain: Tensor, shift: Tensor | None, *tables: Tensor
-    ) -> Any:
+    def forward(ctx: Any, plan: _Plan, gain: Tensor, shift: Tensor | None, *tables: Tensor) -> Any:
         norm = Norm(gain, shift, plan.eps, plan.centered)
         output, state, _, copy = plan.kernels.embeddings(
             list(tables),
@@ -48,25 +45,23 @@ class _Embeddings(torch.autograd.Function):
             norm=norm,
             dropout=plan.dropout,
             dtype=plan.dtype,
-            save=plan.save,
+            save=True,
             copy_dtype=plan.copy_dtype,
         )
-        if stream_copy is not None:
-            stream_copy.keep(output, copy)
-        if state is not None:
-            ctx.save_for_backward(state.normalized, state.inverse_deviation, gain)
+        assert state is not None
+        ctx.save_for_backward(state.normalized, state.inverse_deviation, gain)
         ctx.plan, ctx.sizes = plan, [len(table) for table in tables]
-        if not plan.share_table:
-            return output
-        ctx.set_materialize_grads(False)  # A table that no loss used must not be given zeros.
-        return output, tables[0].detach()
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)  # Neither the copy nor a table that no loss used must be given zeros.
+            ctx.mark_non_differentiable(*([] if copy is None else [copy]))
+        return output, tables[0].detach() if plan.share_table else None, copy
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, upstream: Tensor | None, grad_shared_table: Tensor | None = None) -> Any:
+    def backward(ctx: Any, upstream: Tensor | None, grad_shared_table: Tensor | None, unused: Tensor | None) -> Any:
         plan: _Plan = ctx.plan
         normalized, inverse_deviation, gain = ctx.saved_tensors
-        _, _, _, shift_trained, *tables_trained = ctx.needs_input_grad
+        _, _, shift_trained, *tables_trained = ctx.needs_input_grad
         grad_rows, _, sums = plan.kernels.norm_backward(
             torch.zeros_like(normalized) if upstream is None else upstream,
             state=NormState(normalized, inverse_deviation),
@@ -91,7 +86,7 @@ class _Embeddings(torch.autograd.Function):
             )
             for table, gradient in zip(looked_up, gradients, strict=True):
                 grad_tables[table] = gradient
-        return None, None, grad_gain, grad_shift if shift_trained else None, *grad_tables
+        return None, grad_gain, grad_shift if shift_trained else None, *grad_tables
 
 
 class _LookUp(torch.autograd.Function):
@@ -145,12 +140,14 @@ def embeddings(
     dtype: torch.dtype,
     *,
     copy_dtype: torch.dtype | None = None,
-    stream_copy: StreamCopy | None = None,
 ) -> Embedded:
-    """dropout(norm(the sum of the lookups)), in `dtype`. Any copy in `copy_dtype` is left in `stream_copy`."""
-    save, share_table = torch.is_grad_enabled(), _may_share(lookups[0])
-    ids = [lookup.ids for lookup in lookups]
-    padding_ids = [_padding_id(lookup) for lookup in lookups]
-    plan = _Plan(kernels, ids, padding_ids, norm.eps, norm.centered, dropout, dtype, copy_dtype, save, share_table)
-    results = _Embeddings.apply(plan, stream_copy, norm.gain, norm.shift, *[lookup.table for lookup in lookups])
-    return Embedded(*results) if share_table else Embedded(results, None)
+    """dropout(norm(the sum of the lookups)), in `dtype`."""
+    tables, ids = [lookup.table for lookup in lookups], [lookup.ids for lookup in lookups]
+    if not torch.is_grad_enabled():
+        normed = kernels.embeddings(
+            tables, ids=ids, norm=norm, dropout=dropout, dtype=dtype, save=False, copy_dtype=copy_dtype
+        )
+        return Embedded(normed.output, None, normed.copy)
+    padding_ids, share_table = [_padding_id(lookup) for lookup in lookups], _may_share(lookups[0])
+    plan = _Plan(kernels, ids, padding_ids, norm.eps, norm.centered, dropout, dtype, copy_dtype, share_table)
+    return Embedded(*_Embeddings.apply(plan, norm.gain, norm.shift, *tables))

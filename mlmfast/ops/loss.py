@@ -15,7 +15,7 @@ from mlmfast.kernels.products import add_product_, product
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import compute_dtype, load_backend, select_backend
 from mlmfast.ops.first_order import first_order
-from mlmfast.ops.steps.rows import RowMap
+from mlmfast.ops.passes.rows import RowMap
 from mlmfast.ops.tracing import is_traced, warn_of_plain_ops
 
 # Every chunk reads all the weights, so chunks should be large. This is 8,793 rows of BERT's logits in bf16.

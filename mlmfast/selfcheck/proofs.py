@@ -16,14 +16,13 @@ from mlmfast.kernels.interface import Distances, Dropout, Heads, Kernels, Norm, 
 from mlmfast.ops import differentiable
 from mlmfast.ops.embeddings import Lookup, embeddings, look_up
 from mlmfast.ops.loss import selected_cross_entropy
-from mlmfast.ops.steps.activations import Gate
-from mlmfast.ops.steps.attention import HeadShape, Rotate
-from mlmfast.ops.steps.chain import run_steps
-from mlmfast.ops.steps.flow import Flow, Link, present
-from mlmfast.ops.steps.norms import add_and_normalize
-from mlmfast.ops.steps.projection import projection
-from mlmfast.ops.steps.rows import RowMap
-from mlmfast.ops.steps.stream_copy import StreamCopy, copy_dtype
+from mlmfast.ops.passes.activations import gate
+from mlmfast.ops.passes.layer_norm import Branch, copy_dtype, normalize_sum, sum_and_normalize
+from mlmfast.ops.passes.linear import multiply
+from mlmfast.ops.passes.packed_attention import HeadShape
+from mlmfast.ops.passes.rotary import rotate
+from mlmfast.ops.passes.rows import RowMap
+from mlmfast.ops.passes.runner import Eager, Rows
 from mlmfast.reference import rowwise
 from mlmfast.reference.attention import attention
 from mlmfast.reference.dropout import hidden_keep_mask
@@ -65,8 +64,9 @@ class Prover:
     def keep_mask(self, rate: float, rows: int, width: int) -> Tensor | None:
         return hidden_keep_mask(SEED, SITE, rate, rows, width).to(self.device) if rate else None
 
-    def step(self, flow: Flow, link: Link) -> Flow:
-        return run_steps(self.kernels, self.dtype, flow, [link])
+    @property
+    def run(self) -> Eager:
+        return Eager(self.kernels, self.dtype)
 
     def compare(self, ours: Callable[..., Tensor], reference: Callable[..., Tensor], **inputs: Tensor) -> Shares:
         """Runs ours, the reference, and the reference in float64, each with the same upstream gradient."""
@@ -187,11 +187,10 @@ class Prover:
         """The embeddings as autocast runs them."""
         ids, keep, dropout = self.below(50, rows), self.keep_mask(rate, rows, width), self.dropout(rate)
 
-        def ours(stream_copy: StreamCopy, words: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+        def ours(words: Tensor, gain: Tensor, shift: Tensor) -> Rows:
             lookups, norm, narrow = [Lookup(words, ids)], Norm(gain, shift, EPS), copy_dtype(words.dtype, self.dtype)
-            return embeddings(
-                self.kernels, lookups, norm, dropout, words.dtype, copy_dtype=narrow, stream_copy=stream_copy
-            ).rows
+            embedded = embeddings(self.kernels, lookups, norm, dropout, words.dtype, copy_dtype=narrow)
+            return Rows(embedded.rows, embedded.copy)
 
         return self._compare_streams(
             ours,
@@ -205,11 +204,8 @@ class Prover:
         """The residual and its norm as autocast runs them."""
         keep, dropout = self.keep_mask(rate, rows, width), self.dropout(rate)
 
-        def ours(stream_copy: StreamCopy, values: Tensor, stream: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
-            link = add_and_normalize(Norm(gain, shift, EPS), None, dropout, stream.dtype)
-            return present(
-                run_steps(self.kernels, self.dtype, Flow(stream, None, (values,)), [link], stream_copy).stream
-            )
+        def ours(values: Tensor, stream: Tensor, gain: Tensor, shift: Tensor) -> Rows:
+            return normalize_sum(self.run, stream, Branch(values, None, dropout), Norm(gain, shift, EPS), stream.dtype)
 
         def reference(values: Tensor, stream: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
             return rowwise.residual_norm(values.to(stream.dtype), None, stream, gain, shift, EPS, keep, rate)
@@ -223,22 +219,18 @@ class Prover:
             shift=self.normal(width).float(),
         )
 
-    def _compare_streams(
-        self, ours: Callable[..., Tensor], reference: Callable[..., Tensor], **inputs: Tensor
-    ) -> Shares:
+    def _compare_streams(self, ours: Callable[..., Rows], reference: Callable[..., Tensor], **inputs: Tensor) -> Shares:
         """Both give an fp32 stream, which must be right as fp32. Its copy must be that stream, rounded, bit for bit.
 
-        The gradients come through a product that reads the copy. `ours` takes the place for that copy first.
+        The gradients come through a product that reads the copy.
         """
-        stream_copy = StreamCopy()
-        stream = ours(stream_copy, *inputs.values())
+        stream, copy = ours(*inputs.values())
         plain, exact = reference(*inputs.values()), reference(*(tensor.double() for tensor in inputs.values()))
-        is_rounded = torch.equal(stream_copy.cast(stream, self.dtype), stream.to(self.dtype))
+        is_rounded = copy is None or torch.equal(copy, stream.to(self.dtype))
         shares = {"stream": share_of_tolerance(stream, plain, exact), "copy": 0.0 if is_rounded else math.inf}
 
         def our_product(weight: Tensor, *leaves: Tensor) -> Tensor:
-            flow, link = Flow(ours(stream_copy, *leaves)), projection([weight], [], reads_stream=True)
-            return run_steps(self.kernels, self.dtype, flow, [link], stream_copy).results[0]
+            return multiply(self.run, ours(*leaves), [weight], [])
 
         return shares | self.compare(
             our_product,
@@ -255,9 +247,10 @@ class Prover:
             return torch.cat(rowwise.pre_norm(values, stream, gain, None, EPS, keep, rate, centered))
 
         def ours(values: Tensor, stream: Tensor, gain: Tensor) -> Tensor:
-            link = add_and_normalize(Norm(gain, None, EPS, centered), None, dropout, self.dtype, keeps_total=True)
-            flow = self.step(Flow(stream, None, (values,)), link)
-            return torch.cat([present(flow.inputs), present(flow.stream)])
+            total, normed = sum_and_normalize(
+                self.run, stream, Branch(values, None, dropout), Norm(gain, None, EPS, centered)
+            )
+            return torch.cat([normed, total])
 
         return self.compare(
             ours,
@@ -273,7 +266,7 @@ class Prover:
     def gated_activation(self, rows: int, width: int, *, function: str = "gelu", rate: float = 0.0) -> Shares:
         keep, dropout = self.keep_mask(rate, rows, width), self.dropout(rate)
         return self.compare(
-            lambda values: present(self.step(Flow(results=(values,)), Link(Gate(function, dropout, 1))).inputs),
+            lambda values: gate(self.run, [values], function, dropout),
             lambda values: rowwise.gated_activation(values, function, keep, rate),
             values=self.normal(rows, 2 * width, scale=2),
         )
@@ -281,9 +274,9 @@ class Prover:
     def rotary(self, rows: int, heads: int, head_dim: int, *, sharing: int = 1) -> Shares:
         angles = self.normal(rows, head_dim // 2, scale=3).float().repeat(1, 2)
         rotation = Rotation(angles.cos(), angles.sin())
-        link = Link(Rotate(HeadShape(head_dim, sharing), rotation))
+        shape = HeadShape(head_dim, sharing)
         return self.compare(
-            lambda qkv: self.step(Flow(results=(qkv.flatten(1),)), link).results[0].view(qkv.shape),
+            lambda qkv: rotate(self.run, [qkv.flatten(1)], shape, rotation)[0].view(qkv.shape),
             lambda qkv: torch.cat([rowwise.rotate(qkv[:, :-heads], rotation.cos, rotation.sin), qkv[:, -heads:]], 1),
             qkv=self.normal(rows, (sharing + 2) * heads, head_dim),
         )

@@ -16,7 +16,7 @@ from mlmfast.labels.labelled import read_labelled
 from mlmfast.models.loading.checkpoints import load_config, load_tokenizer, refuse_setfit_head
 from mlmfast.models.loading.lengths import length_limit
 from mlmfast.models.loading.source import Checkpoint
-from mlmfast.models.preparation import prepare_for_inference
+from mlmfast.models.owned.preparation import prepare_for_inference
 from mlmfast.readers.inputs import as_inputs
 from mlmfast.settings import EvaluateSettings, Precision, Task
 from mlmfast.text.tokens import Framer
@@ -50,8 +50,8 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     sampler = make_sampler(tokenizer, store, settings.masking, settings.mask_rate, settings.seed)
     with joined(inference_device(settings.device, settings.precision is Precision.INT8)) as ranks:
         dtype = dtype_of(settings.precision, ranks.device)
-        prepare_for_inference(model.to(ranks.device), dtype, framer.sample_ids())
-        loss = MaskedLoss(model, framer.max_length, sampler)
+        prepared = prepare_for_inference(model.to(ranks.device), dtype, framer.sample_ids())
+        loss = MaskedLoss(prepared, framer.max_length, sampler)
         chunks = splitting.whole(store, framer, pairs=False)
         scores = masked_scores(loss, chunks, sampler, ranks, dtype)
     check_finite(np.array(scores["loss"]))

@@ -19,6 +19,7 @@ from mlmfast.labels.labelled import read_labelled
 from mlmfast.models.loading.checkpoints import Use, load_config, load_model, load_tokenizer, set_dropout, writer_of
 from mlmfast.models.loading.lengths import length_limit
 from mlmfast.models.loading.source import Checkpoint
+from mlmfast.models.owned.packed import owned
 from mlmfast.models.sentence_modules import forget_activation, is_embedder
 from mlmfast.readers.doubts import reads_as_before
 from mlmfast.readers.records import Record
@@ -75,10 +76,10 @@ def _job(settings: FinetuneSettings, run: Run) -> Job:
     loss = TaskLoss(learner.model, learner.framer.max_length, task, weights)
     if run.ranks.count > 1:
         loss.freeze_unused(examples[0], run.ranks.device)
-    write = writer_of(checkpoint, learner.model, tokenizer)
+    write = writer_of(checkpoint, learner.model.module, tokenizer)
 
     def export(folder: Path) -> None:
-        with learner.scale.folded_into(last_linear(learner.model)) if task is Task.REGRESS else nullcontext():
+        with learner.scale.folded_into(last_linear(learner.model.module)) if task is Task.REGRESS else nullcontext():
             write(folder)
         if task is Task.TAG and learner.word_rules is not None:
             learner.word_rules.save(folder)
@@ -115,7 +116,7 @@ def _sides(
 
 
 def _standardise(learner: TaskModel, records: list[Record], has_head: bool) -> None:
-    head = last_linear(learner.model)
+    head = last_linear(learner.model.module)
     scale = Scale.of(records, head)
     if has_head:
         sample, reader = sample_of(records, _ROWS_TO_PLACE_A_HEAD), learner.in_fp32()
@@ -160,7 +161,7 @@ def _learner(
         length = length_limit(model, tokenizer, settings.max_length)
         tokenizer.model_max_length = settings.max_length or min(length, settings.batch_tokens or length)
     framer = Framer(tokenizer, tokenizer.model_max_length)
-    return TaskModel(checkpoint.name, model.to(run.ranks.device).eval(), framer, task, run.dtype), has_head
+    return TaskModel(checkpoint.name, owned(model.to(run.ranks.device).eval()), framer, task, run.dtype), has_head
 
 
 def _balanced_weights(learner: TaskModel, records: list[Record]) -> torch.Tensor:

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from mlmfast.models.compat.losses import summed_cross_entropy
 from mlmfast.models.compat.masked_lm import relation_logits
-from mlmfast.models.compat.padded import Group, Placed, run_padded
 from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.family import family_of
-from mlmfast.models.engine.plain import is_fast
 from mlmfast.models.engine.planning import Reads
 from mlmfast.models.engine.span_boundary import SpanBoundaryHead, find_spans, rows_of
 from mlmfast.models.engine.vocabulary import plain_decoder, transform, vocabulary_logits
-from mlmfast.models.owned import as_call, encode, labelled_logits, task_logits
+from mlmfast.models.owned.model import OwnedModel, PackedTexts
+from mlmfast.models.owned.packed import PackedModel
+from mlmfast.models.owned.padded import Group, Placed, labelled_logits, run_padded
 from mlmfast.ops.backend import select_backend
 from mlmfast.sampling.sampler import MaskedBatch, MaskSampler
 from mlmfast.settings import Objective, Task
@@ -30,9 +30,10 @@ class Loss(nn.Module):
 
     terms: tuple[str, ...]
 
-    def __init__(self, model: Any, max_length: int) -> None:
+    def __init__(self, model: OwnedModel, max_length: int) -> None:
         super().__init__()
-        self.model, self.max_length = model, max_length
+        self.owned, self.max_length = model, max_length
+        self.model = model.module  # as a submodule, whose parameters are then among ours
 
     def prepare(self, part: PackedExamples, step: Tensor | int) -> tuple[Inputs, Tensor]:
         """The inputs, and how many items each term has in them."""
@@ -51,11 +52,13 @@ class Loss(nn.Module):
 
 
 class MaskedLoss(Loss):
-    def __init__(self, model: Any, max_length: int, sampler: MaskSampler, objective: Objective = Objective.MLM) -> None:
+    def __init__(
+        self, model: OwnedModel, max_length: int, sampler: MaskSampler, objective: Objective = Objective.MLM
+    ) -> None:
         super().__init__(model, max_length)
         self.sampler, self.terms, config = sampler, tuple(objective.split("+")), model.config
         if objective is Objective.SBO:
-            word_width = model.get_input_embeddings().weight.shape[1]
+            word_width = self.model.get_input_embeddings().weight.shape[1]
             self.span_boundary = SpanBoundaryHead(config.hidden_size, word_width, config.vocab_size)
 
     def prepare(
@@ -66,7 +69,7 @@ class MaskedLoss(Loss):
         counts = [(masked.labels != -100).sum()]
         bound = label_bound(masked)
         reads = Reads(masked.labels, self.model.config.vocab_size, bound)
-        inputs: Inputs = {"call": as_call(part | {"input_ids": masked.input_ids}, self.max_length)}
+        inputs: Inputs = {"texts": PackedTexts.of(part | {"input_ids": masked.input_ids}, self.max_length)}
         if "nsp" in self.terms:
             reads, inputs["relations"] = reads._replace(pooling=PooledRows.FIRST), _labels_of_sequences(part)
             counts.append((inputs["relations"] != -100).sum())
@@ -79,10 +82,10 @@ class MaskedLoss(Loss):
 
     def forward(self, inputs: Inputs, with_accuracy: bool = False) -> Tensor:
         """With `with_accuracy`, one more entry counts the masked tokens that were guessed right."""
-        if not is_fast(self.model):
+        if not isinstance(self.owned, PackedModel):
             return self._by_stocks_forward(inputs, with_accuracy)
         model, head = self.model, family_of(self.model).head_parts(self.model)
-        batch, encoded = encode(model, inputs["call"], inputs["reads"])
+        batch, encoded = self.owned.encode(inputs["texts"], inputs["reads"])
         rows, labels, others = encoded.rows, batch.packed.selected_labels, []
         if "nsp" in self.terms:
             others.append(summed_cross_entropy(relation_logits(model, batch, encoded), inputs["relations"]))
@@ -95,7 +98,7 @@ class MaskedLoss(Loss):
             total, right = _loss_and_right_guesses(model, batch, rows, labels)
             return torch.stack([total, *others, right])
         weight, bias = plain_decoder(model)
-        total = batch.vocabulary_loss(transform(batch, head, rows), weight, bias, labels)
+        total = batch.vocabulary_loss(transform(batch, head, rows, model), weight, bias, labels)
         return torch.stack([total, *others])
 
     def _by_stocks_forward(self, inputs: Inputs, with_accuracy: bool) -> Tensor:
@@ -109,8 +112,9 @@ class MaskedLoss(Loss):
                 results.append(group.each_token(output.hidden_states[-1]))
             return results
 
-        call = inputs["call"] | {"output_hidden_states": "sbo" in self.terms}
-        (logits, *other), labels = run_padded(self.model, call, read), all_labels[all_labels != -100]
+        options = {"output_hidden_states": "sbo" in self.terms}
+        logits, *other = run_padded(self.model, inputs["texts"], read, lambda group: options)
+        labels = all_labels[all_labels != -100]
         sums = [summed_cross_entropy(logits, labels)]
         if "nsp" in self.terms:
             sums.append(summed_cross_entropy(other[0], inputs["relations"]))
@@ -145,7 +149,7 @@ class TaskLoss(Loss):
 
     class_weights: Tensor | None
 
-    def __init__(self, model: Any, max_length: int, task: Task, class_weights: Tensor | None = None) -> None:
+    def __init__(self, model: OwnedModel, max_length: int, task: Task, class_weights: Tensor | None = None) -> None:
         super().__init__(model, max_length)
         self.task, self.terms = task, (str(task),)
         self.register_buffer("class_weights", class_weights, persistent=False)
@@ -163,10 +167,10 @@ class TaskLoss(Loss):
             count = (self.class_weights[labels.clamp(min=0)] * used).sum()
         else:
             count = used.sum()
-        return {"call": as_call(part, self.max_length), "labels": labels, "used": used}, count[None]
+        return {"texts": PackedTexts.of(part, self.max_length), "labels": labels, "used": used}, count[None]
 
     def forward(self, inputs: Inputs) -> Tensor:
-        logits = task_logits(self.model, inputs["call"], by_token=self.task is Task.TAG)
+        logits = self.owned.task_logits(inputs["texts"], by_token=self.task is Task.TAG)
         labels, used = inputs["labels"], inputs["used"]
         if self.task is Task.REGRESS:
             return torch.where(used, logits[:, 0].float() - labels, 0).square().sum()[None]

@@ -25,6 +25,7 @@ from mlmfast.models.loading.checkpoints import (
 )
 from mlmfast.models.loading.lengths import length_limit, record_length
 from mlmfast.models.loading.source import Checkpoint, HubFailure
+from mlmfast.models.owned.packed import owned
 from mlmfast.settings import Data, Masking, Objective, PathLike, TrainSettings
 from mlmfast.text.backends import has_backend
 from mlmfast.text.tokens import Framer
@@ -82,7 +83,7 @@ def _job(settings: TrainSettings, run: Run) -> Job:
         _log.warning("%s documents of one sentence give no pair, and are left out", f"{lone:,}")
     masking = settings.masking or (Masking.SPAN if settings.objective is Objective.SBO else Masking.TOKEN)
     sampler = make_sampler(tokenizer, store, masking, settings.mask_rate, settings.seed)
-    loss = MaskedLoss(model, framer.max_length, sampler, settings.objective)
+    loss = MaskedLoss(owned(model), framer.max_length, sampler, settings.objective)
     if settings.objective is Objective.SBO and not settings.from_scratch:
         _load_span_head(checkpoint, loss)
     if run.ranks.count > 1:

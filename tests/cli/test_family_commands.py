@@ -13,6 +13,7 @@ from tokenizers import processors
 
 import mlmfast
 from mlmfast.errors import UsageError
+from mlmfast.models.owned.packed import owned
 from mlmfast.settings import Task
 from mlmfast.text.batches import pack
 from mlmfast.text.tokens import Example
@@ -194,7 +195,7 @@ def test_finetune_then_predict_gives_stocks_answers(family, task, tmp_path, caps
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_spare_slots_of_a_fixed_shape_change_no_gradient(family):
     model = mlmfast.optimize(tiny_stock(getattr(transformers, f"{family}ForSequenceClassification")))
-    loss, results = TaskLoss(model, 32, Task.CLASSIFY), []
+    loss, results = TaskLoss(owned(model), 32, Task.CLASSIFY), []
     examples = [Example(np.arange(4, 4 + length), label=length % 2) for length in (5, 8)]
     for shape in ((), (32, 4)):
         model.zero_grad()

@@ -26,6 +26,6 @@ $(JOBS)/device.o: $(CSRC)/device.cu $(wildcard $(CSRC)/*.h)
 	nvcc -std=c++17 -O3 -lineinfo -Xcompiler -fPIC,-fvisibility=hidden --keep --keep-dir $(@D) \
 		-gencode arch=compute_80,code=compute_80 -gencode arch=compute_90,code=compute_90 -c $< -o $@
 
-$(JOBS)/_native.so: $(CSRC)/module.cpp $(CSRC)/host.cpp driver/jobs_only.cpp $(JOBS)/device.o
+$(JOBS)/_native.so: $(CSRC)/module.cpp $(CSRC)/host.cpp $(CSRC)/survey.cpp driver/jobs_only.cpp $(JOBS)/device.o
 	$(CXX) -std=c++17 -shared -fPIC -fvisibility=hidden -DMLMFAST_WITH_CUDA -I$(CSRC) \
 		$$($(PYTHON) -m pybind11 --includes) $^ -o $@

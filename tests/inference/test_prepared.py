@@ -18,7 +18,7 @@ from mlmfast.errors import UsageError
 from mlmfast.kernels.cpu_backend.prepared_weights import DTYPES, prepared_product, prepared_weight
 from mlmfast.models.engine.planning import Reads
 from mlmfast.models.owned import as_call, encode
-from mlmfast.models.preparation import prepare_for_inference
+from mlmfast.models.owned.preparation import prepare_for_inference
 from mlmfast.reference.tolerance import output_share
 from mlmfast.selfcheck.product_proofs import prove_prepared_product
 from tests.helpers import corpora

@@ -10,6 +10,7 @@ import transformers
 
 from mlmfast import MaskSampler
 from mlmfast.models.engine.span_boundary import find_spans
+from mlmfast.models.owned.packed import owned
 from mlmfast.reference import objectives as reference
 from mlmfast.reference.tolerance import gradient_shares
 from mlmfast.settings import Objective, Task
@@ -57,7 +58,7 @@ def test_next_sentence_prediction(backend, launched):
         examples_and_padding(),
     )
     sampler, relations = MaskSampler(VOCAB, MASK_ID, [0, FRAME]), torch.arange(4, device=DEVICE) % 2
-    losses, masked = one_step(MaskedLoss(ours, 64, sampler, Objective.NSP), examples), sampler(ids, step=0)
+    losses, masked = one_step(MaskedLoss(owned(ours), 64, sampler, Objective.NSP), examples), sampler(ids, step=0)
     output = stock(
         masked.input_ids, mask, types, labels=masked.labels, next_sentence_label=relations, output_hidden_states=True
     )
@@ -77,7 +78,7 @@ def test_the_span_boundary_objective(backend, kind, rate, launched):
     """At a rate of 1 a span is longer than the 20 tokens that count."""
     (stock, ours), (examples, ids, mask, types) = with_ours(tiny_stock(kind)), examples_and_padding()
     sampler = MaskSampler(VOCAB, MASK_ID, [0, FRAME], strategy="span", rate=rate)
-    loss = MaskedLoss(ours, 64, sampler, Objective.SBO).to(DEVICE)
+    loss = MaskedLoss(owned(ours), 64, sampler, Objective.SBO).to(DEVICE)
     for parameter in loss.span_boundary.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     head, losses, masked = copy.deepcopy(loss.span_boundary), one_step(loss, examples), sampler(ids, step=0)
@@ -136,7 +137,9 @@ def examples_for(model):
 def test_spare_capacity_changes_no_masked_loss(name, objective, monkeypatch):
     _, ours = with_ours(tiny_stock(getattr(transformers, name)))
     sampler = MaskSampler(VOCAB, MASK_ID, [0, FRAME], strategy="span", rate=0.4)
-    assert_spare_capacity_changes_nothing(MaskedLoss(ours, 62, sampler, objective), examples_for(ours), monkeypatch)
+    assert_spare_capacity_changes_nothing(
+        MaskedLoss(owned(ours), 62, sampler, objective), examples_for(ours), monkeypatch
+    )
 
 
 @pytest.mark.parametrize(
@@ -160,7 +163,7 @@ def test_spare_capacity_changes_no_task_loss(family, task, changes, monkeypatch)
         Task.TAG: lambda own: own._replace(tags=own.input_ids % 2),
     }
     examples = list(map(labelled[task], examples_for(ours)))
-    assert_spare_capacity_changes_nothing(TaskLoss(ours, 62, task), examples, monkeypatch)
+    assert_spare_capacity_changes_nothing(TaskLoss(owned(ours), 62, task), examples, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +184,7 @@ def test_a_task_loss_is_stocks_over_the_whole_step(task, is_weighted):
     if task is Task.TAG:
         labels = torch.where(ids > 30, ids % 3, -100)
         examples = [own._replace(tags=np.where(own.input_ids > 30, own.input_ids % 3, -100)) for own in examples]
-    loss, output = one_step(TaskLoss(ours, 64, task, weights), examples), stock(ids, mask, types, labels=labels)
+    loss, output = one_step(TaskLoss(owned(ours), 64, task, weights), examples), stock(ids, mask, types, labels=labels)
     expected = output.loss
     if is_weighted and task is Task.MULTILABEL:
         expected = F.binary_cross_entropy_with_logits(output.logits, labels, pos_weight=weights)
@@ -198,7 +201,7 @@ def test_evaluation_counts_the_right_guesses(monkeypatch):
     sampler = MaskSampler(VOCAB, MASK_ID, [0, FRAME], rate=1, mask_prob=0, random_prob=0)
     for model in (stock, ours):
         model.cls.predictions.bias.data[int(ids[0, 1])] = 1e2
-    loss, labels = MaskedLoss(ours, 64, sampler), sampler(ids, step=0).labels
+    loss, labels = MaskedLoss(owned(ours), 64, sampler), sampler(ids, step=0).labels
     total, right = loss(loss.prepare(to_device(pack(examples, range(4)), DEVICE), 0)[0], with_accuracy=True)
     logits = stock(ids, mask, types).logits
     assert_same_output(total, F.cross_entropy(logits.mT, labels, reduction="sum"))

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import transformers
 
 from mlmfast import MaskSampler
+from mlmfast.models.owned.packed import owned
 from mlmfast.settings import Objective
 from mlmfast.training import ranks
 from mlmfast.training.objectives import MaskedLoss
@@ -30,7 +31,7 @@ from tests.helpers.support import (
 def make_step(model, lr=1e-3, dtype=torch.float32, objective="mlm"):
     sampler = MaskSampler(VOCAB, MASK_ID, [0], strategy="span") if objective == "mlm+sbo" else SAMPLER
     torch.manual_seed(0)
-    loss = MaskedLoss(model, 40, sampler, Objective(objective)).to(DEVICE)
+    loss = MaskedLoss(owned(model), 40, sampler, Objective(objective)).to(DEVICE)
     optimizer = torch.optim.AdamW(loss.parameters(), lr, fused=True, capturable=DEVICE.type == "cuda")
     return TrainingStep(loss, optimizer, Ranks(DEVICE), dtype, clip=1.0)
 

@@ -1,5 +1,7 @@
 """The backend for processors: the C++ vector kernels of csrc/cpu/, on torch's own threads."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,7 @@ __all__ = [
     "CLASS_ALIGNMENT",
     "JOINS_WEIGHTS",
     "NAME",
+    "RECORDS",
     "attention",
     "attention_backward",
     "bias_activation",
@@ -36,12 +39,18 @@ __all__ = [
     "residual_norm",
     "rotate_",
     "table_gradients",
+    "variant",
 ]
 
 NAME = "cpu"
 CLASS_ALIGNMENT = 1
 JOINS_WEIGHTS = False
+RECORDS = True
 
 
 def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(2**63 - 1, (1,), device=device)
+
+
+def variant(longest: int) -> Hashable:
+    return None

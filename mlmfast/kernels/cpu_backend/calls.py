@@ -14,9 +14,13 @@ from mlmfast.kernels.cpu_backend.forks import survive_forks
 from mlmfast.kernels.dropout import dropout_numbers
 from mlmfast.kernels.interface import Dropout
 from mlmfast.kernels.opaque import has_data
+from mlmfast.recording.counts import Size
+from mlmfast.recording.slots import Slot
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")  # narrowest first, as in csrc/cpu/binding.cpp
-_DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}  # as in csrc/cpu/jobs.h
+# As in csrc/cpu/jobs.h.
+_DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.int64: 4}
+_SECONDS_BETWEEN_SIGNALS = 0.25  # A long program lets Python handle them so often.
 
 survive_forks()
 
@@ -49,51 +53,50 @@ def module() -> Any:
 
 def run(kernel: str, inputs: dict[str, Tensor | None], outputs: dict[str, Tensor | None], **settings: Any) -> None:
     """Runs a kernel on vectors and matrices, whose shapes it checks. On tensors without data, nothing runs."""
-    if not has_data(next(tensor for tensor in outputs.values() if tensor is not None)):
-        return
-    # `tensors` keeps any copy alive until the kernel has ended.
-    tensors = {name: _with_dense_rows(tensor) for name, tensor in inputs.items()} | outputs
-    arguments = settings | {name: _describe(name, tensor) for name, tensor in tensors.items()}
+    first = next(tensor for tensor in outputs.values() if tensor is not None)
     if "dropout" in settings:
-        arguments["dropout"] = _describe_dropout(settings["dropout"])
-    call(kernel, arguments)
+        dropout: Dropout = settings.pop("dropout")
+        inputs, settings["site"] = inputs | {"seed": dropout.seed}, dropout.site
+        settings["threshold"], settings["keep_scale"] = dropout_numbers(dropout.rate)
+    inputs = {name: _with_dense_rows(tensor) for name, tensor in inputs.items()}  # This keeps any copy alive.
+    if isinstance(first, Slot):
+        first.trace.note(run, kernel, inputs, outputs, **settings)
+    elif has_data(first):
+        tensors = (inputs | outputs).items()
+        call(kernel, settings | {name: _described(name, tensor) for name, tensor in tensors if tensor is not None})
 
 
 def call(kernel: str, arguments: dict[str, Any]) -> None:
     with torch._C._profiler._RecordFunctionFast(f"mlmfast::cpu::{kernel}"):
-        getattr(module(), kernel)(arguments, INSTRUCTION_SETS.index(instruction_set()), torch.get_num_threads())
+        if kernel == "adamw":
+            module().adamw(arguments, *_machine())
+        else:
+            module().run(kernel, arguments, *_machine())
 
 
-def described(structure: Any) -> dict[str, Any]:
-    """A named tuple as the native module reads one. Its tensors have dense rows, and the caller keeps them alive."""
+def replay(program: Any, given: tuple[int, ...], kernels: tuple[str, ...]) -> None:
+    """Runs a native program. `kernels` names its calls, for tools that count them."""
+    with torch._C._profiler._RecordFunctionFast("mlmfast::cpu::program"):
+        program.run(given, *_machine(), _SECONDS_BETWEEN_SIGNALS)
 
-    def field(name: str, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            assert value.stride(-1) == 1, name
-            return _describe(name, value)
-        return described(value) if isinstance(value, tuple) else value
 
-    return {name: field(name, value) for name, value in structure._asdict().items()}
+def _machine() -> tuple[int, int]:
+    return INSTRUCTION_SETS.index(instruction_set()), torch.get_num_threads()
 
 
 def _with_dense_rows(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None or tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _describe(name: str, tensor: Tensor | None) -> tuple[int, int, int, int, int] | None:
-    """The address, rows, width, row stride and dtype."""
-    if tensor is None:
-        return None
+def _described(name: str, tensor: Tensor) -> tuple[int, ...]:
     if not tensor.is_cpu or tensor.dtype not in _DTYPE_CODES:
         raise TypeError(f"{name} is {tensor.dtype} on {tensor.device}, which the CPU kernels do not take")
+    return tensor.data_ptr(), *layout_of(tensor)
+
+
+def layout_of(tensor: Tensor | Slot) -> tuple[Size, Size, Size, int]:
+    """The rows, the width, the row stride and the dtype, as the native module reads them after an address."""
     if tensor.ndim == 1:
-        return tensor.data_ptr(), 1, tensor.shape[0], 0, _DTYPE_CODES[tensor.dtype]
+        return 1, tensor.shape[0], 0, _DTYPE_CODES[tensor.dtype]
     rows, width = tensor.shape
-    return tensor.data_ptr(), rows, width, tensor.stride(0), _DTYPE_CODES[tensor.dtype]
-
-
-def _describe_dropout(dropout: Dropout) -> tuple[int, int, int, float] | None:
-    if dropout.seed is None:
-        return None
-    threshold, keep_scale = dropout_numbers(dropout.rate)
-    return int(dropout.seed), dropout.site, threshold, keep_scale
+    return rows, width, tensor.stride(0), _DTYPE_CODES[tensor.dtype]

@@ -22,7 +22,7 @@ def embeddings(
     copy_dtype: torch.dtype | None = None,
 ) -> Normed:
     rows = (tables[0] if ids[0] is None else ids[0]).shape[0]
-    results = new_results(norm.gain, (rows, norm.gain.shape[0]), dtype, keep_total=False, save=save)
+    results = new_results(norm.gain, (rows, norm.gain.shape[0]), dtype, copy_dtype, keep_total=False, save=save)
     inputs = {"gain": norm.gain, "shift": norm.shift}
     for place, (table, table_ids) in enumerate(zip(tables, ids, strict=True)):
         inputs |= {f"table_{place}": table, f"ids_{place}": table_ids}

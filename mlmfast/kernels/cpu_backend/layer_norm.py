@@ -1,4 +1,4 @@
-"""The launchers of csrc/cpu/layer_norm.h. Those kernels write one output, so `copy_dtype` gets no copy."""
+"""The launchers of csrc/cpu/layer_norm.h."""
 
 import torch
 from torch import Tensor
@@ -9,17 +9,27 @@ from mlmfast.kernels.memory import empty
 from mlmfast.kernels.opaque import opaque
 
 
-def new_results(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, keep_total: bool, save: bool) -> Normed:
+def new_results(
+    like: Tensor,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    copy_dtype: torch.dtype | None,
+    keep_total: bool,
+    save: bool,
+) -> Normed:
     return Normed(
         output=empty(like, shape, dtype),
-        state=NormState(empty(like, shape, dtype), empty(like, shape[:1], torch.float32)) if save else None,
+        state=NormState(empty(like, shape, copy_dtype or dtype), empty(like, shape[:1], torch.float32))
+        if save
+        else None,
         total=empty(like, shape, torch.float32) if keep_total else None,
+        copy=None if copy_dtype is None else empty(like, shape, copy_dtype),
     )
 
 
 def results_by_name(results: Normed) -> dict[str, Tensor | None]:
     state = {} if results.state is None else results.state._asdict()
-    return {"output": results.output, "total": results.total} | state
+    return {"output": results.output, "copy": results.copy, "total": results.total} | state
 
 
 @opaque
@@ -35,7 +45,7 @@ def residual_norm(
     save: bool,
     copy_dtype: torch.dtype | None = None,
 ) -> Normed:
-    results = new_results(values, values.shape, dtype, keep_total, save)
+    results = new_results(values, values.shape, dtype, copy_dtype, keep_total, save)
     inputs = {"values": values, "bias": bias, "residual": residual, "gain": norm.gain, "shift": norm.shift}
     calls.run("residual_norm", inputs, results_by_name(results), eps=norm.eps, centered=norm.centered, dropout=dropout)
     return results

@@ -11,6 +11,7 @@ from mlmfast.kernels.head_layout import empty_gradients, named_gradients
 from mlmfast.kernels.interface import Attended, AttentionGradients, Distances, Dropout, Heads, Sequences
 from mlmfast.kernels.memory import empty
 from mlmfast.kernels.opaque import opaque
+from mlmfast.recording.counts import larger, smaller
 
 # Each group of sequences has its own sums for the distances' gradients. With 12 heads, this keeps 96 threads busy.
 _MOST_GROUPS = 8
@@ -64,8 +65,8 @@ def attention_backward(
     products: int,
 ) -> AttentionGradients:
     matrices, grad_heads = empty_gradients(heads, products)
-    sequence_count = sequences.cu_seqlens_q.shape[0] - 1
-    groups = max(min(sequence_count, _MOST_GROUPS), 1) if distances.reach else sequence_count + 1
+    sequence_count = sequences.number
+    groups = larger(smaller(sequence_count, _MOST_GROUPS), 1) if distances.reach else sequence_count + 1
     partial_sums = Distances._make(
         None if table is None else empty(table, (groups * table.shape[0], *table.shape[1:]), torch.float32)
         for table in distances
@@ -80,6 +81,7 @@ def attention_backward(
         **_sizes(heads, sequences, distances),
     )
     grad_distances = Distances._make(
-        None if sums is None else column_sum(sums.view(groups, -1)).view(-1, *sums.shape[1:]) for sums in partial_sums
+        None if sums is None or table is None else column_sum(sums.view(groups, table.numel())).view(table.shape)
+        for sums, table in zip(partial_sums, distances, strict=True)
     )
     return named_gradients(matrices, grad_distances)

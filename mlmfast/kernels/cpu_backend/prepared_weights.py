@@ -12,6 +12,7 @@ from mlmfast.kernels.memory import empty
 DTYPES = (torch.float32, torch.bfloat16, torch.int8)
 _WORD_BYTES = 4
 _LARGEST_BYTE = 127
+_LINE_FLOATS = 16  # One more cache line in each row keeps rows from sharing the sets of the L1 cache.
 
 
 class PreparedWeight(NamedTuple):
@@ -90,15 +91,19 @@ def prepared_product(
     addend: Tensor | None = None,
     may_use_dot: bool = True,
 ) -> Tensor:
-    """function(values @ weight.T + bias) + addend, from fp32 to fp32, as the prepared layers make it."""
-    result = empty(values, (len(values), len(weight.bias)))
-    padded_addend = None if addend is None else F.pad(addend, (0, len(weight.bias) - weight.columns))
+    """function(values @ weight.T + bias) + addend, from fp32 to fp32. The result's rows have room to spare."""
+    padded_columns = weight.bias.shape[0]
+    result = empty(values, (values.shape[0], padded_columns + _LINE_FLOATS)).narrow(1, 0, padded_columns)
+    depth, columns, numbers_in_word, words, bias, scales, sums, outliers, outlier_words = weight
+    arrays = {"words": words, "bias": bias, "scales": scales, "sums": sums}
     calls.run(
         "prepared_product",
-        {"values": values, "addend": padded_addend},
+        {"values": values, "addend": addend, "outliers": outliers, "outlier_words": outlier_words} | arrays,
         {"result": result},
-        weight=calls.described(weight),
+        depth=depth,
+        columns=columns,
+        numbers_in_word=numbers_in_word,
         function=function,
         may_use_dot=may_use_dot,
     )
-    return result[:, : weight.columns]
+    return result.narrow(1, 0, columns)

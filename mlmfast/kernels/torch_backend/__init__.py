@@ -1,5 +1,7 @@
 """The backend for float64 and for every device without kernels of ours: torch's ops, with explicit backward passes."""
 
+from collections.abc import Hashable
+
 from mlmfast.kernels.casting import cast_and_join
 from mlmfast.kernels.torch_backend.activations import (
     bias_activation,
@@ -19,6 +21,7 @@ __all__ = [
     "CLASS_ALIGNMENT",
     "JOINS_WEIGHTS",
     "NAME",
+    "RECORDS",
     "attention",
     "attention_backward",
     "bias_activation",
@@ -35,8 +38,14 @@ __all__ = [
     "residual_norm",
     "rotate_",
     "table_gradients",
+    "variant",
 ]
 
 NAME = "torch"
 CLASS_ALIGNMENT = 1
 JOINS_WEIGHTS = False
+RECORDS = False
+
+
+def variant(longest: int) -> Hashable:
+    return None

@@ -1,5 +1,7 @@
 """The backend for NVIDIA cards from sm_80 on: one Triton kernel between each two products."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from mlmfast.kernels.triton_backend.activations import (
 )
 from mlmfast.kernels.triton_backend.attention_forward import attention
 from mlmfast.kernels.triton_backend.attention_gradients import attention_backward
+from mlmfast.kernels.triton_backend.attention_tiles import fp32_precision, length_class
 from mlmfast.kernels.triton_backend.cross_entropy import cross_entropy_rows
 from mlmfast.kernels.triton_backend.embedding_tables import embeddings, table_gradients
 from mlmfast.kernels.triton_backend.layer_norm import norm_backward, residual_norm
@@ -22,6 +25,7 @@ __all__ = [
     "CLASS_ALIGNMENT",
     "JOINS_WEIGHTS",
     "NAME",
+    "RECORDS",
     "attention",
     "attention_backward",
     "bias_activation",
@@ -38,13 +42,19 @@ __all__ = [
     "residual_norm",
     "rotate_",
     "table_gradients",
+    "variant",
 ]
 
 NAME = "triton"
 CLASS_ALIGNMENT = 64  # cuBLAS's fast kernels need aligned rows, and 30,522 and 250,002 are not.
 JOINS_WEIGHTS = True
+RECORDS = True
 
 
 def draw_seed(device: torch.device) -> Tensor:
     """In device memory, so that each replay of a CUDA graph renews it."""
     return torch.randint(2**63 - 1, (1,), device=device)
+
+
+def variant(longest: int) -> Hashable:
+    return length_class(longest), fp32_precision()

@@ -26,6 +26,10 @@ def tile_count(rows: int, sequences: int, block: int) -> int:
     return rows // block + sequences + 1
 
 
+def length_class(longest: int) -> str:
+    return next((f"to_{limit}" for limit in LENGTH_CLASSES if longest <= limit), "long")
+
+
 def table_entry(kernel: str, dtype: torch.dtype, head_dim: int, longest: int, dropout: bool, terms: str | None) -> str:
     """`terms` is "tables" or "bias" where there are terms for distances."""
     case = "wide" if head_dim > 64 else None
@@ -35,8 +39,7 @@ def table_entry(kernel: str, dtype: torch.dtype, head_dim: int, longest: int, dr
         return f"{kernel}/{case or 'narrow'}/{terms}"
     if case is not None:
         return f"{kernel}/{case}"
-    length = next((f"to_{limit}" for limit in LENGTH_CLASSES if longest <= limit), "long")
-    return f"{kernel}/{length}/{'dropout' if dropout else 'plain'}"
+    return f"{kernel}/{length_class(longest)}/{'dropout' if dropout else 'plain'}"
 
 
 class Problem(NamedTuple):
@@ -81,7 +84,7 @@ def problem_of(heads: Heads, sequences: Sequences, scale: float, distances: Dist
         seqused_k=sequences.seqused_k,
         rows_q=q.shape[0],
         rows_k=k.shape[0],
-        sequences=sequences.cu_seqlens_q.shape[0] - 1,
+        sequences=sequences.number,
         window=sequences.window,
         scale=scale,
         bias=contiguous(distances.bias),
@@ -95,7 +98,7 @@ def problem_of(heads: Heads, sequences: Sequences, scale: float, distances: Dist
     )
 
 
-def _precision(dtype: torch.dtype) -> str:
+def fp32_precision() -> str:
     """How the tensor cores multiply fp32. Other dtypes ignore it.
 
     "tf32x3" splits each factor into its nearest TF32 number and the rest, and sums the three products that matter,
@@ -104,7 +107,7 @@ def _precision(dtype: torch.dtype) -> str:
 
     All four kernels must multiply alike: the backward ones subtract the forward one's log-sum-exp from their scores.
     """
-    return "tf32" if dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 
 
 def constants(kernel: str, problem: Problem, sequences: Sequences) -> dict[str, Any]:
@@ -119,7 +122,7 @@ def constants(kernel: str, problem: Problem, sequences: Sequences) -> dict[str, 
         "SHARING": int(heads // problem.k.shape[1]),  # query heads for each key head
         "HEAD_DIM": int(head_dim),
         "BLOCK_D": max(16, power_of_two(head_dim)),
-        "PRECISION": _precision(q.dtype),
+        "PRECISION": fp32_precision() if q.dtype == torch.float32 else "tf32",
         **settings(entry, q.device),
     }
 

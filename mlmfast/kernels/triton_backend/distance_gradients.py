@@ -16,7 +16,8 @@ from mlmfast.kernels.triton_backend import attention_tiles as tiles
 from mlmfast.kernels.triton_backend.attention_distances import add_terms, band_offsets, band_start, by_distance
 from mlmfast.kernels.triton_backend.dropout import KEYS, QUERIES, drop, make_key, offset_words, start_word
 from mlmfast.kernels.triton_backend.language import LOG2_E, Pointer, Scalar
-from mlmfast.kernels.triton_backend.launch import ceil_div, launch
+from mlmfast.kernels.triton_backend.launch import launch
+from mlmfast.recording.counts import ceil_div, larger, smaller
 
 
 @triton.jit(do_not_specialize=tiles.UNSPECIALIZED)
@@ -153,7 +154,7 @@ def distance_gradients(
     constants = tiles.constants("attention_distance_gradient", problem, sequences)
     programs_in_group = (2 * ceil_div(problem.reach, constants["BLOCK_Q"]) - 1) * constants["HEADS"]
     # Enough groups to fill the card and no more, since each has partial sums of its own.
-    groups = max(min(ceil_div(constants.pop("programs"), programs_in_group), problem.sequences), 1)
+    groups = larger(smaller(ceil_div(constants.pop("programs"), programs_in_group), problem.sequences), 1)
     partial_sums = Distances._make(
         None if table is None else table.new_zeros((2 * groups, *table.shape), dtype=torch.float32)
         for table in (problem.bias, problem.key_table, problem.query_table)

@@ -14,7 +14,7 @@ from mlmfast.kernels.interface import Dropout, Norm, Normed
 from mlmfast.kernels.opaque import opaque
 from mlmfast.kernels.triton_backend.dropout import hidden_keep
 from mlmfast.kernels.triton_backend.language import Block, Pointer, Scalar, load_float, row_tile
-from mlmfast.kernels.triton_backend.launch import ceil_div, contiguous, launch, settings
+from mlmfast.kernels.triton_backend.launch import contiguous, launch, settings
 from mlmfast.kernels.triton_backend.layer_norm import (
     UNSPECIALIZED,
     empty_copy,
@@ -23,6 +23,7 @@ from mlmfast.kernels.triton_backend.layer_norm import (
     whole_row_constants,
 )
 from mlmfast.kernels.triton_backend.rows import column_strips, own_strip
+from mlmfast.recording.counts import ceil_div
 
 
 @triton.jit

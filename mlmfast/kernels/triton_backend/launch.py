@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,35 @@ import triton
 from torch import Tensor
 
 from mlmfast.kernels.opaque import has_data
+from mlmfast.recording.counts import Count
+from mlmfast.recording.slots import Slot
+from mlmfast.recording.trace import Bound, Call
 
 TABLES = Path(__file__).with_name("tables")
 INTERPRETED: bool = triton.knobs.runtime.interpret
 Settings = dict[str, int]
-_binaries: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}  # each with its constant arguments
+_ALIGNMENT = 16  # bytes, on which Triton specialises
+
+
+@dataclass(frozen=True)
+class BoundKernel:
+    """A binary, and the constant arguments that end each of its launches."""
+
+    name: str
+    binary: Any
+    constants: tuple[Any, ...]
+
+    def __call__(self, programs: int, *args: Any) -> None:
+        """On the current device and stream. A tensor may be given as its address."""
+        if programs > 0:
+            self.binary[(programs, 1, 1)](*args, *self.constants)
+
+
+_bound_kernels: dict[tuple[Any, ...], BoundKernel] = {}
 
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
-
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
 
 
 def power_of_two(at_least: int) -> int:
@@ -67,7 +84,11 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     if programs == 0:
         return
     first: Tensor = args[0]
-    if not has_data(first):
+    if isinstance(first, Slot):
+        can_bind = not (INTERPRETED or first.is_meta)
+        call = Call(launch, (kernel, programs, *args), constants, bind=_bind if can_bind else None)
+        first.trace.stretch.calls.append(call)
+    elif not has_data(first):
         rehearse(kernel, args, constants)
     elif first.is_cuda and not INTERPRETED and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
@@ -77,30 +98,58 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
 
 
 def run(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
-    """Triton takes several times as long to find a launch's binary as to launch it, so each is found only once."""
     if INTERPRETED:
         from mlmfast.kernels.triton_backend.interpreter import faithful_interpreter
 
         with faithful_interpreter():
             kernel[(programs,)](*args, **constants)
-        return
-    key = [kernel.fn, args[0].get_device(), *constants, *constants.values()]
+    else:
+        _bound_kernel(kernel, args[0].get_device(), args, constants)(programs, *args)
+
+
+def _bound_kernel(kernel: Any, device: int, args: tuple[Any, ...], constants: dict[str, Any]) -> BoundKernel:
+    """Triton takes several times as long to find a launch's binary as to launch it, so each is found only once."""
+    traits = [kernel.fn, device, *constants, *constants.values()]
     for arg in args:  # Whatever Triton may specialise on.
         kind = type(arg)
         if kind is int:
-            key += (arg >> 31, arg & 15 == 0, arg == 1)
+            traits += (arg >> 31, arg % _ALIGNMENT == 0, arg == 1)
         elif arg is None or kind is float:
-            key.append(kind)
-        elif isinstance(arg, Tensor):
-            key += (arg.dtype, arg.data_ptr() & 15 == 0)
+            traits.append(kind)
+        elif isinstance(arg, Tensor | _Pointer):
+            traits += (arg.dtype, arg.data_ptr() % _ALIGNMENT == 0)
         else:
-            key += (kind, arg)
-    known = _binaries.get(traits := tuple(key))
-    if known is None:
-        binary = kernel[(programs,)](*args, **constants, **compiler_options())
-        _binaries[traits] = binary, [constants[name] for name in kernel.arg_names[len(args) :]]
-    else:
-        known[0][(programs, 1, 1)](*args, *known[1])
+            traits += (kind, arg)
+    key = tuple(traits)
+    if key not in _bound_kernels:
+        binary = kernel.run(*args, grid=(1,), warmup=True, **constants, **compiler_options())
+        last_args = tuple(constants[name] for name in kernel.arg_names[len(args) :])
+        _bound_kernels[key] = BoundKernel(kernel.fn.__name__, binary, last_args)
+    return _bound_kernels[key]
+
+
+class _Pointer:
+    """All that Triton reads of a tensor to compile for it."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.dtype, self._offset_bytes = slot.dtype, slot.offset * slot.dtype.itemsize
+
+    def data_ptr(self) -> int:
+        return self._offset_bytes
+
+
+def _bind(kernel: Any, programs: Count | int, *args: Any, **constants: Any) -> Bound:
+    """One binary must serve every count, so the kernel may not specialise on any."""
+    examples: list[Any] = []
+    for parameter, arg in zip(kernel.params, args, strict=False):
+        if isinstance(arg, Count):
+            assert parameter.do_not_specialize, f"{kernel.fn.__name__} specialises on {parameter.name}"
+            examples.append(0)
+        else:
+            examples.append(_Pointer(arg) if isinstance(arg, Slot) else arg)
+    device = args[0].device
+    index = -1 if device.index is None else device.index
+    return Bound(_bound_kernel(kernel, index, tuple(examples), constants), (programs, *args))
 
 
 def rehearse(kernel: Any, args: tuple[Any, ...], constants: dict[str, Any]) -> None:

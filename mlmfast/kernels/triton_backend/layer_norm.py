@@ -12,7 +12,8 @@ from mlmfast.kernels.interface import Dropout, Norm, Normed, NormGradients, Norm
 from mlmfast.kernels.opaque import opaque
 from mlmfast.kernels.triton_backend.dropout import hidden_keep
 from mlmfast.kernels.triton_backend.language import Block, Pointer, Scalar, load_float, row_tile
-from mlmfast.kernels.triton_backend.launch import ceil_div, contiguous, launch, power_of_two, settings
+from mlmfast.kernels.triton_backend.launch import contiguous, launch, power_of_two, settings
+from mlmfast.recording.counts import ceil_div, smaller
 
 UNSPECIALIZED = ("rows", "site", "threshold")
 
@@ -37,7 +38,7 @@ def empty_copy(output: Tensor, dtype: torch.dtype | None) -> Tensor | None:
 
 def empty_state(output: Tensor, dtype: torch.dtype | None) -> NormState:
     """As narrow as the output's copy, if `dtype` says that it has one."""
-    return NormState(torch.empty_like(output, dtype=dtype), output.new_empty(output.shape[0], dtype=torch.float32))
+    return NormState(torch.empty_like(output, dtype=dtype), output.new_empty(output.shape[:1], dtype=torch.float32))
 
 
 @triton.jit
@@ -246,7 +247,7 @@ def norm_backward(
     constants = whole_row_constants(entry, state.normalized)
     if width > 2048:  # Rows this wide, held several stages deep, would not fit in shared memory.
         constants["STAGES"] = 1
-    programs = min(constants.pop("programs"), ceil_div(rows, constants["ROWS"]))
+    programs = smaller(constants.pop("programs"), ceil_div(rows, constants["ROWS"]))
     grad_total = torch.empty_like(state.normalized, dtype=total_dtype)
     grad_branch = None if branch_dtype is None else torch.empty_like(state.normalized, dtype=branch_dtype)
     partial_sums = state.inverse_deviation.new_empty((programs, 3, width))

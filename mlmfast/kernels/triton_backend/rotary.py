@@ -7,7 +7,8 @@ from torch import Tensor
 from mlmfast.kernels.interface import Rotation
 from mlmfast.kernels.opaque import opaque
 from mlmfast.kernels.triton_backend.language import Pointer, Scalar, load_float
-from mlmfast.kernels.triton_backend.launch import ceil_div, launch, power_of_two, settings
+from mlmfast.kernels.triton_backend.launch import launch, power_of_two, settings
+from mlmfast.recording.counts import ceil_div
 
 
 @triton.jit(do_not_specialize=["rows"])

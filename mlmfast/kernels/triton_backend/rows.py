@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mlmfast.kernels.opaque import opaque
 from mlmfast.kernels.triton_backend.language import Block, Pointer, Scalar, load_float, row_tile
-from mlmfast.kernels.triton_backend.launch import ceil_div, launch, power_of_two, settings
+from mlmfast.kernels.triton_backend.launch import launch, power_of_two, settings
+from mlmfast.recording.counts import ceil_div, smaller
 
 
 def column_strips(constants: dict[str, Any]) -> int:
@@ -24,7 +25,7 @@ def strip_constants(entry: str, matrix: Tensor) -> tuple[int, dict[str, Any]]:
     constants |= {"WIDTH": int(width), "COLUMNS": columns, "ROWS": constants["ROWS"] * constants["COLUMNS"] // columns}
     groups = ceil_div(rows, constants["ROWS"])
     if "programs" in constants:
-        groups = min(groups, ceil_div(constants.pop("programs"), column_strips(constants)))
+        groups = smaller(groups, ceil_div(constants.pop("programs"), column_strips(constants)))
     return groups * column_strips(constants), constants
 
 

@@ -1,39 +1,53 @@
 """How a head of ours tells its encoder what it has planned, through stock's forward of that head."""
 
+from typing import Any
+
 from mlmfast.models.compat.arguments import Arguments
 from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.family import Stock, family_of
+from mlmfast.models.engine.planning import Fallback
+from mlmfast.models.engine.stack import Encoded
 
 
 class Handover:
     """Neither a named tuple nor a dataclass, which FSDP would look into."""
 
-    def __init__(self, plan: Batch | str, pooling: PooledRows | None = None, selected_only: bool | None = None) -> None:
-        self.plan = plan  # the packed call, or the reason why stock's code must run
+    def __init__(
+        self,
+        plan: Batch | Fallback,
+        pooling: PooledRows | None = None,
+        selected_only: bool | None = None,
+        encoded: Encoded | None = None,
+    ) -> None:
+        self.plan = plan
         self.pooling = pooling  # asks for a result that is already pooled by sequence
         self.selected_only = selected_only  # If set, asks for packed rows: the selected ones, or else all.
-        self.output_attentions: bool | None = None  # the caller's value, where this travels in its place
-
-    def __bool__(self) -> bool:
-        return bool(self.output_attentions)
+        self.encoded = encoded  # from the model's owner, who has run the layers in its own way
 
 
-def with_handover(model: Stock, arguments: Arguments, handover: Handover) -> Arguments:
-    """Some heads pass no unknown option on. There it travels as `output_attentions`, which they pass on unread."""
+def run_stock_head(model: Stock, arguments: Arguments, handover: Handover) -> Any:
+    """Most heads pass an unknown option on to their encoder. The others are shown an encoder that has it already."""
     if not family_of(model).names_its_options:
-        return arguments | {"handover": handover}
-    handover.output_attentions = arguments.get("output_attentions")
-    return arguments | {"output_attentions": handover}
+        return model._stock_class.forward(model, **arguments, handover=handover)
+    return model._stock_class.forward(_HeadWithHandover(model, handover), **arguments)
 
 
-def is_handed_over(arguments: Arguments) -> bool:
-    return "handover" in arguments or isinstance(arguments.get("output_attentions"), Handover)
+class _HeadWithHandover:
+    """It stands for the head in one call. The head itself stays as it is, since other threads may be calling it."""
+
+    def __init__(self, head: Stock, handover: Handover) -> None:
+        self._head, self._encoder = head, _EncoderWithHandover(head.base_model, handover)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._encoder if name == self._head.base_model_prefix else getattr(self._head, name)
 
 
-def take_handover(arguments: Arguments) -> Handover | None:
-    """Leaves the arguments as the caller gave them."""
-    in_place_of_option = arguments.get("output_attentions")
-    if isinstance(in_place_of_option, Handover):
-        arguments["output_attentions"] = in_place_of_option.output_attentions
-        return in_place_of_option
-    return arguments.pop("handover", None)
+class _EncoderWithHandover:
+    def __init__(self, encoder: Stock, handover: Handover) -> None:
+        self._encoder, self._handover = encoder, handover
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._encoder(*args, **kwargs, handover=self._handover)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._encoder, name)

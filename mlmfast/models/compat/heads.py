@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mlmfast.models.compat.apart import Texts, kept_apart
 from mlmfast.models.compat.arguments import Arguments, as_returned, request_of, take_padding
-from mlmfast.models.compat.handover import Handover, with_handover
+from mlmfast.models.compat.handover import Handover, run_stock_head
 from mlmfast.models.compat.losses import (
     NO_ANSWERS,
     answer_loss,
@@ -20,27 +20,34 @@ from mlmfast.models.compat.losses import (
     never_chosen,
     summed_cross_entropy,
 )
-from mlmfast.models.compat.stock_path import has_head_of_its_own, model_obstacle, replaced, warn_of_stock_path
+from mlmfast.models.compat.stock_path import (
+    has_head_of_its_own,
+    model_obstacle,
+    replaced_in_head,
+    warn_of_stock_path,
+)
 from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.family import HeadKind, Stock, family_of
 from mlmfast.models.engine.padding import Padding
 from mlmfast.models.engine.plain import is_fast
-from mlmfast.models.engine.planning import Reads, prepare
+from mlmfast.models.engine.planning import Fallback, Reads, prepare
+from mlmfast.models.engine.stack import Encoded
 
 
-def run_head(model: Stock, arguments: Arguments, batch: Batch, pooling: PooledRows | None = None) -> Any:
+def run_head(
+    model: Stock, arguments: Arguments, batch: Batch, pooling: PooledRows | None = None, encoded: Encoded | None = None
+) -> Any:
     """Stock's forward of the head, over the packed encoder."""
-    return model._stock_class.forward(model, **with_handover(model, arguments, Handover(batch, pooling)))
+    return run_stock_head(model, arguments, Handover(batch, pooling, encoded=encoded))
 
 
-def run_stock(model: Stock, arguments: Arguments, reason: str) -> Any:
+def run_stock(model: Stock, arguments: Arguments, fallback: Fallback) -> Any:
     """Stock's forward of the head, over stock's encoder."""
 
     def run(call: Arguments) -> Any:
         if is_fast(model.base_model):  # It gives the warning.
-            call = with_handover(model, call, Handover(reason))
-        else:
-            warn_of_stock_path(model, reason)
+            return run_stock_head(model, call, Handover(fallback))
+        warn_of_stock_path(model, fallback.reason)
         return model._stock_class.forward(model, **call)
 
     return kept_apart(model, arguments, run)
@@ -53,7 +60,7 @@ def _run_own_head(model: Stock, arguments: Arguments, padding: Padding) -> Any:
         request = request_of(model, call)
         request = request.one_row_per_choice() if model._head.task is HeadKind.CHOICES else request
         batch = prepare(model.base_model, request, Reads(padding=padding))
-        return run_stock(model, call, batch) if isinstance(batch, str) else run_head(model, call, batch)
+        return run_stock(model, call, batch) if isinstance(batch, Fallback) else run_head(model, call, batch)
 
     return kept_apart(model, arguments, run)
 
@@ -62,38 +69,44 @@ def pooled_forward(self: Stock, arguments: Arguments) -> Any:
     """Takes and returns what transformers' forward does. Packed input gets a result for each of its sequences."""
     request = request_of(self, arguments)
     request = request.one_row_per_choice() if self._head.task is HeadKind.CHOICES else request
-    if reason := model_obstacle(self, request):
-        return run_stock(self, arguments, reason)
+    if fallback := model_obstacle(self, request):
+        return run_stock(self, arguments, fallback)
     pooling = family_of(self).pooling(self)
-    if replaced(self, self._head.expected) or (pooling is PooledRows.EVERY_TOKEN and has_head_of_its_own(self)):
+    if replaced_in_head(self) or (pooling is PooledRows.EVERY_TOKEN and has_head_of_its_own(self)):
         return _run_own_head(self, arguments, take_padding(self, arguments, is_returned=True))
 
     padding = take_padding(self, arguments, is_returned=False)
     batch = prepare(self.base_model, request, Reads(pooling=pooling, padding=padding))
-    if isinstance(batch, str):
+    if isinstance(batch, Fallback):
         return run_stock(self, arguments, batch)
-    if pooling in (PooledRows.MEAN, PooledRows.EVERY_TOKEN) and batch.given_boundaries is None:
-        return run_head(self, arguments, batch)  # Its own mask keeps the sequences apart.
+    return run_pooled_head(self, arguments, batch, pooling)
+
+
+def run_pooled_head(
+    model: Stock, arguments: Arguments, batch: Batch, pooling: PooledRows, encoded: Encoded | None = None
+) -> Any:
+    if not pooling.is_one_row and batch.given_boundaries is None:
+        return run_head(model, arguments, batch, None, encoded)  # Its own mask keeps the sequences apart.
     if pooling is PooledRows.EVERY_TOKEN:
         mask = batch.sequence_mask().int()
         mask[:, 0] = 1  # An empty sequence then has the mean of one row of zeros, and not 0 / 0.
         arguments["attention_mask"] = mask
     elif pooling is not PooledRows.FIRST:  # Stock pools again, over the one position that it is given.
         arguments["attention_mask"] = torch.ones_like(batch.packed.key_counts)[:, None]
-    return run_head(self, arguments, batch, pooling)
+    return run_head(model, arguments, batch, pooling, encoded)
 
 
 def token_forward(self: Stock, arguments: Arguments) -> Any:
     """Takes and returns what transformers' forward does, and takes `skip_padding`."""
     request, labels = request_of(self, arguments), arguments.get("labels")
-    if reason := model_obstacle(self, request):
-        return run_stock(self, arguments, reason)
+    if fallback := model_obstacle(self, request):
+        return run_stock(self, arguments, fallback)
     if has_head_of_its_own(self):
         return _run_own_head(self, arguments, take_padding(self, arguments, is_returned=True))
 
     padding = take_padding(self, arguments, is_returned=labels is None)
     batch = prepare(self.base_model, request, Reads(labels, self.num_labels, padding=padding))
-    if isinstance(batch, str):
+    if isinstance(batch, Fallback):
         return run_stock(self, arguments, batch)
     output = run_head(self, arguments | {"labels": None, "return_dict": True}, batch)
     if labels is not None:
@@ -106,13 +119,13 @@ def token_forward(self: Stock, arguments: Arguments) -> Any:
 def unmasked_token_forward(self: Stock, arguments: Arguments) -> Any:
     """Takes and returns what transformers' forward does, and takes `skip_padding`."""
     request = request_of(self, arguments)
-    if reason := model_obstacle(self, request):
-        return run_stock(self, arguments, reason)
+    if fallback := model_obstacle(self, request):
+        return run_stock(self, arguments, fallback)
     if has_head_of_its_own(self):
         return _run_own_head(self, arguments, take_padding(self, arguments, is_returned=True))
     padding = take_padding(self, arguments, is_returned=not _ignores_masked_tokens(arguments))
     batch = prepare(self.base_model, request, Reads(padding=padding))
-    return run_stock(self, arguments, batch) if isinstance(batch, str) else run_head(self, arguments, batch)
+    return run_stock(self, arguments, batch) if isinstance(batch, Fallback) else run_head(self, arguments, batch)
 
 
 def _ignores_masked_tokens(arguments: Arguments) -> bool:
@@ -129,15 +142,15 @@ def answer_forward(self: Stock, arguments: Arguments) -> Any:
         skip_padding: whether padding is left uncomputed and gets the lowest logit, and so no probability.
     """
     request = request_of(self, arguments)
-    if reason := model_obstacle(self, request):
-        return run_stock(self, arguments, reason)
+    if fallback := model_obstacle(self, request):
+        return run_stock(self, arguments, fallback)
     padding = take_padding(self, arguments, is_returned=True)
     if padding is Padding.SKIPPED and _has_masked_answer(arguments):
         padding = Padding.ASKED_FOR
     if has_head_of_its_own(self):
         return _run_own_head(self, arguments, padding)
     batch = prepare(self.base_model, request, Reads(padding=padding))
-    if isinstance(batch, str):
+    if isinstance(batch, Fallback):
         return run_stock(self, arguments, batch)
 
     output = run_head(self, arguments | NO_ANSWERS | {"return_dict": True}, batch)
@@ -147,7 +160,7 @@ def answer_forward(self: Stock, arguments: Arguments) -> Any:
     if has_answers(arguments) and batch.given_boundaries is None:
         loss = answer_loss(self, arguments, start, end, has_row)
     elif has_answers(arguments) and batch.given_boundaries is not None:  # A position counts from its text's start.
-        longest = min(batch.every_row.max_seqlen_k, start.numel())
+        longest = min(batch.longest, start.numel())
         texts = Texts(batch.given_boundaries[:-1], batch.given_boundaries.diff(), longest, batch.shape)
         loss = answer_loss(self, arguments, texts.padded(start, 0), texts.padded(end, 0), texts.is_token)
     output = type(output)(loss=loss, start_logits=start, end_logits=end, hidden_states=output.hidden_states)

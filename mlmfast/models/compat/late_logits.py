@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mlmfast.models.compat.encoder import Encoded, with_final_norm
 from mlmfast.models.compat.later import can_run_later, computed_later
 from mlmfast.models.compat.untraced import untraced
-from mlmfast.models.engine import layer
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import Positions
 from mlmfast.models.engine.family import Family, HeadParts, Stock, Transform, family_of
+from mlmfast.models.engine.held_layer import Place, run_layer
 from mlmfast.models.engine.plain import unwrapped
+from mlmfast.models.engine.stack import Encoded, with_final_norm
 from mlmfast.models.engine.vocabulary import decode, decoder_weights, transform
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import compute_dtype
-from mlmfast.ops.steps.rows import RowMap
+from mlmfast.ops.passes.rows import RowMap
+from mlmfast.ops.passes.runner import Rows
 
 
 class Tail(nn.Module):
@@ -132,16 +133,15 @@ def _from_last_inputs(
 def _last_layer(
     module: Stock, depth: int, batch: Batch, positions: Positions, hidden: Tensor, table: Tensor | None
 ) -> Tensor:
-    tables = [] if table is None else [table]
-    return layer.forward(module, hidden, *tables, packed_batch=batch, depth=depth, positions=positions)
+    with_table = Positions(positions.rotations, table, positions.buckets)
+    return run_layer(module, Rows(hidden), batch, Place(depth), with_table).values
 
 
 def _joined(
     family: Family, final_norm: Stock, head: HeadParts, batch: Batch, dtype: torch.dtype, rows: Tensor, selected: Tensor
 ) -> Tensor:
     """The features of all rows. The selected ones are kept, so that under dropout the logits still give the loss."""
-    if final_norm is not None:
-        rows = with_final_norm(family, final_norm, batch, rows, dtype)
+    rows = with_final_norm(family, final_norm, batch, rows, dtype)
     slots = RowMap(batch.packed.slot_of_row, batch.packed.row_of_slot)
     in_their_rows = differentiable.gather(batch.backend, selected, slots, selected.dtype)
     return torch.where((slots.sources >= 0)[:, None], in_their_rows, transform(batch, head, rows))

@@ -10,7 +10,6 @@ from transformers.modeling_outputs import MaskedLMOutput
 
 from mlmfast.models.compat.apart import kept_apart
 from mlmfast.models.compat.arguments import Arguments, as_returned, request_of, take_padding
-from mlmfast.models.compat.encoder import Encoded
 from mlmfast.models.compat.handover import Handover
 from mlmfast.models.compat.heads import run_stock
 from mlmfast.models.compat.late_logits import (
@@ -24,7 +23,8 @@ from mlmfast.models.compat.losses import mean_loss, summed_cross_entropy
 from mlmfast.models.compat.stock_path import model_obstacle
 from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.family import Stock, family_of
-from mlmfast.models.engine.planning import Reads, prepare
+from mlmfast.models.engine.planning import Fallback, Reads, prepare
+from mlmfast.models.engine.stack import Encoded
 from mlmfast.models.engine.vocabulary import decode, decoder_weights, transform
 from mlmfast.models.outputs import without_logits
 from mlmfast.ops import differentiable
@@ -60,7 +60,7 @@ def forward(self: Stock, arguments: Arguments) -> Any:
     labels, item_count = arguments.get("labels"), arguments.get("num_items_in_batch")
     when = _take_logits_option(self, arguments, labels is not None)
     batch = _plan(self, arguments, labels, None)
-    if isinstance(batch, str):
+    if isinstance(batch, Fallback):
         return kept_apart(self, arguments, partial(_run_stock_with_right_loss, self, batch))
     count = batch.packed.cu_selected[-1] if item_count is None else item_count
     prediction = _predict(self, arguments, batch, None if labels is None else count, when)
@@ -75,7 +75,7 @@ def pre_training_forward(self: Stock, arguments: Arguments) -> Any:
     labels = None if relations is None else arguments.get("labels")  # Stock makes a loss only from both.
     when = _take_logits_option(self, arguments, labels is not None)
     batch = _plan(self, arguments, labels, PooledRows.FIRST)
-    if isinstance(batch, str):
+    if isinstance(batch, Fallback):
         return run_stock(self, arguments, batch)
 
     count = None if labels is None else (batch.packed.selected_labels >= 0).sum()
@@ -94,10 +94,10 @@ def relation_logits(model: Stock, batch: Batch, encoded: Encoded) -> Tensor:
     return family.pair_head.classifier(model)(family.pool(model.base_model, encoded.first_states(batch)))
 
 
-def _run_stock_with_right_loss(model: Stock, reason: str, arguments: Arguments) -> Any:
+def _run_stock_with_right_loss(model: Stock, fallback: Fallback, arguments: Arguments) -> Any:
     """Most families ignore `num_items_in_batch`."""
     labels, item_count = arguments.get("labels"), arguments.get("num_items_in_batch")
-    output = run_stock(model, arguments | {"return_dict": True}, reason)
+    output = run_stock(model, arguments | {"return_dict": True}, fallback)
     if labels is not None and item_count is not None and not family_of(model).library_losses:
         total = summed_cross_entropy(output.logits, labels.to(output.logits.device))
         output.loss = mean_loss(total, item_count, output.loss.dtype)
@@ -114,12 +114,12 @@ def _take_logits_option(model: Stock, arguments: Arguments, has_loss: bool) -> L
     return Logits.WHEN_READ if model.training and torch.is_grad_enabled() else Logits.NOW
 
 
-def _plan(model: Stock, arguments: Arguments, labels: Tensor | None, pooling: PooledRows | None) -> Batch | str:
+def _plan(model: Stock, arguments: Arguments, labels: Tensor | None, pooling: PooledRows | None) -> Batch | Fallback:
     # Not in the signature: Trainer takes every parameter there with "label" in its name for a column it must have.
     max_labels, request = arguments.pop("max_labels", None), request_of(model, arguments)
     padding = take_padding(model, arguments, is_returned=labels is None)
-    if reason := model_obstacle(model, request):
-        return reason
+    if fallback := model_obstacle(model, request):
+        return fallback
     classes = class_count(model, family_of(model).head_parts(model))
     return prepare(model.base_model, request, Reads(labels, classes, max_labels, pooling, padding=padding))
 
@@ -135,7 +135,7 @@ def _predict(model: Stock, arguments: Arguments, batch: Batch, count: Tensor | i
     }
     encoded = model.base_model(handover=Handover(batch, selected_only=selected_only), **options)
     head = family.head_parts(model)
-    features, labels = transform(batch, head, encoded.rows), batch.packed.selected_labels
+    features, labels = transform(batch, head, encoded.rows, model), batch.packed.selected_labels
     if count is None:
         return _Prediction(encoded, features, None, decode(head, batch.unpack(features)), when)
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,13 +14,16 @@ from mlmfast.models.compat.probe import probe_obstacle
 from mlmfast.models.compat.recognition import helper_methods, only_wraps_ours, unrecognised, unrecognised_attention
 from mlmfast.models.engine.family import Expected, HeadKind, Stock, family_of
 from mlmfast.models.engine.plain import active_hooks, has_user_hook, hooks_on, is_fast, unwrapped
-from mlmfast.models.engine.planning import log_path
+from mlmfast.models.engine.planning import Fallback, log_path
 from mlmfast.models.engine.request import Request
+from mlmfast.models.engine.survey import Survey, survey_of
 from mlmfast.ops.packed_attention import MAX_HEAD_DIM
 from mlmfast.ops.tracing import is_traced
 
 _EXACT_ATTENTION = (None, "eager", "sdpa", "flex_attention", *(f"flash_attention_{version}" for version in (2, 3, 4)))
 _warned: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+_EMBEDDINGS_REPLACED = "its embeddings are replaced or wrapped"
+_LAYER_REPLACED = "a layer is replaced or wrapped"
 _GIVEN_STOCKS_SHAPES = ("pooler", "contact_head")
 
 
@@ -94,10 +97,9 @@ def _kinds_of(modules: Sequence[nn.Module]) -> list[type]:
     return kinds
 
 
-def _patched(modules: Sequence[nn.Module], kinds: Sequence[type]) -> str | None:
-    if reason := unrecognised(*kinds):
-        return reason
-    for name in helper_methods(*kinds):
+def _patched_instance(modules: Sequence[nn.Module]) -> str | None:
+    """Their classes have just been recognised."""
+    for name in helper_methods(*_kinds_of(modules)):
         for module in modules:
             if name in module.__dict__ and hasattr(type(module), name):
                 return f"{name} is patched on its {type(module).__name__}"
@@ -106,18 +108,17 @@ def _patched(modules: Sequence[nn.Module], kinds: Sequence[type]) -> str | None:
 
 def _altered(model: Stock, modules: Sequence[nn.Module]) -> str | None:
     """Which of these modules, of an encoder or of a head, would not do on rows what it does in stock's code."""
-    kinds = _kinds_of(modules)
-    reason = _patched(modules, kinds)
-    if reason is None and any(is_foreign(kind) and not hasattr(kind, "_stock_class") for kind in kinds):
+    reason = _patched_instance(modules)
+    if reason is None and any(is_foreign(kind) and not hasattr(kind, "_stock_class") for kind in _kinds_of(modules)):
         return mixing_module(model)
     return reason
 
 
-def _own_forward(module: Stock) -> bool:
-    """Whether a call of the module reaches our forward."""
-    kind: Stock = type(module)
-    if not is_fast(module) or "forward" in module.__dict__:
-        return False
+def _has_our_forward(module: Stock) -> bool:
+    return is_fast(module) and "forward" not in module.__dict__
+
+
+def _reaches_our_forward(kind: Stock) -> bool:
     return kind.forward is kind._our_forward or only_wraps_ours(kind)
 
 
@@ -140,44 +141,61 @@ def _call_obstacle(config: Stock, request: Request) -> str | None:
     return None
 
 
-def model_obstacle(model: Stock, request: Request) -> str | None:
+def model_obstacle(model: Stock, request: Request) -> Fallback | None:
     """Why this call of an encoder, or of a model with a head, must run stock's code whatever its values, if it must."""
     try:
-        reason = None if model._head is None else head_obstacle(model, request)
-        reason = reason or encoder_obstacle(model.base_model, request)
+        reason = None if model._head is None else _head_obstacle(model, request)
+        reason = reason or _encoder_obstacle(model.base_model, request)
     except AttributeError as error:
-        return f"its modules are not laid out as mlmfast knows them ({error})"
-    given = request.ids_or_embeds()
-    if reason or model._is_owned or model._is_probe or getattr(given, "is_meta", False):
+        return Fallback(f"its modules are not laid out as mlmfast knows them ({error})")
+    if not (reason or model._is_probe or getattr(request.ids_or_embeds(), "is_meta", False)):
+        reason = probe_obstacle(model, torch.is_grad_enabled())
+    return None if reason is None else Fallback(reason)
+
+
+class _Tree(NamedTuple):
+    """What a survey remembers of some modules. Their classes can be patched unseen, and are looked at in each call."""
+
+    obstacle: str | None
+    kinds: list[type]
+    embeddings_kind: type | None = None
+    layer_kinds: Sequence[type] = ()
+
+
+def _encoder_obstacle(base: Stock, request: Request) -> str | None:
+    survey = survey_of(base)
+    tree = survey.remembered(_encoder_tree, base)
+    if tree.embeddings_kind is not None and not _reaches_our_forward(tree.embeddings_kind):
+        return _EMBEDDINGS_REPLACED
+    if reason := _call_obstacle(base.config, request) or tree.obstacle or family_of(base).obstacle(base, request):
         return reason
-    return probe_obstacle(model, torch.is_grad_enabled())
+    if not all(_reaches_our_forward(kind) for kind in tree.layer_kinds):
+        return _LAYER_REPLACED
+    reason = unrecognised(*tree.kinds) or survey.remembered(_altered_encoder, base)
+    reason = reason or unrecognised_attention(base.config._attn_implementation)
+    return reason or (None if base._is_probe else edited_buffer(base))
 
 
-def encoder_obstacle(base: Stock, request: Request) -> str | None:
-    """Why the packed path cannot serve this call of the encoder as it is now, if it cannot."""
-    if base._prepared_layers is not None:  # It was checked when it was loaded, and nobody else holds it.
-        return None
+def _encoder_tree(base: Stock) -> _Tree:
     family = family_of(base)
-    if family.embeddings_class is not None and not _own_forward(base.embeddings):
-        return "its embeddings are replaced or wrapped"
-    reason = _call_obstacle(base.config, request) or replaced(base, family.bypassed_in_base)
-    if reason := reason or family.obstacle(base, request):
-        return reason
+    if family.embeddings_class is not None and not _has_our_forward(base.embeddings):
+        return _Tree(_EMBEDDINGS_REPLACED, [])
+    if reason := replaced(base, family.bypassed_in_base):
+        return _Tree(reason, [])
     layers = [unwrapped(layer) for layer in family.layers(base)]
     for layer in layers:
-        reason = replaced(layer, family.bypassed_in_layer) if _own_forward(layer) else "a layer is replaced or wrapped"
-        if reason is not None:
-            return reason
+        if reason := (replaced(layer, family.bypassed_in_layer) if _has_our_forward(layer) else _LAYER_REPLACED):
+            return _Tree(reason, [])
     if layers and family.blocks(layers[0]).attention.head_dim > MAX_HEAD_DIM:
-        return f"its heads are wider than {MAX_HEAD_DIM}"
+        return _Tree(f"its heads are wider than {MAX_HEAD_DIM}", [])
     inside = modules_in_encoder(base)
     _warn_of_hub_kernels(base, inside)
-    if reason := _hooked(inside):
-        return reason
-    if base._is_owned:
-        return None
-    reason = _altered(base, [base, *inside]) or unrecognised_attention(base.config._attn_implementation)
-    return reason or (None if base._is_probe else edited_buffer(base))
+    embeddings_kind = None if family.embeddings_class is None else type(base.embeddings)
+    return _Tree(_hooked(inside), _kinds_of([base, *inside]), embeddings_kind, _kinds_of(layers))
+
+
+def _altered_encoder(base: Stock) -> str | None:
+    return _altered(base, [base, *modules_in_encoder(base)])
 
 
 def _warn_of_hub_kernels(base: Stock, modules: Sequence[nn.Module]) -> None:
@@ -189,28 +207,46 @@ def _warn_of_hub_kernels(base: Stock, modules: Sequence[nn.Module]) -> None:
             return
 
 
-def head_obstacle(model: Stock, request: Request) -> str | None:
+def _head_obstacle(model: Stock, request: Request) -> str | None:
     """Why a head cannot hand its encoder a packed call, if it cannot."""
-    if not _own_forward(model.base_model) or has_user_hook(model.base_model):
+    base = model.base_model
+    if not (_has_our_forward(base) and _reaches_our_forward(type(base))) or has_user_hook(base):
         return "its encoder is replaced, wrapped or hooked"
     reason = family_of(model).head_obstacle(model, request)
     if reason is not None or model._head.task not in (HeadKind.MASKED_LM, HeadKind.PRE_TRAINING):
         return reason
-    inside = _modules_in_head(model)  # These heads take packed rows back from the encoder.
-    reason = replaced(model, model._head.expected) or _hooked(inside)
-    return reason or (None if model._is_owned else _altered(model, inside))
+    survey = _survey_of_head(model)  # These heads take packed rows back from the encoder.
+    tree = survey.remembered(_head_tree, model)
+    reason = replaced_in_head(model) or tree.obstacle or unrecognised(*tree.kinds)
+    return reason or survey.remembered(_altered_head, model)
 
 
-def _modules_in_head(model: Stock) -> list[nn.Module]:
-    return _modules_under([module for module in model._modules.values() if module is not model.base_model])
+def replaced_in_head(model: Stock) -> str | None:
+    return replaced(model, model._head.expected)
+
+
+def _children_of_head(model: Stock) -> list[nn.Module]:
+    base = model.base_model
+    return [module for module in model._modules.values() if module is not base]
+
+
+def _survey_of_head(model: Stock) -> Survey:
+    return survey_of(model, _children_of_head(model))
+
+
+def _head_tree(model: Stock) -> _Tree:
+    inside = _modules_under(_children_of_head(model))
+    return _Tree(_hooked(inside), _kinds_of(inside))
+
+
+def _altered_head(model: Stock) -> str | None:
+    return _altered(model, _modules_under(_children_of_head(model)))
 
 
 def has_head_of_its_own(model: Stock) -> bool:
     """Whether the head has code that may mix positions, as an LSTM in the classifier's place does."""
-    if model._is_owned:
-        return False
-    inside = _modules_in_head(model)
+    inside = _modules_under(_children_of_head(model))
     for module in inside:
         if not is_position_wise(module) or "forward" in module.__dict__:
             return True
-    return (_hooked(inside) or _patched(inside, _kinds_of(inside))) is not None
+    return (_hooked(inside) or unrecognised(*_kinds_of(inside)) or _patched_instance(inside)) is not None

@@ -6,15 +6,14 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from mlmfast.checks import check_rate
-from mlmfast.kernels.interface import NO_DROPOUT, Dropout, Kernels, Sequences
+from mlmfast.kernels.interface import Kernels
 from mlmfast.kernels.memory import in_memory
 from mlmfast.kernels.packing import Packed, Summary
 from mlmfast.kernels.segments import segment_sums
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype, compute_dtype
 from mlmfast.ops.loss import selected_cross_entropy
-from mlmfast.ops.steps.rows import RowMap
+from mlmfast.ops.passes.rows import RowMap
 
 _REACH_STEP = 32  # The reach is a size of some products, and each new size costs the CPU a new kernel.
 
@@ -26,6 +25,10 @@ class PooledRows(Enum):
     FIRST_UNMASKED = auto()
     MEAN = auto()
     EVERY_TOKEN = auto()
+
+    @property
+    def is_one_row(self) -> bool:
+        return self in (PooledRows.FIRST, PooledRows.FIRST_UNMASKED)
 
 
 class SharedTable:
@@ -39,14 +42,15 @@ class SharedTable:
 @dataclass
 class Batch:
     backend: Kernels
+    device: torch.device
     shape: tuple[int, int]  # of the caller's tensors
     packed: Packed
     summary: Summary | None  # None where nothing was read
     inputs_embeds: Tensor | None
     given_boundaries: Tensor | None  # of input that came packed
     pooled_entries: Tensor | None
-    every_row: Sequences
-    selected_rows: Sequences  # only the selected rows are queries
+    longest: int  # a bound on the rows of one sequence
+    most_selected: int  # and on its selected rows
     seed: Tensor | None
     parameter_dtype: torch.dtype
     norm_first: bool  # whether the layers are pre-norm
@@ -69,18 +73,11 @@ class Batch:
 
     def distances(self) -> Tensor:
         """From -reach to reach - 1, where no sequence is longer than the reach."""
-        boundaries, longest = self.packed.cu_seqlens, self.every_row.max_seqlen_k
+        boundaries, longest = self.packed.cu_seqlens, self.longest
         if self.summary is None and boundaries.is_cpu and not torch.compiler.is_compiling():
             longest = int(boundaries.diff().max())  # The caller's bound may be far above it, and here a read is free.
         reach = (max(longest, 1) + _REACH_STEP - 1) // _REACH_STEP * _REACH_STEP
         return torch.arange(-reach, reach, device=boundaries.device)
-
-    def dropout(self, site: int, rate: float) -> Dropout:
-        if rate == 0:
-            return NO_DROPOUT
-        if not 0 < rate <= 1:
-            check_rate("a dropout rate of the model", rate)
-        return Dropout(self.seed, site, float(rate))
 
     def stream_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Of a residual stream that starts from values in `dtype`.
@@ -88,8 +85,7 @@ class Batch:
         Under autocast it is fp32 on a card, where stock's norms give that whatever they are given. So it is anywhere if
         no norm ever resets it, because such a stream adds up its roundings.
         """
-        device = self.packed.packed_ids.device
-        is_widened = autocast_dtype(device) is not None and (self.norm_first or device.type != "cpu")
+        is_widened = autocast_dtype(self.device) is not None and (self.norm_first or self.device.type != "cpu")
         return torch.promote_types(dtype, torch.float32) if is_widened else dtype
 
     def vocabulary_loss(self, features: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
@@ -100,7 +96,7 @@ class Batch:
         return selected_cross_entropy(self.backend, rows, weight, bias, labels)
 
     def is_cut_by(self, window: int | None) -> bool:
-        return window is not None and window + 1 < self.every_row.max_seqlen_k
+        return window is not None and window + 1 < self.longest
 
     def pack(self, values: Tensor) -> Tensor:
         """[batch, length, width] to [rows, width]."""
@@ -112,13 +108,11 @@ class Batch:
         rows = RowMap(self.packed.row_of_entry, self.packed.entry_of_row)
         return differentiable.gather(self.backend, hidden, rows, dtype or hidden.dtype).unflatten(0, self.shape)
 
-    def first_entries(self) -> Tensor:
-        if self.pooled_entries is not None:
-            return self.pooled_entries
-        return first_entries_of(self.shape, self.given_boundaries, None, self.packed.cu_seqlens.device)
-
-    def rows_at(self, hidden: Tensor, entries: Tensor, selected_only: bool) -> Tensor:
-        """The rows that came from these entries of the caller's batch. Padding, and an entry of -1, give zeros."""
+    def first_rows(self, hidden: Tensor, selected_only: bool) -> Tensor:
+        """Each sequence's first row, or the one that its head pools. An empty sequence, and padding, give zeros."""
+        entries = self.pooled_entries
+        if entries is None:
+            entries = first_entries_of(self.shape, self.given_boundaries, None, self.device)
         rows = torch.where(entries < 0, -1, self.packed.row_of_entry[entries])
         if selected_only:
             rows = torch.where(rows < 0, -1, self.packed.slot_of_row[rows])
@@ -133,7 +127,7 @@ class Batch:
     def sequence_mask(self) -> Tensor:
         """[sequences, the longest]: which places of `by_sequence` hold a row."""
         lengths = self.packed.cu_seqlens.diff()
-        return torch.arange(self.every_row.max_seqlen_k, device=lengths.device) < lengths[:, None]
+        return torch.arange(self.longest, device=lengths.device) < lengths[:, None]
 
     def by_sequence(self, hidden: Tensor, dtype: torch.dtype) -> Tensor:
         """[rows, width] to [sequences, the longest, width], with zeros after each sequence's end."""

@@ -7,37 +7,38 @@ from torch import Tensor
 
 from mlmfast.models.engine.batch import Batch, SharedTable
 from mlmfast.models.engine.family import EmbeddingParts, Stock, family_of
-from mlmfast.models.engine.stream import copy_through
+from mlmfast.models.engine.layer import dropout_at
+from mlmfast.models.engine.plain import runs_alone
 from mlmfast.models.engine.submodules import lookup_of, norm_of, project, working_dtype
 from mlmfast.ops.backend import compute_dtype
 from mlmfast.ops.embeddings import Embedded, Lookup, embeddings, look_up
-from mlmfast.ops.steps.stream_copy import StreamCopy, copy_dtype
+from mlmfast.ops.passes.layer_norm import copy_dtype
+from mlmfast.ops.passes.runner import Rows
 
 
-def embed(base: Stock, batch: Batch, stream_copy: StreamCopy | None = None) -> Tensor:
-    """Through the embeddings module's own call where there is one, since FSDP and checkpointing wait for it there."""
+def embed(base: Stock, batch: Batch) -> Rows:
+    """Through the embeddings module's own call where anything waits for it there, as FSDP and checkpointing do."""
     family = family_of(base)
-    if family.embeddings_class is None:
-        return _embedded(family.embedding_parts(base), batch, stream_copy)
-    return base.embeddings(packed_batch=batch, stream_copy=copy_through(base.embeddings, stream_copy))
+    if family.embeddings_class is None or runs_alone(base.embeddings):
+        return embedded_rows(family.embeddings_of(base), batch)
+    return Rows(base.embeddings(packed_batch=batch))
 
 
-def forward(
-    self: Stock, *args: Any, packed_batch: Batch | None = None, stream_copy: StreamCopy | None = None, **kwargs: Any
-) -> Tensor:
+def forward(self: Stock, *args: Any, packed_batch: Batch | None = None, **kwargs: Any) -> Tensor:
     if packed_batch is None:
         return self._stock_class.forward(self, *args, **kwargs)
-    return _embedded(family_of(self).embedding_parts(self), packed_batch, stream_copy)
+    return embedded_rows(family_of(self).embedding_parts(self), packed_batch).values
 
 
-def _embedded(parts: EmbeddingParts, batch: Batch, stream_copy: StreamCopy | None) -> Tensor:
+def embedded_rows(parts: EmbeddingParts, batch: Batch) -> Rows:
+    rows = _rows(parts, batch)
     is_bypassed = parts.only_for_ids and batch.inputs_embeds is not None
     if parts.zeroes_masked and batch.has_fillers and not is_bypassed:
-        return _rows(parts, batch, stream_copy=None) * batch.is_key()[:, None]
-    return _rows(parts, batch, stream_copy)
+        return Rows(rows.values * batch.is_key()[:, None])
+    return rows
 
 
-def _rows(parts: EmbeddingParts, batch: Batch, stream_copy: StreamCopy | None) -> Tensor:
+def _rows(parts: EmbeddingParts, batch: Batch) -> Rows:
     given, packed, kernels = batch.inputs_embeds, batch.packed, batch.backend
     if given is None:
         words = lookup_of(parts.words, packed.packed_ids)
@@ -46,7 +47,7 @@ def _rows(parts: EmbeddingParts, batch: Batch, stream_copy: StreamCopy | None) -
     norm = None if parts.norm is None else norm_of(parts.norm)
     dtype = batch.stream_dtype(words.table.dtype if norm is None else working_dtype(norm.gain, parts.words))
     if given is not None and parts.only_for_ids:
-        return words.table.to(dtype)
+        return Rows(words.table.to(dtype))
 
     def rows_of(embedded: Embedded) -> Tensor:
         if embedded.shared_table is not None and batch.word_table is None:  # The words come first.
@@ -62,11 +63,15 @@ def _rows(parts: EmbeddingParts, batch: Batch, stream_copy: StreamCopy | None) -
         for lookup in lookups[1:]:
             total = total + look_up(kernels, lookup, dtype).rows
         if norm is None:
-            return total
+            return Rows(total)
         total = project(kernels, parts.before_norm, total)
         lookups, dtype = [Lookup(total)], batch.stream_dtype(total.dtype)
     for table, _, _ in lookups:
         if table.shape[1:] != norm.gain.shape:
             raise ValueError(f"an embedding table has shape {list(table.shape)}, but the width is {len(norm.gain)}")
-    dropout, narrow = batch.dropout(0, parts.dropout_rate), copy_dtype(dtype, compute_dtype(norm.gain.device, dtype))
-    return rows_of(embeddings(kernels, lookups, norm, dropout, dtype, copy_dtype=narrow, stream_copy=stream_copy))
+    dropout, narrow = (
+        dropout_at(batch.seed, 0, parts.dropout_rate),
+        copy_dtype(dtype, compute_dtype(batch.device, dtype)),
+    )
+    embedded = embeddings(kernels, lookups, norm, dropout, dtype, copy_dtype=narrow)
+    return Rows(rows_of(embedded), embedded.copy)

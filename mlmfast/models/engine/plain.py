@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
 
 from mlmfast.kernels.memory import is_in_memory
 from mlmfast.models.engine.family import Stock
@@ -50,6 +52,22 @@ def is_plain(module: nn.Module, stock: Any) -> bool:
         if own is not None and not (type(own) in (nn.Parameter, Tensor) and is_in_memory(own)):
             return False
     return True
+
+
+def runs_alone(module: Stock) -> bool:
+    """Whether a call of this layer, or of these embeddings, would run our forward once and nothing else.
+
+    It is then left out, and the stream's 16-bit copy may pass. A hook or a wrapper could change the stream unseen, and
+    a checkpoint would keep the copy alive.
+    """
+    kind: Stock = type(module)
+    attributes = module.__dict__
+    if not is_fast(module) or kind.forward is not kind._our_forward or torch.compiler.is_compiling():
+        return False
+    if "forward" in attributes or "_compiled_call_impl" in attributes or hooks_on(module):
+        return False
+    is_checkpointed = module.training and attributes.get("gradient_checkpointing")
+    return not (is_checkpointed or torch_modules._global_backward_hooks or torch_modules._global_backward_pre_hooks)
 
 
 def unwrapped(module: Stock) -> Stock:

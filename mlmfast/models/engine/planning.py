@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from mlmfast.checks import INT32_MAX, check_integer
 from mlmfast.kernels import native
 from mlmfast.kernels.cpu_products import usual_row_count
-from mlmfast.kernels.interface import Sequences
 from mlmfast.kernels.packing import Limits, Packed, Summary, pack
 from mlmfast.models.engine.batch import Batch, PooledRows, first_entries_of
-from mlmfast.models.engine.blocks import Layer
 from mlmfast.models.engine.family import EmbeddingParts, Stock, family_of
 from mlmfast.models.engine.padding import WAY_TO_SKIP, Padding, hint_at_skipping
 from mlmfast.models.engine.plain import unwrapped
@@ -26,6 +24,7 @@ from mlmfast.models.engine.request_checks import (
     checked_shape,
 )
 from mlmfast.models.engine.submodules import working_dtype
+from mlmfast.models.engine.survey import survey_of
 from mlmfast.ops.backend import compute_dtype, load_backend, select_backend
 
 
@@ -38,6 +37,22 @@ class Reads(NamedTuple):
     pooling: PooledRows | None = None
     marks: Tensor | None = None  # more entries, beside labels and without pooling; `max_labels` counts them too
     padding: Padding = Padding.SKIPPED
+
+
+class Fallback(NamedTuple):
+    """The call must run transformers' own code."""
+
+    reason: str
+
+
+class LayerFacts(NamedTuple):
+    """All that planning needs to know of a model's layers."""
+
+    drops: bool
+    least_window: int | None
+    has_distance_terms: bool
+    masked_attend_evenly: bool
+    takes_any_row_count: bool = False  # Its products are never a library's, which would prepare for each new count.
 
 
 _EVERY_ROW = Reads()
@@ -56,8 +71,11 @@ def row_count(module: Stock, otherwise: int) -> int:
     return getattr(module, "num_embeddings", otherwise)
 
 
-def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch | str:
-    """The batch, or the reason why its values send it to stock's code. The model itself is taken to be fit."""
+def prepare(
+    base: Stock, request: Request, reads: Reads = _EVERY_ROW, layers: LayerFacts | None = None
+) -> Batch | Fallback:
+    """The batch, unless its values send it to stock's code. The model itself is taken to be fit."""
+    layers = layers or survey_of(base).remembered(layer_facts, base)
     config, family = base.config, family_of(base)
     parts, gain = family.embeddings_of(base), family.some_gain(base)
     device, limits, first_position = gain.device, _limits(config, parts, reads), family.first_position_of(base)
@@ -72,7 +90,9 @@ def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch |
 
     boundaries = boundaries_of(request, position_ids, shape, first_position, device)
     if boundaries is None:
-        return "position_ids jump and there is no attention_mask, which versions of transformers read differently"
+        return Fallback(
+            "position_ids jump and there is no attention_mask, which versions of transformers read differently"
+        )
     cu_seqlens, max_length = boundaries
     most_tokens = limits.position_count - first_position
     if position_ids is None and cu_seqlens is not None:
@@ -82,7 +102,7 @@ def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch |
 
     capacity, most_selected = (0, 1) if labels is None else (reads.max_labels, max_length)
     pooled, marks = None, reads.marks
-    if reads.pooling in (PooledRows.FIRST, PooledRows.FIRST_UNMASKED):
+    if reads.pooling is not None and reads.pooling.is_one_row:
         pooled = first_entries_of(
             shape, cu_seqlens, mask if reads.pooling is PooledRows.FIRST_UNMASKED else None, device
         )
@@ -113,32 +133,36 @@ def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW) -> Batch |
         read=waits,
     )
     packed, summary = packed_as_read(keeps_padding=reads.padding is not Padding.SKIPPED)
-    if summary is not None and reads.padding is Padding.SKIPPED and _reaches_padding(base, packed, summary, pooled):
+    if (
+        summary is not None
+        and reads.padding is Padding.SKIPPED
+        and _reaches_padding(base, layers, packed, summary, pooled)
+    ):
         packed, summary = packed_as_read(keeps_padding=True)
     longest = max_length
     if summary is not None:
         longest, most_selected = summary.longest, summary.most_selected
-        if reason := _batch_obstacle(base, packed, summary):
-            return f"{reason}. {WAY_TO_SKIP}" if reads.padding is Padding.RETURNED else reason
+        if reason := _batch_obstacle(base, layers, packed, summary):
+            return Fallback(f"{reason}. {WAY_TO_SKIP}" if reads.padding is Padding.RETURNED else reason)
         if reads.padding is Padding.RETURNED:
             hint_at_skipping(base, summary)
     backend = load_backend("torch", device) if base._is_probe else select_backend(device, hidden_dtype)
-    is_prepared = base._prepared_layers is not None  # Those take any number of rows, and have no dropout.
-    if device.type == "cpu" and not (is_prepared or torch.compiler.is_compiling() or _counts_ids(parts)):
+    if device.type == "cpu" and not (layers.takes_any_row_count or torch.compiler.is_compiling() or _counts_ids(parts)):
         packed = _in_usual_sizes(packed, compute_dtype(device, hidden_dtype))
-    drops = not is_prepared and (parts.dropout_rate or any(layer.drops for layer in _layers(base)))
+    drops = parts.dropout_rate or layers.drops
     if not base._is_probe:
         log_path("packed path on the %s backend: %d rows from %d×%d", backend.NAME, len(packed.packed_ids), *shape)
     return Batch(
         backend=backend,
+        device=device,
         shape=shape,
         packed=packed,
         summary=summary,
         inputs_embeds=request.inputs_embeds,
         given_boundaries=cu_seqlens,
         pooled_entries=pooled,
-        every_row=Sequences(packed.cu_seqlens, packed.cu_seqlens, packed.key_counts, longest, longest),
-        selected_rows=Sequences(packed.cu_selected, packed.cu_seqlens, packed.key_counts, most_selected, longest),
+        longest=longest,
+        most_selected=most_selected,
         # One seed for the call, drawn outside the layers, so that a checkpointed layer meets the same one again.
         seed=backend.draw_seed(device) if drops else None,
         parameter_dtype=hidden_dtype,
@@ -168,7 +192,7 @@ def _padding_id(config: Stock, first_position: int) -> int:
     return -1 if config.pad_token_id is None else config.pad_token_id
 
 
-def _reaches_padding(base: Stock, packed: Packed, summary: Summary, pooled: Tensor | None) -> bool:
+def _reaches_padding(base: Stock, layers: LayerFacts, packed: Packed, summary: Summary, pooled: Tensor | None) -> bool:
     """Whether the loss, a pooler or a masked token would read the padding that was skipped."""
     if summary.labels_on_padding:
         return True
@@ -176,29 +200,27 @@ def _reaches_padding(base: Stock, packed: Packed, summary: Summary, pooled: Tens
         return True
     if summary.padded_starts and pooled is not None and (packed.row_of_entry[pooled[pooled >= 0]] < 0).any():
         return True
-    return summary.fillers > 0 and any(layer.attention.masked_attend_evenly for layer in _layers(base))
+    return summary.fillers > 0 and layers.masked_attend_evenly
 
 
-def _batch_obstacle(base: Stock, packed: Packed, summary: Summary) -> str | None:
-    if summary.displaced and any(
-        layer.attention.window is not None or layer.attention.has_distance_terms for layer in _layers(base)
-    ):
+def _batch_obstacle(base: Stock, layers: LayerFacts, packed: Packed, summary: Summary) -> str | None:
+    if summary.displaced and (layers.least_window is not None or layers.has_distance_terms):
         return "a masked position comes before a token, and packing would change the distances that its attention reads"
     if not summary.fillers:
         return None
     implementation = base.config._attn_implementation or ""
     if implementation.startswith("flash_attention"):
         return "masked positions are read, and under FlashAttention they attend to nothing"
-    if implementation == "eager" and _has_blind_fillers(base, packed):
+    if implementation == "eager" and _has_blind_fillers(layers, packed):
         return "a masked token has no key within its reach, where eager attention looks evenly at every position"
     return None
 
 
-def _has_blind_fillers(base: Stock, packed: Packed) -> bool:
+def _has_blind_fillers(layers: LayerFacts, packed: Packed) -> bool:
     """Under a window, a sequence's fillers follow its keys."""
-    windows = [layer.attention.window for layer in _layers(base) if layer.attention.window is not None]
+    reach = INT32_MAX if layers.least_window is None else layers.least_window
     fillers = packed.cu_seqlens.diff() - packed.key_counts
-    return bool((fillers > torch.where(packed.key_counts > 0, min(windows, default=INT32_MAX), 0)).any())
+    return bool((fillers > torch.where(packed.key_counts > 0, reach, 0)).any())
 
 
 def _counts_ids(parts: EmbeddingParts) -> bool:
@@ -214,6 +236,13 @@ def _in_usual_sizes(packed: Packed, dtype: torch.dtype) -> Packed:
     )
 
 
-def _layers(base: Stock) -> list[Layer]:
+def layer_facts(base: Stock) -> LayerFacts:
     family = family_of(base)
-    return [family.blocks(unwrapped(layer)) for layer in family.layers(base)]
+    layers = [family.blocks(unwrapped(layer)) for layer in family.layers(base)]
+    windows = [layer.attention.window for layer in layers if layer.attention.window is not None]
+    return LayerFacts(
+        drops=any(layer.drops for layer in layers),
+        least_window=min(windows) if windows else None,
+        has_distance_terms=any(layer.attention.has_distance_terms for layer in layers),
+        masked_attend_evenly=any(layer.attention.masked_attend_evenly for layer in layers),
+    )

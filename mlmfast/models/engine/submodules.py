@@ -8,7 +8,6 @@ from transformers import activations
 
 from mlmfast.kernels.interface import Kernels, Norm
 from mlmfast.kernels.memory import in_memory
-from mlmfast.models.engine.blocks import Activation
 from mlmfast.models.engine.family import Stock
 from mlmfast.models.engine.plain import is_plain
 from mlmfast.ops import differentiable
@@ -33,12 +32,20 @@ def norm_of(module: Stock) -> Norm:
 
 
 def working_dtype(gain: Tensor, module: Stock) -> torch.dtype:
+    return dtype_beside(gain, weight_in(module))
+
+
+def dtype_beside(gain: Tensor, weight: Tensor | None) -> torch.dtype:
     """Of the values around a norm: its own, unless it was kept in fp32 beside a module with 16-bit weights."""
-    if gain.dtype != torch.float32:
-        return gain.dtype
+    if gain.dtype == torch.float32 and weight is not None and weight.dtype in (torch.bfloat16, torch.float16):
+        return weight.dtype
+    return gain.dtype
+
+
+def weight_in(module: Stock) -> Tensor | None:
+    """None unless it is a plain tensor."""
     weight = module._modules.get("base_layer", module)._parameters.get("weight")  # PEFT wraps a module so.
-    is_narrow = type(weight) in (nn.Parameter, Tensor) and weight.dtype in (torch.bfloat16, torch.float16)
-    return weight.dtype if is_narrow else gain.dtype
+    return weight if type(weight) in (nn.Parameter, Tensor) else None
 
 
 def activation_name(activation: Stock) -> str | None:
@@ -58,14 +65,6 @@ def _acts_as_made(activation: Stock) -> bool:
         is_torchs = isinstance(function, partial) and function.func is nn.functional.gelu
         return is_torchs or getattr(function, "__name__", "") == "_gelu_tanh_python"
     return True
-
-
-def activate(backend: Kernels, activation: Activation, values: Tensor) -> Tensor:
-    name = activation_name(activation)
-    if name is not None:
-        return differentiable.bias_activation(backend, values, None, name)
-    assert not isinstance(activation, str)
-    return activation(values)
 
 
 def call_linear(module: Stock, rows: Tensor) -> Tensor:

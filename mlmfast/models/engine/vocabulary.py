@@ -3,15 +3,22 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from mlmfast.kernels.cpu_products import MOST_WORK_FOR_OURS
 from mlmfast.kernels.memory import in_memory
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.family import HeadParts, Stock, family_of
+from mlmfast.models.engine.linears import linear
 from mlmfast.models.engine.plain import is_plain
-from mlmfast.models.engine.submodules import activate, call_linear, norm_of
+from mlmfast.models.engine.submodules import call_linear, norm_of
+from mlmfast.models.engine.survey import survey_of
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype, compute_dtype
+from mlmfast.ops.passes.layer_norm import normalize
+from mlmfast.ops.passes.runner import Eager, Rows, Runner, Tensors, present
+from mlmfast.ops.programs.replays import Operands, Replays, Setting
 
 _LOGITS_AT_ONCE = 2**25
 
@@ -21,21 +28,25 @@ class DecoderWeights(NamedTuple):
     bias: Tensor | None
 
 
-def transform(batch: Batch, head: HeadParts, hidden: Tensor) -> Tensor:
-    """What the head does before the vocabulary."""
+def transform(batch: Batch, head: HeadParts, hidden: Tensor, holder: Stock | None = None) -> Tensor:
+    """What the head does before the vocabulary. Its programs are kept with `holder`, a model of ours, if given."""
     if head.transform is None:
         return hidden
-    dense: Stock = head.transform.dense
-    if is_plain(dense, nn.Linear):  # The casts are explicit because autocast does nothing on meta tensors.
-        dtype = compute_dtype(hidden.device, hidden.dtype)
-        bias = None if dense.bias is None else dense.bias.to(dtype)
-        projected = nn.functional.linear(hidden.to(dtype), dense.weight.to(dtype), bias)
-    else:
-        projected = call_linear(dense, hidden)
-    activated = activate(batch.backend, head.transform.activation, projected)
-    features = differentiable.residual_norm(batch.backend, activated, norm_of(head.transform.norm))
-    # An fp32 norm gives fp32, which a 16-bit decoder takes only under autocast.
-    return features.to(activated.dtype) if autocast_dtype(hidden.device) is None else features
+    dense, activation, norm = head.transform
+    dtype, is_autocast = compute_dtype(batch.device, hidden.dtype), autocast_dtype(batch.device) is not None
+
+    def on_operands(run: Runner, by_rows: Tensors, fixed: Tensors) -> Tensors:
+        activated, weights = linear(run, dense, Rows(present(by_rows[0])), activation=activation), norm_of(norm)
+        # An fp32 norm gives fp32, which a 16-bit decoder takes only under autocast.
+        return [normalize(run, activated, weights, weights.gain.dtype if is_autocast else dtype)]
+
+    if holder is None or torch.compiler.is_compiling():
+        return present(on_operands(Eager(batch.backend, dtype), [hidden], ())[0])
+    is_module = isinstance(activation, nn.Module)
+    survey = survey_of(holder, [dense, activation if isinstance(activation, nn.Module) else None, norm])
+    setting = Setting(batch.backend, dtype, is_native=hidden.numel() * hidden.shape[1] <= MOST_WORK_FOR_OURS)
+    operands, key = Operands([hidden], (), survey.tensors, survey.modules), (is_autocast, is_module or activation)
+    return present(survey.remembered(Replays).run(on_operands, key, setting, operands)[0])
 
 
 def decoder_weights(head: HeadParts) -> DecoderWeights | None:
@@ -67,6 +78,6 @@ def vocabulary_logits(model: Stock, batch: Batch, rows: Tensor) -> Iterator[Tens
     """In fp32, for a few of the rows at a time."""
     weight, bias = plain_decoder(model)
     dtype = compute_dtype(weight.device, weight.dtype)
-    all_features = transform(batch, family_of(model).head_parts(model), rows)
+    all_features = transform(batch, family_of(model).head_parts(model), rows, model)
     for features in all_features.split(max(1, _LOGITS_AT_ONCE // len(weight))):
         yield differentiable.linear(batch.backend, features, weight, bias, dtype).float()

@@ -51,4 +51,4 @@ def rotary_obstacle(base: Stock, request: Request) -> str | None:
 def library_loss_obstacle(model: Stock, request: Request) -> str | None:
     if "_loss_function" in model.__dict__ or request.has_ignore_index:
         return "it has a loss_function or an ignore_index of its own"
-    return None if model._is_owned else unrecognised_loss(getattr(model, "loss_type", None))
+    return unrecognised_loss(getattr(model, "loss_type", None))

@@ -230,7 +230,6 @@ def _take_over(model: Any, is_trained: bool) -> None:
     with torch.set_grad_enabled(is_trained):
         reason = _obstacle(model)
     if reason is None:
-        model._is_owned = model.base_model._is_owned = True
         return
     restore_classes(model)
     log_path("stock path, because %s", reason)
@@ -249,7 +248,10 @@ def _obstacle(model: Any) -> str | None:
         swap_class(module)
     if not is_fast(model):
         return f"{type(model).__name__} has no packed path"
-    return unrecognised(*{type(module): None for module in model.modules()}) or model_obstacle(model, Request())
+    if reason := unrecognised(*{type(module): None for module in model.modules()}):
+        return reason
+    fallback = model_obstacle(model, Request())
+    return None if fallback is None else fallback.reason
 
 
 def set_dropout(config: Any, rate: float | None) -> None:

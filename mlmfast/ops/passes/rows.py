@@ -1,0 +1,31 @@
+"""Gathering rows."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlmfast.ops.passes.runner import Forward, Pass, Runner, Tensors, present
+
+
+class RowMap(NamedTuple):
+    """Result row i is row sources[i], or zeros for -1. No source row is used twice."""
+
+    sources: Tensor
+    inverse: Tensor
+
+
+def gather(run: Runner, values: Tensor, rows: RowMap, dtype: torch.dtype | None = None) -> Tensor:
+    return present(run.apply(_Gather(rows, values.dtype, dtype or values.dtype), values)[0])
+
+
+class _Gather(NamedTuple):
+    rows: RowMap
+    given_dtype: torch.dtype
+    dtype: torch.dtype
+
+    def forward(self, run: Pass, tensors: Tensors) -> Forward:
+        return Forward([run.kernels.gather_rows(present(tensors[0]), index=self.rows.sources, dtype=self.dtype)])
+
+    def backward(self, run: Pass, upstream: Tensors, saved: Tensors) -> Tensors:
+        return [run.kernels.gather_rows(present(upstream[0]), index=self.rows.inverse, dtype=self.given_dtype)]

@@ -1,1 +1,0 @@
-"""The steps of which layers are made. Each has one forward and one backward pass, which serve every backend."""

@@ -1,0 +1,1 @@
+"""Stand-ins for sizes and tensors. Given these, a launcher does not run its kernel, but notes it in a trace."""
