@@ -85,7 +85,7 @@ class _Counter(TorchDispatchMode):
         if not all(tensor.is_meta for tensor in tensors):
             raise RuntimeError(f"{name} met a tensor that is not on the device")
         # A card adds a 16-bit product to fp32 in one launch. On meta tensors `add_product_` takes two.
-        ends_product = name == "add" and tensors[-1] is self.last_product
+        ends_product = name == "add" and any(tensor is self.last_product for tensor in tensors)
         if not op.is_view and name not in _FREE_OPS and not ends_product:
             self.counts.other_launches[name] += 1
         if name in ("mm", "addmm", "addmm_"):
@@ -93,7 +93,8 @@ class _Counter(TorchDispatchMode):
             self.counts.flop += 2 * left.numel() * right.shape[1]
             self.counts.product_dtypes.add(left.dtype)
         result = op(*args, **kwargs or {})
-        self.last_product = result if name == "mm" and result.dtype != tensors[0].dtype else None
+        if name not in _FREE_OPS:
+            self.last_product = result if name == "mm" and result.dtype != tensors[0].dtype else None
         return result
 
 

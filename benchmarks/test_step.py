@@ -1,23 +1,17 @@
 """A whole training step: sampling, forward, backward and fused AdamW, with dropout on."""
 
-import copy
 import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import pytest
-import torch
-from torch import Tensor
 
 from benchmarks.comparison import Contender, Setup, compare
 from benchmarks.configs import FAMILIES, ONE_DEBERTA_LAYER
-from benchmarks.machine_code import absent_card
 from benchmarks.rehearsal import sized
 from benchmarks.report import STOCK
 from benchmarks.steps import RaggedSteps, Steps
-from mlmfast.kernels import cpu_products, triton_backend
-from mlmfast.ops import backend, loss
 
 each_filling = pytest.mark.parametrize("full", [True, False], ids=["full", "half_empty"])
 
@@ -104,56 +98,3 @@ def test_cost_at_ten_times_the_tokens(benchmark: Any, setup: Setup) -> None:
     sizes = {f"mlmfast, {batch}×{setup.length}": partial(build, batch) for batch in (small, 10 * small)}
     title = f"Scaling of forward and backward: BERT-{setup.model}, {setup.precision}"
     compare(benchmark, setup, title, sizes, tokens=small * setup.length)
-
-
-def test_host_time(benchmark: Any, setup: Setup) -> None:
-    """With so few tokens a card is always waiting, and the step's time is Python's."""
-    if setup.device.type != "cuda":
-        pytest.skip("needs a CUDA card")
-    steps = Steps(replace(setup, batch=2, length=32), full=False)
-    contenders = {"mlmfast": steps.drop_in, "mlmfast, packed": partial(steps.packed, graph=False), "stock": steps.stock}
-    compare(benchmark, setup, f"Host time: {steps.title}", contenders, tokens=steps.tokens)
-
-
-def _product_as_on_a_card(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Without the CPU's choice of a multiplier, or its widening of bf16."""
-    return (torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)).to(dtype)
-
-
-class _DropoutAsOnACard(torch.nn.Dropout):
-    def forward(self, values: Tensor) -> Tensor:
-        return values * 1.0 if self.training else values
-
-
-def test_host_time_without_a_card(benchmark: Any, setup: Setup, monkeypatch: pytest.MonkeyPatch) -> None:
-    """Twelve layers too narrow for arithmetic to count. Triton does all its work for each launch but the launch.
-
-    torch's dropout takes several ops on the CPU. Stock gets what it has on a card: one op each way between the
-    products, and none inside attention.
-    """
-    if setup.device.type == "cuda":
-        pytest.skip("test_host_time measures this on the card itself")
-    steps = Steps(replace(setup, model="narrow", dtype=torch.bfloat16, batch=2, length=8), False, with_optimizer=False)
-    steps.drop_in().run()  # The probe needs real kernels.
-    monkeypatch.setenv("MLMFAST_BACKEND", "triton")
-    monkeypatch.setattr(backend, "load_backend", lambda name, device: triton_backend)
-    monkeypatch.setattr(loss, "load_backend", backend.load_backend)
-    monkeypatch.setattr(cpu_products, "product", _product_as_on_a_card)
-    monkeypatch.setattr(cpu_products, "add_product_", lambda total, left, right: total.add_(torch.mm(left, right)))
-
-    def stock(dropout: bool) -> Contender:
-        model = copy.deepcopy(steps.weights).train(dropout)
-        for layer in model.bert.encoder.layer:
-            layer.attention.self.dropout.p = 0.0
-        for module in model.modules():
-            if type(module) is torch.nn.Dropout:
-                module.__class__ = _DropoutAsOnACard
-        return Contender(steps.padded(model).run)
-
-    contenders = {
-        "mlmfast, Triton backend": lambda: Contender(steps.drop_in().run),
-        "stock": partial(stock, dropout=True),
-        "stock, no dropout at all": partial(stock, dropout=False),
-    }
-    with absent_card(90):
-        compare(benchmark, setup, "Host time of forward and backward, 12 layers", contenders, tokens=steps.tokens)

@@ -1,8 +1,10 @@
 // It uses CPython's own calls, since it visits some six thousand attributes at each call of a twelve-layer model.
 #include "survey.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 namespace py = pybind11;
 
@@ -57,11 +59,13 @@ class Walk {
   static Py_hash_t hash_of_name(PyObject* name) { return PyUnicode_CheckExact(name) ? PyObject_Hash(name) : 0; }
 
   void add_attribute(PyObject* name, PyObject* value) {
+    const bool is_dictionary = PyDict_Check(value);
+    if (is_dictionary && PyDict_GET_SIZE(value) == 0) return;  // most of all: a module has a dozen for its hooks
     const Py_hash_t hash = hash_of_name(name);
     if (hash == ignored_) return;
     add(hash);
-    if (PyDict_Check(value)) {
-      if (PyDict_GET_SIZE(value) > 0) add_dictionary(value, hash == submodules_);
+    if (is_dictionary) {
+      add_dictionary(value, hash == submodules_);
     } else if (hash == config_ && Py_TYPE(value)->tp_dictoffset != 0) {
       add_config(value);
     } else if (!add_plain(value) && !add_collection(value)) {
@@ -106,7 +110,7 @@ class Walk {
     return true;
   }
 
-  // Numbers and texts by their values, and tensors by their types. False for anything else.
+  // Numbers and texts by their values, and tensors by their types and where they came first. False for anything else.
   bool add_plain(PyObject* value) {
     if (value == Py_None || PyBool_Check(value)) {
       add(reinterpret_cast<uintptr_t>(value));
@@ -127,6 +131,8 @@ class Walk {
     for (const py::handle kind : tensor_types_) {
       if (reinterpret_cast<PyObject*>(Py_TYPE(value)) == kind.ptr()) {
         add_address(kind.ptr());
+        add(std::find(seen_tensors_.begin(), seen_tensors_.end(), value) - seen_tensors_.begin());
+        seen_tensors_.push_back(value);
         tensors.append(value);
         return true;
       }
@@ -140,6 +146,7 @@ class Walk {
   const py::handle pinned_;
   const Py_hash_t ignored_, submodules_ = hash_of("_modules"), config_ = hash_of("config");
   PyObject* last_config_ = nullptr;
+  std::vector<PyObject*> seen_tensors_;
   int depth_ = 0;
 };
 

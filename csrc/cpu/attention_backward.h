@@ -143,7 +143,8 @@ inline void backpropagate_key_head(const Attention& job, int64_t sequence, int64
   columns.clear_rows(job.grad_v, other_rows);
 }
 
-void attention_backward(const Attention& job, int threads) {
+void attention_backward(const Attention& job, int most_threads) {
+  const int threads = threads_for(job, most_threads);
   const int64_t floats = scratch_floats<BackwardTiles>(job, true);
   for_each_task(job.groups * job.key_heads, threads, floats, [&](int64_t task, float* memory) {
     const int64_t group = task / job.key_heads;

@@ -96,7 +96,8 @@ inline void attend(const Attention& job, const Head& head, const ForwardTiles& t
   }
 }
 
-void attention(const Attention& job, int threads) {
+void attention(const Attention& job, int most_threads) {
+  const int threads = threads_for(job, most_threads);
   // Where heads are too few to keep the threads busy, several tasks share each head's tiles of queries. A tile's
   // result is the same in whichever task it falls.
   const int64_t all_heads = (job.sequences + 1) * job.heads;  // with those of the rows after the last sequence

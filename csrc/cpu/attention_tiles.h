@@ -33,6 +33,11 @@ inline int64_t key_count(const Attention& job, int64_t sequence) {
   return job.key_counts ? smaller(larger(job.key_counts[sequence], 0), rows) : rows;
 }
 
+// Waking the others would take longer than the smallest jobs do.
+inline int threads_for(const Attention& job, int most_threads) {
+  return job.keys.rows * job.heads * job.head_dim < kElementsInTask / 8 ? 1 : most_threads;
+}
+
 // One head's columns, in any matrix whose rows hold heads side by side.
 struct Columns {
   Row row(const Matrix& matrix, int64_t index) const { return Row(matrix, index).from(head * dims); }

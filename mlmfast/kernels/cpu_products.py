@@ -38,8 +38,7 @@ FASTEST_IN_FP32 = _fastest_in_fp32()
 _LEAST_SIZE = 64
 _LEAST_WORK = 2**26
 _ROW_COUNT_BITS = 6
-# Up to so many multiply-adds, a library gains less on a product than calling it from Python costs.
-MOST_WORK_FOR_OURS = 2**22
+_MOST_SMALL_WORK = 2**22
 
 
 def multiplier(left: Tensor, right: Tensor) -> Multiplier:
@@ -52,6 +51,11 @@ def multiplier(left: Tensor, right: Tensor) -> Multiplier:
     if FASTEST_IN_FP32 is Multiplier.ONEDNN and not torch.backends.mkldnn.enabled:
         return Multiplier.TORCH
     return FASTEST_IN_FP32
+
+
+def is_small(multiply_adds: int) -> bool:
+    """Whether a library would gain less on such a product than it costs to call it from Python."""
+    return multiply_adds <= _MOST_SMALL_WORK
 
 
 def usual_row_count(rows: int, dtype: torch.dtype) -> int:

@@ -22,6 +22,12 @@ def heads_in(matrices: Sequence[Tensor], key_heads: int, head_dim: int) -> Heads
     return Heads(q, k, v)
 
 
+def empty_output(q: Tensor) -> Tensor:
+    """It is made as the matrix that the next product reads, so a replay needs no view for that."""
+    rows, heads, head_dim = q.shape
+    return empty(q, (rows, heads * head_dim)).view(rows, heads, head_dim)
+
+
 def empty_gradients(heads: Heads, products: int) -> tuple[list[Tensor], Heads]:
     """A fresh matrix for each product, and the same memory as heads."""
     queries, query_heads, head_dim = heads.q.shape

@@ -17,7 +17,7 @@ from mlmfast.models.compat.arguments import Arguments
 from mlmfast.models.compat.recognition import unrecognised
 from mlmfast.models.compat.stock_path import classes_in, warn_of_stock_path
 from mlmfast.models.compat.untraced import remember
-from mlmfast.models.engine import embeddings, held_layer
+from mlmfast.models.engine import embeddings, held_layers
 from mlmfast.models.engine.family import Family, Head, HeadKind
 from mlmfast.models.engine.survey import MEMORY
 from mlmfast.models.families import family_of_class
@@ -74,7 +74,7 @@ def _fast_class(stock: type[nn.Module], forward: object) -> type[nn.Module] | No
 def _members(stock: type[nn.Module], family: Family) -> dict[str, Any] | None:
     """A subclass of a model keeps a forward of its own. One of a layer could change any part, and is left alone."""
     if stock in (family.embeddings_class, family.layer_class):
-        return {"forward": held_layer.forward if stock is family.layer_class else embeddings.forward}
+        return {"forward": held_layers.forward if stock is family.layer_class else embeddings.forward}
     for known, head in ((family.base_class, None), *family.heads.items()):
         if issubclass(stock, known) and inspect.unwrap(stock.forward) is inspect.unwrap(known.forward):
             ours = encoder.forward if head is None else _FORWARDS[head.task]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mlmfast.kernels.cpu_backend import calls
 from mlmfast.kernels.cpu_backend.rows import column_sum
-from mlmfast.kernels.head_layout import empty_gradients, named_gradients
+from mlmfast.kernels.head_layout import empty_gradients, empty_output, named_gradients
 from mlmfast.kernels.interface import Attended, AttentionGradients, Distances, Dropout, Heads, Sequences
 from mlmfast.kernels.memory import empty
 from mlmfast.kernels.opaque import opaque
@@ -40,7 +40,7 @@ def _by_name(attended: Attended) -> dict[str, Tensor | None]:
 @opaque
 def attention(heads: Heads, *, sequences: Sequences, scale: float, distances: Distances, dropout: Dropout) -> Attended:
     queries, query_heads, _ = heads.q.shape
-    attended = Attended(empty(heads.q, heads.q.shape), empty(heads.q, (query_heads, queries), torch.float32))
+    attended = Attended(empty_output(heads.q), empty(heads.q, (query_heads, queries), torch.float32))
     calls.run(
         "attention",
         _inputs(heads, sequences, distances),

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from mlmfast.kernels.head_layout import empty_output
 from mlmfast.kernels.interface import Attended, Distances, Dropout, Heads, Sequences
 from mlmfast.kernels.opaque import opaque
 from mlmfast.kernels.triton_backend import attention_tiles as tiles
@@ -117,7 +118,7 @@ def attention_forward_kernel(
 @opaque
 def attention(heads: Heads, *, sequences: Sequences, scale: float, distances: Distances, dropout: Dropout) -> Attended:
     problem = tiles.problem_of(heads, sequences, scale, distances, dropout)
-    output = heads.q.new_empty(heads.q.shape)
+    output = empty_output(heads.q)
     log_sum_exp = heads.q.new_empty((heads.q.shape[1], problem.rows_q), dtype=torch.float32)
     constants = tiles.constants("attention_forward", problem, sequences)
     programs = tiles.tile_count(problem.rows_q, problem.sequences, constants["BLOCK_Q"]) * constants["HEADS"]

@@ -26,13 +26,22 @@ class BoundKernel:
     """A binary, and the constant arguments that end each of its launches."""
 
     name: str
+    device: int
     binary: Any
     constants: tuple[Any, ...]
 
     def __call__(self, programs: int, *args: Any) -> None:
-        """On the current device and stream. A tensor may be given as its address."""
-        if programs > 0:
+        """On its device, which must be the current one. A tensor may be given as its address."""
+        if programs == 0:
+            return
+        hooks = triton.knobs.runtime.launch_enter_hook
+        if getattr(hooks, "calls", hooks):  # A profiler listens.
             self.binary[(programs, 1, 1)](*args, *self.constants)
+            return
+        binary = self.binary
+        run = binary.run  # The first look at it loads the binary, and so sets `function`.
+        stream = triton.runtime.driver.active.get_current_stream(self.device)
+        run(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args, *self.constants)
 
 
 _bound_kernels: dict[tuple[Any, ...], BoundKernel] = {}
@@ -124,7 +133,7 @@ def _bound_kernel(kernel: Any, device: int, args: tuple[Any, ...], constants: di
     if key not in _bound_kernels:
         binary = kernel.run(*args, grid=(1,), warmup=True, **constants, **compiler_options())
         last_args = tuple(constants[name] for name in kernel.arg_names[len(args) :])
-        _bound_kernels[key] = BoundKernel(kernel.fn.__name__, binary, last_args)
+        _bound_kernels[key] = BoundKernel(kernel.fn.__name__, device, binary, last_args)
     return _bound_kernels[key]
 
 

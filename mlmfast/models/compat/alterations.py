@@ -1,5 +1,6 @@
 """What a user may have put into a model that the packed path would read differently. Only values can tell."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from weakref import WeakKeyDictionary
@@ -53,11 +54,16 @@ def _is_as_made(name: str, buffer: Tensor) -> bool:
     version = None if buffer.is_inference() else buffer._version
     if not buffer.is_cpu and (_checked_versions.get(buffer, -1) == version or is_capturing(buffer.device)):
         return True
-    values = buffer.cpu().flatten()
-    is_as_made = values.equal(torch.arange(len(values), device="cpu")) if name == "position_ids" else not values.any()
+    is_as_made = buffer.cpu().equal(_as_made(name, buffer.shape, buffer.dtype))
     if is_as_made and not buffer.is_cpu:
         _checked_versions[buffer] = version
     return is_as_made
+
+
+@functools.lru_cache(maxsize=16)
+def _as_made(name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    values = torch.arange(shape.numel(), dtype=dtype, device="cpu").view(shape)
+    return values if name == "position_ids" else values.zero_()
 
 
 @untraced

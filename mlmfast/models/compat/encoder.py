@@ -9,7 +9,7 @@ from transformers.utils.output_capturing import capture_outputs
 from mlmfast.models.compat.apart import kept_apart
 from mlmfast.models.compat.arguments import Arguments, as_returned, option, request_of, take_padding
 from mlmfast.models.compat.handover import Handover
-from mlmfast.models.compat.stock_path import model_obstacle, warn_of_stock_path
+from mlmfast.models.compat.stock_path import examine, warn_of_stock_path
 from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.family import Stock, family_of
 from mlmfast.models.engine.planning import Fallback, Reads, prepare
@@ -25,7 +25,9 @@ def forward(self: Stock, arguments: Arguments) -> Any:
     handover, padding = arguments.pop("handover", None), take_padding(self, arguments, is_returned=True)
     if handover is None:
         request = request_of(self, arguments)
-        handover = Handover(model_obstacle(self, request) or prepare(self, request, Reads(padding=padding)))
+        survey = examine(self, request)
+        plan = survey if isinstance(survey, Fallback) else prepare(self, request, Reads(padding=padding), survey)
+        handover = Handover(plan)
     batch, pooling = handover.plan, handover.pooling
     if isinstance(batch, Fallback):
         warn_of_stock_path(self, batch.reason)

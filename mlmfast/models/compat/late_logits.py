@@ -11,7 +11,8 @@ from mlmfast.models.compat.untraced import untraced
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import Positions
 from mlmfast.models.engine.family import Family, HeadParts, Stock, Transform, family_of
-from mlmfast.models.engine.held_layer import Place, run_layer
+from mlmfast.models.engine.held_layers import run_layer
+from mlmfast.models.engine.layer_loop import Place
 from mlmfast.models.engine.plain import unwrapped
 from mlmfast.models.engine.stack import Encoded, with_final_norm
 from mlmfast.models.engine.vocabulary import decode, decoder_weights, transform

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mlmfast.models.engine.family import Stock
+from mlmfast.models.engine.plain import modules_under
 from mlmfast.ops.backend import autocast_dtype
 from mlmfast.ops.lazy import LazyTensor, Recipe, Value, lazy_tensor
 
@@ -19,7 +20,7 @@ _held: "weakref.WeakKeyDictionary[Value, _Run]" = weakref.WeakKeyDictionary()
 
 def can_run_later(part: nn.Module) -> bool:
     """Not if its weights exist only during its call: under FSDP, DataParallel, or a hook that fetches them."""
-    for module in part.modules():
+    for module in modules_under([part]):
         attributes = module.__dict__
         if "_is_fsdp_managed_module" in attributes or "_is_replica" in attributes or "forward" in attributes:
             return False
@@ -112,7 +113,7 @@ class _Run(Recipe):
 
 
 def _parameters_of(part: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
-    for module in part.modules():
+    for module in modules_under([part]):
         for name, own in module._parameters.items():
             if own is not None:
                 yield module._parameters, name, own

@@ -20,7 +20,7 @@ from mlmfast.models.compat.late_logits import (
     predicts_sparsely,
 )
 from mlmfast.models.compat.losses import mean_loss, summed_cross_entropy
-from mlmfast.models.compat.stock_path import model_obstacle
+from mlmfast.models.compat.stock_path import examine
 from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.family import Stock, family_of
 from mlmfast.models.engine.planning import Fallback, Reads, prepare
@@ -118,10 +118,11 @@ def _plan(model: Stock, arguments: Arguments, labels: Tensor | None, pooling: Po
     # Not in the signature: Trainer takes every parameter there with "label" in its name for a column it must have.
     max_labels, request = arguments.pop("max_labels", None), request_of(model, arguments)
     padding = take_padding(model, arguments, is_returned=labels is None)
-    if fallback := model_obstacle(model, request):
-        return fallback
+    survey = examine(model, request)
+    if isinstance(survey, Fallback):
+        return survey
     classes = class_count(model, family_of(model).head_parts(model))
-    return prepare(model.base_model, request, Reads(labels, classes, max_labels, pooling, padding=padding))
+    return prepare(model.base_model, request, Reads(labels, classes, max_labels, pooling, padding=padding), survey)
 
 
 def _predict(model: Stock, arguments: Arguments, batch: Batch, count: Tensor | int | None, when: Logits) -> _Prediction:

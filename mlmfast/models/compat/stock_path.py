@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,7 +13,7 @@ from mlmfast.models.compat.alterations import edited_buffer, is_foreign, is_posi
 from mlmfast.models.compat.probe import probe_obstacle
 from mlmfast.models.compat.recognition import helper_methods, only_wraps_ours, unrecognised, unrecognised_attention
 from mlmfast.models.engine.family import Expected, HeadKind, Stock, family_of
-from mlmfast.models.engine.plain import active_hooks, has_user_hook, hooks_on, is_fast, unwrapped
+from mlmfast.models.engine.plain import active_hooks, has_user_hook, hooks_on, is_fast, modules_under, unwrapped
 from mlmfast.models.engine.planning import Fallback, log_path
 from mlmfast.models.engine.request import Request
 from mlmfast.models.engine.survey import Survey, survey_of
@@ -71,15 +71,8 @@ def replaced(root: Stock, expected: Expected) -> str | None:
     return None
 
 
-def _modules_under(roots: list[Any]) -> list[nn.Module]:
-    for module in roots:  # The list grows by each module's children.
-        if module is not None and module._modules:
-            roots.extend(module._modules.values())
-    return [module for module in roots if module is not None]
-
-
 def modules_in_encoder(base: Stock) -> list[nn.Module]:
-    return _modules_under([child for name, child in base._modules.items() if name not in _GIVEN_STOCKS_SHAPES])
+    return modules_under([child for name, child in base._modules.items() if name not in _GIVEN_STOCKS_SHAPES])
 
 
 def _hooked(modules: Sequence[nn.Module]) -> str | None:
@@ -141,16 +134,19 @@ def _call_obstacle(config: Stock, request: Request) -> str | None:
     return None
 
 
-def model_obstacle(model: Stock, request: Request) -> Fallback | None:
-    """Why this call of an encoder, or of a model with a head, must run stock's code whatever its values, if it must."""
+def examine(model: Stock, request: Request) -> Survey | Fallback:
+    """A survey of the encoder, unless this call of it, or of its head, must run stock's code whatever its values."""
     try:
-        reason = None if model._head is None else _head_obstacle(model, request)
-        reason = reason or _encoder_obstacle(model.base_model, request)
+        if model._head is not None and (reason := _head_obstacle(model, request)):
+            return Fallback(reason)
+        base = model.base_model
+        survey = survey_of(base)
+        reason = _encoder_obstacle(base, survey, request)
     except AttributeError as error:
         return Fallback(f"its modules are not laid out as mlmfast knows them ({error})")
     if not (reason or model._is_probe or getattr(request.ids_or_embeds(), "is_meta", False)):
         reason = probe_obstacle(model, torch.is_grad_enabled())
-    return None if reason is None else Fallback(reason)
+    return survey if reason is None else Fallback(reason)
 
 
 class _Tree(NamedTuple):
@@ -162,8 +158,7 @@ class _Tree(NamedTuple):
     layer_kinds: Sequence[type] = ()
 
 
-def _encoder_obstacle(base: Stock, request: Request) -> str | None:
-    survey = survey_of(base)
+def _encoder_obstacle(base: Stock, survey: Survey, request: Request) -> str | None:
     tree = survey.remembered(_encoder_tree, base)
     if tree.embeddings_kind is not None and not _reaches_our_forward(tree.embeddings_kind):
         return _EMBEDDINGS_REPLACED
@@ -217,12 +212,8 @@ def _head_obstacle(model: Stock, request: Request) -> str | None:
         return reason
     survey = _survey_of_head(model)  # These heads take packed rows back from the encoder.
     tree = survey.remembered(_head_tree, model)
-    reason = replaced_in_head(model) or tree.obstacle or unrecognised(*tree.kinds)
+    reason = tree.obstacle or unrecognised(*tree.kinds)
     return reason or survey.remembered(_altered_head, model)
-
-
-def replaced_in_head(model: Stock) -> str | None:
-    return replaced(model, model._head.expected)
 
 
 def _children_of_head(model: Stock) -> list[nn.Module]:
@@ -235,17 +226,17 @@ def _survey_of_head(model: Stock) -> Survey:
 
 
 def _head_tree(model: Stock) -> _Tree:
-    inside = _modules_under(_children_of_head(model))
-    return _Tree(_hooked(inside), _kinds_of(inside))
+    inside = modules_under(_children_of_head(model))
+    return _Tree(replaced(model, model._head.expected) or _hooked(inside), _kinds_of(inside))
 
 
 def _altered_head(model: Stock) -> str | None:
-    return _altered(model, _modules_under(_children_of_head(model)))
+    return _altered(model, modules_under(_children_of_head(model)))
 
 
 def has_head_of_its_own(model: Stock) -> bool:
     """Whether the head has code that may mix positions, as an LSTM in the classifier's place does."""
-    inside = _modules_under(_children_of_head(model))
+    inside = modules_under(_children_of_head(model))
     for module in inside:
         if not is_position_wise(module) or "forward" in module.__dict__:
             return True

@@ -10,6 +10,7 @@ from mlmfast.kernels.interface import Kernels
 from mlmfast.kernels.memory import in_memory
 from mlmfast.kernels.packing import Packed, Summary
 from mlmfast.kernels.segments import segment_sums
+from mlmfast.models.engine.survey import Survey
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype, compute_dtype
 from mlmfast.ops.loss import selected_cross_entropy
@@ -42,6 +43,7 @@ class SharedTable:
 @dataclass
 class Batch:
     backend: Kernels
+    survey: Survey  # of the encoder, as the call began
     device: torch.device
     shape: tuple[int, int]  # of the caller's tensors
     packed: Packed
@@ -49,6 +51,7 @@ class Batch:
     inputs_embeds: Tensor | None
     given_boundaries: Tensor | None  # of input that came packed
     pooled_entries: Tensor | None
+    selects_pooled_alone: bool
     longest: int  # a bound on the rows of one sequence
     most_selected: int  # and on its selected rows
     seed: Tensor | None
@@ -78,6 +81,9 @@ class Batch:
             longest = int(boundaries.diff().max())  # The caller's bound may be far above it, and here a read is free.
         reach = (max(longest, 1) + _REACH_STEP - 1) // _REACH_STEP * _REACH_STEP
         return torch.arange(-reach, reach, device=boundaries.device)
+
+    def autocast_dtype(self) -> torch.dtype | None:
+        return autocast_dtype(self.device)
 
     def stream_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Of a residual stream that starts from values in `dtype`.
@@ -111,6 +117,10 @@ class Batch:
     def first_rows(self, hidden: Tensor, selected_only: bool) -> Tensor:
         """Each sequence's first row, or the one that its head pools. An empty sequence, and padding, give zeros."""
         entries = self.pooled_entries
+        if selected_only and self.selects_pooled_alone and self.summary is not None:
+            sequences = self.packed.key_counts.shape[0]
+            if self.summary.selected == sequences:  # one for each, in their order
+                return hidden[:sequences]
         if entries is None:
             entries = first_entries_of(self.shape, self.given_boundaries, None, self.device)
         rows = torch.where(entries < 0, -1, self.packed.row_of_entry[entries])

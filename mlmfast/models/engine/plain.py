@@ -61,13 +61,26 @@ def runs_alone(module: Stock) -> bool:
     a checkpoint would keep the copy alive.
     """
     kind: Stock = type(module)
+    if torch.compiler.is_compiling() or not is_fast(module) or kind.forward is not kind._our_forward:
+        return False
+    return has_a_bare_call(module) and not (
+        torch_modules._global_backward_hooks or torch_modules._global_backward_pre_hooks
+    )
+
+
+def has_a_bare_call(module: Stock) -> bool:
+    """As far as the module's own attributes go."""
     attributes = module.__dict__
-    if not is_fast(module) or kind.forward is not kind._our_forward or torch.compiler.is_compiling():
-        return False
-    if "forward" in attributes or "_compiled_call_impl" in attributes or hooks_on(module):
-        return False
     is_checkpointed = module.training and attributes.get("gradient_checkpointing")
-    return not (is_checkpointed or torch_modules._global_backward_hooks or torch_modules._global_backward_pre_hooks)
+    return not ("forward" in attributes or "_compiled_call_impl" in attributes or hooks_on(module) or is_checkpointed)
+
+
+def modules_under(roots: list[Any]) -> list[nn.Module]:
+    """Several times as quick as torch's `modules`. A module that is shared comes more than once."""
+    for module in roots:  # The list grows by each module's children.
+        if module is not None and module._modules:
+            roots.extend(module._modules.values())
+    return [module for module in roots if module is not None]
 
 
 def unwrapped(module: Stock) -> Stock:

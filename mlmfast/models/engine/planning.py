@@ -24,7 +24,7 @@ from mlmfast.models.engine.request_checks import (
     checked_shape,
 )
 from mlmfast.models.engine.submodules import working_dtype
-from mlmfast.models.engine.survey import survey_of
+from mlmfast.models.engine.survey import Survey, survey_of
 from mlmfast.ops.backend import compute_dtype, load_backend, select_backend
 
 
@@ -71,11 +71,13 @@ def row_count(module: Stock, otherwise: int) -> int:
     return getattr(module, "num_embeddings", otherwise)
 
 
-def prepare(
-    base: Stock, request: Request, reads: Reads = _EVERY_ROW, layers: LayerFacts | None = None
-) -> Batch | Fallback:
-    """The batch, unless its values send it to stock's code. The model itself is taken to be fit."""
-    layers = layers or survey_of(base).remembered(layer_facts, base)
+def prepare(base: Stock, request: Request, reads: Reads = _EVERY_ROW, survey: Survey | None = None) -> Batch | Fallback:
+    """The batch, unless its values send it to stock's code. The model itself is taken to be fit.
+
+    `survey` is the encoder's, if one was taken in this call.
+    """
+    survey = survey or survey_of(base)
+    layers = survey.remembered(layer_facts, base)
     config, family = base.config, family_of(base)
     parts, gain = family.embeddings_of(base), family.some_gain(base)
     device, limits, first_position = gain.device, _limits(config, parts, reads), family.first_position_of(base)
@@ -154,6 +156,7 @@ def prepare(
         log_path("packed path on the %s backend: %d rows from %d×%d", backend.NAME, len(packed.packed_ids), *shape)
     return Batch(
         backend=backend,
+        survey=survey,
         device=device,
         shape=shape,
         packed=packed,
@@ -161,6 +164,7 @@ def prepare(
         inputs_embeds=request.inputs_embeds,
         given_boundaries=cu_seqlens,
         pooled_entries=pooled,
+        selects_pooled_alone=pooled is not None and labels is None,
         longest=longest,
         most_selected=most_selected,
         # One seed for the call, drawn outside the layers, so that a checkpointed layer meets the same one again.
@@ -230,10 +234,9 @@ def _counts_ids(parts: EmbeddingParts) -> bool:
 
 def _in_usual_sizes(packed: Packed, dtype: torch.dtype) -> Packed:
     """Slots are added only with gradients on. The losses pass over them, but `Encoder` reads every slot's result."""
-    rows, slots = len(packed.packed_ids), len(packed.row_of_slot)
-    return packed.with_spares(
-        rows=usual_row_count(rows, dtype), slots=usual_row_count(slots, dtype) if torch.is_grad_enabled() else slots
-    )
+    rows, slots = packed.packed_ids.shape[0], packed.row_of_slot.shape[0]
+    usual = usual_row_count(rows, dtype), usual_row_count(slots, dtype) if torch.is_grad_enabled() else slots
+    return packed if usual == (rows, slots) else packed.with_spares(*usual)
 
 
 def layer_facts(base: Stock) -> LayerFacts:

@@ -9,9 +9,11 @@ from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import Positions
 from mlmfast.models.engine.embeddings import embed
 from mlmfast.models.engine.family import Family, Stock, family_of
-from mlmfast.models.engine.held_layer import Place, run_layer
-from mlmfast.models.engine.plain import is_plain, runs_alone
+from mlmfast.models.engine.held_layers import Outline, Results, outline_of, run_layer, run_layers
+from mlmfast.models.engine.layer_loop import Place
+from mlmfast.models.engine.plain import has_a_bare_call, hooks_on, is_fast, is_plain, runs_alone
 from mlmfast.models.engine.submodules import norm_of, project
+from mlmfast.models.engine.survey import Survey
 from mlmfast.ops import differentiable
 from mlmfast.ops.backend import autocast_dtype
 from mlmfast.ops.passes.runner import Rows
@@ -51,17 +53,48 @@ def encode(base: Stock, batch: Batch, selected_only: bool) -> Encoded:
     family, stream = family_of(base), first_inputs(base, batch)
     dtype = stock_dtype(base, batch, stream.values)
     positions, layers = family.positions(base, batch, stream.values), list(family.layers(base))
-    last_inputs = None
+    outline = _outline_of_all(base, layers, batch.survey)
+    if outline is None:
+        stream, last_inputs = _one_by_one(layers, stream, batch, selected_only, positions)
+    else:
+        stream, last_inputs = run_layers(
+            layers, batch.survey, outline, stream, batch, Place(0, selected_only), positions
+        )
+    rows = with_final_norm(family, family.final_norm(base), batch, stream.values, dtype)
+    if not (selected_only and layers):
+        return Encoded(rows, False, dtype)
+    return Encoded(rows, True, dtype, None, None, LastInputs(last_inputs, positions))
+
+
+def _outline_of_all(base: Stock, layers: list[nn.Module], survey: Survey) -> Outline | None:
+    """If nothing has come between the survey and the layers, and nothing will come between two of them."""
+    if survey.findings is None or torch.compiler.is_compiling():
+        return None
+    outline = survey.remembered(_outline_unless_interrupted, base, survey)
+    return outline if outline is not None and runs_alone(layers[0]) else None
+
+
+def _outline_unless_interrupted(base: Stock, survey: Survey) -> Outline | None:
+    layers = family_of(base).layers(base)
+    if len({type(layer) for layer in layers}) != 1 or any(map(hooks_on, survey.modules)):
+        return None
+    if not (is_fast(layers[0]) and all(map(has_a_bare_call, layers))):
+        return None
+    outline = outline_of(layers, survey)
+    return None if outline.has_distance_terms else outline  # Those terms are made before each layer, under autograd.
+
+
+def _one_by_one(
+    layers: list[nn.Module], stream: Rows, batch: Batch, selected_only: bool, positions: Positions
+) -> Results:
+    last_inputs = stream.values
     for depth, layer in enumerate(layers):
-        place = Place(depth, selected_only and depth == len(layers) - 1)
-        if place.selected_only:
-            last_inputs = LastInputs(stream.values, positions)
+        last_inputs, place = stream.values, Place(depth, selected_only and depth == len(layers) - 1)
         if runs_alone(layer):
             stream = run_layer(layer, stream, batch, place, positions)
         else:
             stream = Rows(call_layer(layer, stream.values, batch, place, positions))
-    rows = with_final_norm(family, family.final_norm(base), batch, stream.values, dtype)
-    return Encoded(rows, last_inputs is not None, dtype, None, None, last_inputs)
+    return Results(stream, last_inputs)
 
 
 def encode_with_states(base: Stock, batch: Batch) -> tuple[Encoded, list[Tensor]]:

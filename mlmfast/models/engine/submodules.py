@@ -32,20 +32,12 @@ def norm_of(module: Stock) -> Norm:
 
 
 def working_dtype(gain: Tensor, module: Stock) -> torch.dtype:
-    return dtype_beside(gain, weight_in(module))
-
-
-def dtype_beside(gain: Tensor, weight: Tensor | None) -> torch.dtype:
     """Of the values around a norm: its own, unless it was kept in fp32 beside a module with 16-bit weights."""
-    if gain.dtype == torch.float32 and weight is not None and weight.dtype in (torch.bfloat16, torch.float16):
-        return weight.dtype
-    return gain.dtype
-
-
-def weight_in(module: Stock) -> Tensor | None:
-    """None unless it is a plain tensor."""
+    if gain.dtype != torch.float32:
+        return gain.dtype
     weight = module._modules.get("base_layer", module)._parameters.get("weight")  # PEFT wraps a module so.
-    return weight if type(weight) in (nn.Parameter, Tensor) else None
+    is_narrow = type(weight) in (nn.Parameter, Tensor) and weight.dtype in (torch.bfloat16, torch.float16)
+    return weight.dtype if is_narrow else gain.dtype
 
 
 def activation_name(activation: Stock) -> str | None:

@@ -1,9 +1,9 @@
 """Remembering what was worked out about a tree of modules, for exactly as long as the tree stays as it was.
 
 One native walk takes a digest of every module's class and attributes: numbers and texts by value, hooks by their keys,
-a config by its attributes, a tensor by its type, and anything else by identity. A tensor's values, dtype and shape are
-no part of it. The walk also lists the modules and tensors, so nothing that is remembered needs to hold one, and a copy
-or a replica of the tree shares it.
+a config by its attributes, a tensor by its type and its ties, and anything else by identity. A tensor's values, dtype
+and shape are no part of it. The walk also lists the modules and tensors, so nothing that is remembered needs to hold
+one, and a copy or a replica of the tree shares it.
 """
 
 import functools
@@ -31,10 +31,17 @@ class _States(dict[int, _State]):
         return dict, ()
 
 
-class Survey(NamedTuple):
-    findings: dict[Any, Any] | None
-    modules: list[nn.Module]
-    tensors: list[Tensor]
+class Survey:
+    """Neither a named tuple nor a dataclass, which FSDP would look into."""
+
+    def __init__(self, findings: dict[Any, Any] | None, modules: list[nn.Module], tensors: list[Tensor]) -> None:
+        self.findings, self.modules, self.tensors = findings, modules, tensors
+
+    def span_of(self, modules: Sequence[nn.Module]) -> slice:
+        """The shortest run of the tensors that has all of these modules'."""
+        theirs = set(map(id, _walk()(modules, _TENSOR_TYPES, MEMORY, None)[2]))
+        places = [place for place, tensor in enumerate(self.tensors) if id(tensor) in theirs]
+        return slice(places[0], places[-1] + 1) if places else slice(0)
 
     def remembered(self, find: Callable[..., Found], *args: Any) -> Found:
         """find(*args), whose answer must follow from the digest, and must hold no module or tensor."""

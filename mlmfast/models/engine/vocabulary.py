@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mlmfast.kernels.cpu_products import MOST_WORK_FOR_OURS
+from mlmfast.kernels.cpu_products import is_small
 from mlmfast.kernels.memory import in_memory
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.family import HeadParts, Stock, family_of
@@ -44,7 +44,7 @@ def transform(batch: Batch, head: HeadParts, hidden: Tensor, holder: Stock | Non
         return present(on_operands(Eager(batch.backend, dtype), [hidden], ())[0])
     is_module = isinstance(activation, nn.Module)
     survey = survey_of(holder, [dense, activation if isinstance(activation, nn.Module) else None, norm])
-    setting = Setting(batch.backend, dtype, is_native=hidden.numel() * hidden.shape[1] <= MOST_WORK_FOR_OURS)
+    setting = Setting(batch.backend, dtype, is_native=is_small(hidden.numel() * hidden.shape[1]))
     operands, key = Operands([hidden], (), survey.tensors, survey.modules), (is_autocast, is_module or activation)
     return present(survey.remembered(Replays).run(on_operands, key, setting, operands)[0])
 

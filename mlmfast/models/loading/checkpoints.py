@@ -12,10 +12,10 @@ import transformers
 
 from mlmfast.errors import UsageError, first_line
 from mlmfast.models.compat.recognition import unrecognised
-from mlmfast.models.compat.stock_path import model_obstacle, warn_once
+from mlmfast.models.compat.stock_path import examine, warn_once
 from mlmfast.models.engine.family import Family
 from mlmfast.models.engine.plain import is_fast
-from mlmfast.models.engine.planning import log_path
+from mlmfast.models.engine.planning import Fallback, log_path
 from mlmfast.models.engine.request import Request
 from mlmfast.models.families import MODEL_TYPES, UnknownLayout, family_named, family_or_none
 from mlmfast.models.loading.adapters import merge_adapter
@@ -250,8 +250,8 @@ def _obstacle(model: Any) -> str | None:
         return f"{type(model).__name__} has no packed path"
     if reason := unrecognised(*{type(module): None for module in model.modules()}):
         return reason
-    fallback = model_obstacle(model, Request())
-    return None if fallback is None else fallback.reason
+    found = examine(model, Request())
+    return found.reason if isinstance(found, Fallback) else None
 
 
 def set_dropout(config: Any, rate: float | None) -> None:

@@ -29,7 +29,8 @@ class PackedTexts(NamedTuple):
 class OwnedModel(ABC):
     def __init__(self, module: Stock) -> None:
         self.module = module  # transformers' model, which has the config and the parameters
-        self.config, self.layer_count = module.config, self._layer_count()
+        self.config = module.config
+        self.layer_count = self._layer_count()
 
     @functools.cached_property
     def device(self) -> torch.device:

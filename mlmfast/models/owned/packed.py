@@ -37,6 +37,7 @@ class PackedModel(OwnedModel):
         """If `reads` selects rows, the last layer computes those alone."""
         batch = self._plan(texts, reads)
         selects = reads.labels is not None or (reads.pooling is not None and reads.pooling.is_one_row)
+        selects = selects and self.layer_count > 0
         if self._prepared is None:
             return batch, stack.encode(self._base, batch, selects)
         (rows,) = self._prepared.run(self._base, batch, [-1], selects)
@@ -72,6 +73,6 @@ class PackedModel(OwnedModel):
             boundaries=texts.boundaries,
             max_length=texts.longest,
         )
-        batch = prepare(self._base, request, reads, None if self._prepared is None else self._prepared.facts)
+        batch = prepare(self._base, request, reads, None if self._prepared is None else self._prepared.survey)
         assert isinstance(batch, Batch), batch  # Every reason for stock's path comes from padding or from the model.
         return batch

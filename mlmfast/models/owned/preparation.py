@@ -24,6 +24,7 @@ from mlmfast.models.engine.planning import layer_facts, prepare
 from mlmfast.models.engine.request import Request
 from mlmfast.models.engine.stack import first_inputs
 from mlmfast.models.engine.submodules import activation_name
+from mlmfast.models.engine.survey import Survey
 from mlmfast.models.owned.model import OwnedModel
 from mlmfast.models.owned.packed import PackedModel
 from mlmfast.models.owned.padded import PaddedModel, narrow_products
@@ -56,7 +57,8 @@ def prepare_for_inference(model: Stock, dtype: torch.dtype, samples: Iterable[Se
     is_native = obstacle is None
     calibrations = _calibrations(base, blocks_of.values(), samples) if dtype == torch.int8 else {}
     join: Join = partial(_laid_out, dtype, calibrations) if is_native else partial(_cast_and_joined, dtype)
-    facts, table = layer_facts(base)._replace(takes_any_row_count=is_native), _table_of_buckets(base)
+    survey = Survey({layer_facts: layer_facts(base)._replace(takes_any_row_count=is_native)}, [], [])
+    table = _table_of_buckets(base)
 
     modules, prepared = list(family.layers(base)), dict[Stock, PreparedLayer]()
     for module, blocks in blocks_of.items():
@@ -64,7 +66,7 @@ def prepare_for_inference(model: Stock, dtype: torch.dtype, samples: Iterable[Se
         has_queries_apart = is_native and module is modules[-1] and blocks.attention.positions is None
         prepared[module] = _prepared(blocks, join, table, has_queries_apart)
     layers = [prepared[module] for module in modules]
-    return PackedModel(model, PreparedLayers(layers, facts, torch.float32 if is_native else dtype, is_native))
+    return PackedModel(model, PreparedLayers(layers, survey, torch.float32 if is_native else dtype, is_native))
 
 
 def _prepared(layer: Layer, join: Join, table: Tensor | None, has_queries_apart: bool) -> PreparedLayer:

@@ -1,20 +1,20 @@
 """All the layers of a model that is only run, as one program."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mlmfast.kernels.interface import Distances, Rotation
+from mlmfast.kernels.interface import Distances
 from mlmfast.models.engine.batch import Batch
-from mlmfast.models.engine.blocks import Layer, Rotary
+from mlmfast.models.engine.blocks import Layer
 from mlmfast.models.engine.family import Stock, family_of
-from mlmfast.models.engine.layer import Context, layer
-from mlmfast.models.engine.layout import Layout
-from mlmfast.models.engine.planning import LayerFacts
+from mlmfast.models.engine.layer_loop import LayerInputs, LayerSetting, Place, choices_for, layers_in_turn
 from mlmfast.models.engine.stack import first_inputs
 from mlmfast.models.engine.submodules import norm_of
+from mlmfast.models.engine.survey import Survey
 from mlmfast.ops.passes.layer_norm import normalize
 from mlmfast.ops.passes.rows import RowMap, gather
 from mlmfast.ops.passes.runner import Rows, Runner, Tensors, present
@@ -31,68 +31,48 @@ class PreparedLayer(NamedTuple):
 class PreparedLayers:
     """Several threads may run them at once. Whatever the products' dtype, the stream is fp32."""
 
-    def __init__(self, layers: Sequence[PreparedLayer], facts: LayerFacts, dtype: torch.dtype, is_native: bool) -> None:
-        """`dtype` is that of the rows which the products read."""
-        self.facts, self._layers, self._dtype, self._is_native = facts, layers, dtype, is_native
-        self._windows = sorted({own.blocks.attention.window for own in layers} - {None})  # type: ignore[type-var]
+    def __init__(self, layers: Sequence[PreparedLayer], survey: Survey, dtype: torch.dtype, is_native: bool) -> None:
+        """`dtype` is that of the rows which the products read. `survey` has what planning asks, for good."""
+        self.survey, self._layers, self._dtype, self._is_native = survey, layers, dtype, is_native
+        windows = [own.blocks.attention.window for own in layers]
+        self._windows = sorted({window for window in windows if window is not None})
         self._replays = Replays(Workspaces())
 
     def run(self, base: Stock, batch: Batch, states: Sequence[int], selected_only: bool) -> list[Tensor]:
         """The rows of these `hidden_states`. With `selected_only`, the last has the selected rows alone."""
-        family, embedded = family_of(base), first_inputs(base, batch).values.float()
+        family, embedded, place = family_of(base), first_inputs(base, batch).values.float(), Place(0, selected_only)
         positions = family.positions(base, batch, embedded)
-        names = list(positions.rotations)
-        tables = [table for name in names for table in positions.rotations[name]]
+        inputs = LayerInputs.of(Rows(embedded), batch, positions, place)
 
         def on_operands(run: Runner, by_rows: Tensors, fixed: Tensors) -> Tensors:
-            rows, *others = by_rows
-            layout, cosines, sines = Layout._make(others[len(tables) :]), others[: len(tables) : 2], others[1::2]
-            rotations = {name: Rotation._make(pair) for name, *pair in zip(names, cosines, sines, strict=False)}
-            found = self._states(run, batch, layout, rotations, Rows(present(rows)), *fixed)
-            if (final_norm := family.final_norm(base)) is not None:
-                found[-1] = normalize(run, found[-1], norm_of(final_norm), torch.float32)
-            return [found[place] for place in states]
+            bias, buckets = fixed
+            given, count = inputs.like(by_rows), len(self._layers)
+            wanted = sorted({state % (count + 1) for state in states} - {0, count})
+            layers = [
+                LayerSetting(own.blocks, self._dtype, partial(_distances, own, bias, buckets)) for own in self._layers
+            ]
+            *earlier, last = layers_in_turn(run, layers, given, None, batch, place, lambda index: index + 1 in wanted)
+            found = {0: given.stream.values} | {state: rows.values for state, rows in zip(wanted, earlier, strict=True)}
+            final_norm, rows = family.final_norm(base), last.values
+            found[count] = rows if final_norm is None else normalize(run, rows, norm_of(final_norm), torch.float32)
+            return [found[state % (count + 1)] for state in states]
 
         bias = positions.table if positions.buckets is None else None
-        operands = Operands((embedded, *tables, *Layout.of(batch, selected_only)), (bias, positions.buckets))
-        key = (tuple(states), tuple(map(batch.is_cut_by, self._windows)), batch.backend.variant(batch.longest))
-        setting = Setting(batch.backend, self._dtype, self._is_native)
-        with torch.no_grad():
-            return list(map(present, self._replays.run(on_operands, key, setting, operands)))
-
-    def _states(
-        self,
-        run: Runner,
-        batch: Batch,
-        layout: Layout,
-        rotations: dict[str, Rotation],
-        stream: Rows,
-        bias: Tensor | None,
-        buckets: Tensor | None,
-    ) -> list[Tensor]:
-        states = [stream.values]
-        for depth, (blocks, *by_bucket) in enumerate(self._layers):
-            attention = blocks.attention
-            keys, queries = (_by_distance(run, table, buckets, attention.head_dim) for table in by_bucket)
-            context = Context(
-                sequences=layout.sequences(batch, attention.window),
-                selection=layout.selection(batch) if depth == len(self._layers) - 1 else None,
-                rotation=rotations[attention.positions.table] if isinstance(attention.positions, Rotary) else None,
-                distances=Distances(bias, keys, queries),
-                seed=None,
-                depth=depth,
-                stream_dtype=torch.float32,
-            )
-            stream = layer(run, blocks, stream, context)
-            states.append(stream.values)
-        if not self._layers and (selection := layout.selection(batch)) is not None:
-            states[-1] = gather(run, stream.values, selection.rows)
-        return states
+        results = self._replays.run(
+            on_operands,
+            (choices_for(batch, place, self._windows), tuple(states)),
+            Setting(batch.backend, self._dtype, self._is_native),
+            Operands(inputs.flat(), (bias, positions.buckets)),
+        )
+        return [present(rows) for rows in results]
 
 
-def _by_distance(run: Runner, by_bucket: Tensor | None, buckets: Tensor | None, head_dim: int) -> Tensor | None:
-    if by_bucket is None or buckets is None:
-        return None
-    # Only a gradient would read the inverse.
-    rows = gather(run, by_bucket, RowMap(buckets, inverse=buckets), run.dtype)
-    return rows.view(rows.shape[0], rows.shape[1] // head_dim, head_dim)
+def _distances(layer: PreparedLayer, bias: Tensor | None, buckets: Tensor | None, run: Runner) -> Distances:
+    def by_distance(by_bucket: Tensor | None) -> Tensor | None:
+        if by_bucket is None or buckets is None:
+            return None
+        rows = gather(run, by_bucket, RowMap(buckets, buckets), run.dtype)  # Only a gradient would read the inverse.
+        head_dim = layer.blocks.attention.head_dim
+        return rows.view(rows.shape[0], rows.shape[1] // head_dim, head_dim)
+
+    return Distances(bias, by_distance(layer.bucket_keys), by_distance(layer.bucket_queries))

@@ -62,6 +62,9 @@ class Runner(Protocol):
     def dtype(self) -> torch.dtype:
         """Of the products."""
 
+    def next_part(self, dtype: torch.dtype) -> "Runner":
+        """For what follows, such as the next layer, whose gradients should not wait for the earlier part's."""
+
     def apply(self, op: Op, *tensors: Tensor | None) -> Tensors:
         """The op's outputs, and then its copy."""
 
@@ -73,6 +76,9 @@ class Runner(Protocol):
 class Eager(NamedTuple):
     kernels: Kernels
     dtype: torch.dtype
+
+    def next_part(self, dtype: torch.dtype) -> "Eager":
+        return Eager(self.kernels, dtype)
 
     def apply(self, op: Op, *tensors: Tensor | None) -> Tensors:
         is_training = torch.is_grad_enabled()

@@ -14,7 +14,7 @@ from mlmfast.ops.programs.backward import Applied, record_backward
 from mlmfast.ops.programs.bound import bound_program
 from mlmfast.ops.programs.native import Workspaces, native_program
 from mlmfast.ops.programs.source import Program, Signature, python_program
-from mlmfast.ops.programs.steps import ModuleAt, ProgramStep, TorchStep, ValueAt
+from mlmfast.ops.programs.steps import ModuleAt, ProgramStep, Step, TorchStep, ValueAt, with_releases
 from mlmfast.recording.counts import Size
 from mlmfast.recording.slots import Slot, buffers_of, dense_strides, slots_in
 from mlmfast.recording.trace import Buffer, Call, Stretch, Trace, Unrecordable
@@ -77,9 +77,14 @@ class Recorder:
 
     def declare_weight(self, tensor: Tensor) -> None:
         """One that the function will read from its module."""
-        if id(tensor) in self._by_identity:
-            raise Unrecordable("two weights are tied, and might not be at a replay")
-        self._by_identity[id(tensor)] = self.declare(tensor)
+        self._by_identity.setdefault(id(tensor), self.declare(tensor))
+
+    def next_part(self, dtype: torch.dtype) -> "Recorder":
+        # Weights are cast at the start of a program, so one that has to cast any stays short.
+        if self._is_training or not (self._trace.is_native or self._workspaces is not None):
+            self._end_ops()
+        self.dtype = dtype
+        return self
 
     def apply(self, op: Op, *tensors: Tensor | None) -> Tensors:
         slots: list[Any] = [None if tensor is None else self._slot_of(tensor) for tensor in tensors]
@@ -100,9 +105,7 @@ class Recorder:
         self._parts.append(_TorchCall(function, given, result))
         return result
 
-    def finish(
-        self, results: Sequence[Any], count_number: int
-    ) -> tuple[list[ProgramStep | TorchStep], list[int | None]]:
+    def finish(self, results: Sequence[Any], count_number: int) -> tuple[list[Step], list[int | None]]:
         """The steps, and where the results will be among a replay's values."""
         results = [None if result is None else result.contiguous() for result in results]
         self._end_ops()
@@ -119,7 +122,8 @@ class Recorder:
                 args = [ValueAt(places[arg.buffer]) if isinstance(arg, Slot) else arg for arg in part.args]
                 steps.append(TorchStep(part.function, args, part.result.shape[1], part.result.dtype))
                 values[part.result.buffer] = part.result
-        return steps, [None if result is None else list(values).index(result.buffer) for result in results]
+        result_places = [None if result is None else list(values).index(result.buffer) for result in results]
+        return with_releases(steps, len(self._given), result_places), result_places
 
     def _place_of(self, arg: Any) -> Any:
         """A replay may be of another module with the same structure, such as a copy."""

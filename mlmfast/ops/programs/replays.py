@@ -1,5 +1,6 @@
 """A function's recordings, and the checks that choose one for a call."""
 
+import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,11 +13,13 @@ from mlmfast.kernels.memory import is_in_memory
 from mlmfast.ops.passes.runner import Eager, Runner, Tensors
 from mlmfast.ops.programs.native import Workspaces
 from mlmfast.ops.programs.recorder import Recorder
-from mlmfast.ops.programs.steps import ProgramStep, Replay, TorchStep
+from mlmfast.ops.programs.steps import Replay, Step, run_steps
 from mlmfast.recording.counts import Given
 from mlmfast.recording.trace import Trace, Unrecordable
 
 _MOST_KEYS, _MOST_FOR_A_KEY = 256, 16  # Past these, the recordings are forgotten and made again.
+
+_log = logging.getLogger("mlmfast")
 
 # Takes a runner, and then what stands for `Operands.by_rows` and `Operands.fixed`.
 Function = Callable[[Runner, Tensors, Tensors], Tensors]
@@ -25,7 +28,7 @@ Function = Callable[[Runner, Tensors, Tensors], Tensors]
 class Operands(NamedTuple):
     by_rows: Tensors  # Their first sizes may differ at each call.
     fixed: Tensors = ()
-    # What the function reads or calls without being given it, in the same order at each call.
+    # What the function reads or calls without being given it, in the same order and with the same ties.
     weights: Sequence[Tensor] = ()
     modules: Sequence[nn.Module] = ()
 
@@ -39,7 +42,7 @@ class Setting(NamedTuple):
 class _Recording(NamedTuple):
     guards: Any  # on every tensor's type, dtype, device, strides, fixed sizes and need of a gradient
     constants: list[Tensor]
-    steps: list[ProgramStep | TorchStep]
+    steps: list[Step]
     result_places: list[int | None]
 
 
@@ -62,7 +65,7 @@ class Replays:
         values = by_rows + [tensor for tensor in operands.fixed if tensor is not None]
         values += operands.weights
         absent = tuple([tensor is None for tensor in (*operands.by_rows, *operands.fixed)])
-        key = (choices, setting, absent, torch.is_grad_enabled())
+        key: Any = (choices, setting, absent, torch.is_grad_enabled())
         if setting.kernels.RECORDS and key not in self._unrecordable:
             try:
                 for recording in self._recordings.get(key, ()):
@@ -73,7 +76,8 @@ class Replays:
                     self._keep(key, recording)
                 counts = tuple([tensor.shape[0] for tensor in by_rows])
                 return _replayed(recording, Replay(counts, values + recording.constants, operands.modules))
-            except Unrecordable:
+            except Unrecordable as obstacle:
+                _log.debug("ops run one by one, because %s", obstacle)
                 self._unrecordable.add(key)
         return function(Eager(setting.kernels, setting.dtype), operands.by_rows, operands.fixed)
 
@@ -112,6 +116,5 @@ def _guards(values: list[Tensor], count_number: int) -> Any:
 
 
 def _replayed(recording: _Recording, replay: Replay) -> Tensors:
-    for step in recording.steps:
-        replay.values.extend(step.run(replay))
+    run_steps(recording.steps, replay)
     return [None if place is None else replay.values[place] for place in recording.result_places]

@@ -19,7 +19,7 @@ class Replay(NamedTuple):
     """What the steps of one replay share. Each adds its outputs to the values, where later ones find them by place."""
 
     counts: tuple[int, ...]
-    values: list[Tensor]
+    values: list[Any]
     modules: Sequence[nn.Module]
 
 
@@ -72,6 +72,10 @@ class TorchStep(NamedTuple):
     width: int
     dtype: torch.dtype
 
+    @property
+    def places(self) -> list[int]:
+        return [arg.place for arg in self.args if type(arg) is ValueAt]
+
     def run(self, replay: Replay) -> Sequence[Tensor]:
         args = [_found_in(replay, arg) for arg in self.args]
         result = self.function(*args)
@@ -85,3 +89,25 @@ def _found_in(replay: Replay, arg: Any) -> Any:
     if type(arg) is ValueAt:
         return replay.values[arg.place]
     return replay.modules[arg.place] if type(arg) is ModuleAt else arg
+
+
+class Step(NamedTuple):
+    run: Callable[[Replay], Sequence[Tensor]]
+    releases: list[int]  # the values that an earlier step made, and no later one reads
+
+
+def with_releases(steps: Sequence[ProgramStep | TorchStep], given_count: int, kept: Sequence[int | None]) -> list[Step]:
+    last_reader = {place: number for number, step in enumerate(steps) for place in step.places}
+    released = [place for place in last_reader if place >= given_count and place not in kept]
+    return [
+        Step(step.run, [place for place in released if last_reader[place] == number])
+        for number, step in enumerate(steps)
+    ]
+
+
+def run_steps(steps: Sequence[Step], replay: Replay) -> None:
+    values = replay.values
+    for run, releases in steps:
+        values += run(replay)
+        for place in releases:
+            values[place] = None
