@@ -76,8 +76,15 @@ def test_host_time_on_the_cpu_backend(benchmark: Any, setup: Setup, job: str) ->
 
 
 def _product_as_on_a_card(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Without the CPU's choice of a multiplier, or its widening of bf16."""
-    return (torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)).to(dtype)
+    """A card widens a result inside the product. Here the values do not matter, so an empty tensor stands for it."""
+    result = torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+    return result if result.dtype == dtype else torch.empty_like(result, dtype=dtype)
+
+
+def _sum_as_on_a_card(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """There it is one op too."""
+    torch.mm(left, right)
+    return total
 
 
 class _DropoutAsOnACard(torch.nn.Dropout):
@@ -115,7 +122,7 @@ def test_host_time_on_triton_without_a_card(
     work.contender(mlmfast.optimize).run()  # The probe needs real kernels.
     request.getfixturevalue("on_triton")
     monkeypatch.setattr(cpu_products, "product", _product_as_on_a_card)
-    monkeypatch.setattr(cpu_products, "add_product_", lambda total, left, right: total.add_(torch.mm(left, right)))
+    monkeypatch.setattr(cpu_products, "add_product_", _sum_as_on_a_card)
     changes = {"mlmfast": mlmfast.optimize, STOCK: _as_on_a_card}
     contenders = {name: partial(work.contender, change) for name, change in changes.items()}
     compare(benchmark, setup, f"Host time, Triton backend: {job}", contenders, tokens=sum(_LENGTHS))

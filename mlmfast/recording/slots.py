@@ -17,6 +17,15 @@ def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
 
 
 @dataclass(eq=False)
+class Split:
+    """One call of torch's that makes several views, in less time than a call for each would take."""
+
+    whole: "Slot"
+    method: str
+    args: tuple[Any, ...]
+
+
+@dataclass(eq=False)
 class Slot:
     trace: Trace
     buffer: Buffer
@@ -24,6 +33,7 @@ class Slot:
     strides: tuple[Size, ...]
     offset: Size = 0  # in elements
     requires_grad: bool = False
+    part_of: tuple[Split, int] | None = None
 
     @classmethod
     def of(cls, trace: Trace, buffer: Buffer, requires_grad: bool = False) -> "Slot":
@@ -65,7 +75,7 @@ class Slot:
     # Views, which record nothing.
 
     def _view(self, shape: Sequence[Size], strides: Sequence[Size], offset: Size = 0) -> "Slot":
-        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + offset)
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + offset, part_of=None)
 
     def alias(self) -> "Slot":
         return self._view(self.shape, self.strides)
@@ -93,12 +103,12 @@ class Slot:
         return self._view(shape, self.strides, start * self.strides[dim])
 
     def split_with_sizes(self, sizes: Sequence[int], dim: int = 0) -> tuple["Slot", ...]:
-        return tuple(self.narrow(dim, sum(sizes[:place]), size) for place, size in enumerate(sizes))
+        parts = [self.narrow(dim, sum(sizes[:place]), size) for place, size in enumerate(sizes)]
+        return _as_parts(parts, Split(self, "split_with_sizes", (list(sizes), dim)))
 
     def unbind(self) -> tuple["Slot", ...]:
-        return tuple(
-            self._view(self.shape[1:], self.strides[1:], row * self.strides[0]) for row in range(self.shape[0])
-        )
+        rows = [self._view(self.shape[1:], self.strides[1:], row * self.strides[0]) for row in range(self.shape[0])]
+        return _as_parts(rows, Split(self, "unbind", ()))
 
     # New buffers, and torch's own ops.
 
@@ -165,6 +175,10 @@ class Slot:
         if function is torch.cat and options == {"dim": 1}:
             return _side_by_side(args[0])
         raise Unrecordable(f"a slot has no {function.__name__}")
+
+
+def _as_parts(views: Sequence[Slot], split: Split) -> tuple[Slot, ...]:
+    return tuple(replace(view, part_of=(split, place)) for place, view in enumerate(views))
 
 
 def _side_by_side(matrices: Sequence[Slot]) -> Slot:

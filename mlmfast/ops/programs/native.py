@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mlmfast.kernels.cpu_backend import calls as cpu
 from mlmfast.kernels.memory import with_huge_pages
-from mlmfast.ops.programs.source import Address, Program, Signature, python_program
+from mlmfast.ops.programs.source import Address, Program, Signature, allocator_on, python_program, quick_allocator_on
 from mlmfast.recording.counts import Count, Derived, Given, Size, ceil_div, larger
 from mlmfast.recording.slots import Slot, buffers_of, slots_in
 from mlmfast.recording.trace import Buffer, Call, Trace
@@ -86,7 +86,8 @@ def native_program(
 
     counts = tuple(map(Given, range(signature.count_number)))
     only_call = Call(replay, (counts, *(Address(Slot.of(trace, buffer)) for buffer in held)), {})
-    return python_program(signature, [only_call], trace.device, huge_pages=False)
+    allocator = quick_allocator_on if workspaces is None else allocator_on  # Only an owner's programs are ever large.
+    return python_program(signature, [only_call], trace.device, allocator(trace.device))
 
 
 def _as_kernel_call(call: Call) -> _KernelCall | None:

@@ -13,7 +13,7 @@ from mlmfast.ops.passes.runner import Op, Tensors
 from mlmfast.ops.programs.backward import Applied, record_backward
 from mlmfast.ops.programs.bound import bound_program
 from mlmfast.ops.programs.native import Workspaces, native_program
-from mlmfast.ops.programs.source import Program, Signature, python_program
+from mlmfast.ops.programs.source import Program, Signature, allocator_on, python_program
 from mlmfast.ops.programs.steps import ModuleAt, ProgramStep, Step, TorchStep, ValueAt, with_releases
 from mlmfast.recording.counts import Size
 from mlmfast.recording.slots import Slot, buffers_of, dense_strides, slots_in
@@ -207,4 +207,4 @@ def _program(trace: Trace, workspaces: Workspaces | None, signature: Signature, 
         return program
     if any(call.bind is not None for call in calls):
         return bound_program(signature, calls, trace.device)
-    return python_program(signature, calls, trace.device, huge_pages=trace.device.type == "cpu")
+    return python_program(signature, calls, trace.device, allocator_on(trace.device))
