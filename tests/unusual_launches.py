@@ -65,8 +65,8 @@ def compare_launches():
     def both(kernel, programs, args, constants):
         remembering(kernel, programs, args, constants)
         kernel[(programs,)](*args, **constants)
-        # Tensors must be the same objects. Element 6 is a description that is made anew for each launch.
-        ours, direct = ([id(x) if torch.is_tensor(x) else x for x in own[:6] + own[7:]] for own in received[-2:])
+        # Tensors must be the same objects. Elements 6 to 8 are for profilers, of which none listens.
+        ours, direct = ([id(x) if torch.is_tensor(x) else x for x in own[:6] + own[9:]] for own in received[-2:])
         assert ours == direct
 
     launch.run, seed = both, torch.ones(1, dtype=torch.int64)

@@ -43,6 +43,22 @@ inline Activation activate(Floats x, Function function) {
   return {x * gate, gate + x * slope};
 }
 
+// In place. One vector's arithmetic is a long chain, so two at a time fill the gaps in each other's. `count` is even.
+template <Function kFunction>
+[[gnu::noinline, gnu::flatten]] void activate_pairs(Floats* values, int64_t count) {
+  for (int64_t place = 0; place < count; place += 2) {
+    const Floats first = activate(values[place], kFunction).value, second = activate(values[place + 1], kFunction).value;
+    values[place] = first;
+    values[place + 1] = second;
+  }
+}
+
+inline void activate_all(Floats* values, int64_t count, Function function) {
+  if (function == Function::kGelu) return activate_pairs<Function::kGelu>(values, count);
+  if (function == Function::kSilu) return activate_pairs<Function::kSilu>(values, count);
+  activate_pairs<Function::kGeluTanh>(values, count);
+}
+
 // output = function(values + bias)
 void bias_activation(const Activate& job, int threads) {
   for_each_row(job.shape, threads, 0, [&](int64_t row, float*) {

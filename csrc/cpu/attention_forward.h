@@ -71,6 +71,7 @@ inline void attend(const Attention& job, const Head& head, const ForwardTiles& t
   head.for_each_key_tile(queries, [&](Range keys) {
     const Into into_scores = terms.start_scores({queries, tiles.q}, {keys, tiles.k.from(keys.first)}, tiles.scores);
     head.score(tiles.k, keys, tiles.q_by_dim, queries, tiles.scores, into_scores);
+    if (into == Into::kOverwrite) head.query_columns.prefetch_rows(job.output, rows);
     weigh(job, tiles, keys, queries.count, softmax);
     for (int64_t query = 0; into == Into::kAdd && query < queries.count; ++query) {
       float* const weighted = tiles.weighted.row(query);

@@ -42,9 +42,16 @@ inline int threads_for(const Attention& job, int most_threads) {
 struct Columns {
   Row row(const Matrix& matrix, int64_t index) const { return Row(matrix, index).from(head * dims); }
 
+  void prefetch_rows(const Matrix& matrix, Range rows) const {
+    for (int64_t offset = 0; offset < rows.count; ++offset) row(matrix, rows.first + offset).prefetch(dims);
+  }
+
   // Copies rows into a tile, times `factor`, with zeros up to whole vectors.
   void read_rows(const Matrix& matrix, Range rows, Tile tile, float factor = 1) const {
+    constexpr int64_t kRowsAhead = 12;  // The rows lie too far apart for the processor to foresee them.
+    prefetch_rows(matrix, {rows.first, smaller(kRowsAhead, rows.count)});
     for (int64_t offset = 0; offset < rows.count; ++offset) {
+      if (offset + kRowsAhead < rows.count) row(matrix, rows.first + offset + kRowsAhead).prefetch(dims);
       const Row source = row(matrix, rows.first + offset);
       float* const target = tile.row(offset);
       for_each_span(dims, [&](Span span) { store(target + span.column, source.load(span) * factor); });

@@ -187,7 +187,7 @@ struct PreparedWeight {
   const uint32_t* outlier_words;
 };
 
-// The values and the result are fp32, and the result has room for the padded columns.
+// Its matrices are fp32, and the result has room for the padded columns.
 struct PreparedProduct {
   int64_t rows;
   Matrix values;

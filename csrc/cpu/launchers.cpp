@@ -260,7 +260,7 @@ PreparedProduct read_prepared_product(const Arguments& given) {
   job.weight = read_prepared_weight(given, shape.width);
   job.activates = given.has("function");
   if (job.activates) job.function = given.function();
-  job.addend = given.matrix("addend", {job.rows, job.weight.columns}, kOptional);
+  if (given.has("addend")) job.addend = given.fp32_matrix("addend", {job.rows, job.weight.columns});
   job.may_use_dot = given.flag("may_use_dot");
   job.result = given.fp32_matrix("result", {job.rows, job.weight.padded_columns});
   return job;

@@ -12,16 +12,12 @@ namespace {
 // Writes finish(norm(total)) for one row, and what the backward pass needs. `total` ends in zeros.
 template <class Finish>
 inline void normalize(const float* total, int64_t width, const Norm& norm, int64_t row, const Finish& finish) {
-  Floats sum{};
-  for_each_span(width, [&](Span span) { sum += load(total + span.column); });
-  const float mean = norm.centered ? sum_of_lanes(sum) / width : 0;
-
-  Floats squares{};  // Around the mean: E[x²] - E[x]² would cancel where the mean is large.
-  for_each_span(width, [&](Span span) {
+  const float mean = norm.centered ? sum_over_spans(width, [&](Span span) { return load(total + span.column); }) / width : 0;
+  const float squares = sum_over_spans(width, [&](Span span) {  // Around the mean: E[x²] - E[x]² would cancel.
     const Floats centered = span.only(load(total + span.column) - mean);
-    squares += centered * centered;
+    return centered * centered;
   });
-  const float inverse_deviation = 1 / __builtin_sqrtf(sum_of_lanes(squares) / width + norm.eps);
+  const float inverse_deviation = 1 / __builtin_sqrtf(squares / width + norm.eps);
   if (norm.inverse_deviation) norm.inverse_deviation[row] = inverse_deviation;
 
   const Row gain(norm.gain, 0), shift(norm.shift, 0), saved(norm.normalized, row);

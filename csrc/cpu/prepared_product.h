@@ -69,6 +69,7 @@ template <class Math>
 class Band {
  public:
   using Sums = typename Math::Sums;
+  using Block = Sums[Math::kRows][kBlockVectors];
 
   static int64_t scratch_floats(const PreparedProduct& job) {
     return Math::kNumbers == 1 ? 0 : kMostBandRows * encoded_stride(job) + job.weight.depth;
@@ -109,18 +110,11 @@ class Band {
         WordBlock block{values_ + done, stride_, weights, steps, reinterpret_cast<const char*>(next), ahead_bytes};
         for (int64_t row = 0; row < rows_; row += Math::kRows) {
           const int64_t rows = smaller(Math::kRows, rows_ - row);
-          Sums sums[Math::kRows][kBlockVectors];
-          for (int64_t offset = 0; offset < rows; ++offset) {
-            __builtin_prefetch(floats(job_.result, row + offset) + column, 1);
-          }
+          prefetch_ends(row, rows, column);
+          Block sums;
           multiply_words_of<Math>(rows, block, sums);
-          const bool is_last = done + steps == depth_;
-          const bool has_outliers = is_last && Math::kNumbers == int(Arithmetic::kInt8) && job_.weight.outlier_count > 0;
-          Floats of_outliers[Math::kRows][kBlockVectors];
-          if (has_outliers) multiply_outliers(row, rows, column, of_outliers);
-          for (int64_t offset = 0; offset < rows; ++offset) {
-            keep(sums[offset], has_outliers ? of_outliers[offset] : nullptr, row + offset, column, done == 0, is_last);
-          }
+          if (done > 0) add_earlier(sums, row, rows, column);
+          done + steps == depth_ ? finish(sums, row, rows, column) : keep(sums, row, rows, column);
           block.values += Math::kRows * stride_;
           block.ahead += steps * ahead_bytes;
         }
@@ -156,35 +150,71 @@ class Band {
     return reinterpret_cast<float*>(matrix.data + (first_row_ + row) * matrix.row_bytes);
   }
 
-  // Until the last stretch of the depth, the result's memory holds the sums so far.
-  void keep(const Sums* block, const Floats* of_outliers, int64_t row, int64_t first_column, bool is_first,
-            bool is_last) const {
-    float* const result = floats(job_.result, row);
+  // Calls body(offset of the row, vector) for each vector of a block.
+  template <class Body>
+  static void for_each_vector(int64_t rows, const Body& body) {
+    for (int64_t offset = 0; offset < rows; ++offset) {
 #pragma GCC unroll 4
-    for (int vector = 0; vector < kBlockVectors; ++vector) {
-      const int64_t column = first_column + vector * kLanes;
-      const Sums sums = is_first ? block[vector] : block[vector] + read<Sums>(result + column);
-      if (is_last) {
-        store(result + column, finish(sums, of_outliers ? of_outliers + vector : nullptr, row, column));
-      } else {
-        write(result + column, sums);
-      }
+      for (int vector = 0; vector < kBlockVectors; ++vector) body(offset, vector);
     }
   }
 
-  Floats finish(Sums sums, const Floats* of_outliers, int64_t row, int64_t column) const {
-    Floats values;
-    if constexpr (Math::kNumbers == int(Arithmetic::kInt8)) {
-      const Ints centered = sums - scales_[row].zero * read<Ints>(job_.weight.sums + column);
-      values = __builtin_convertvector(centered, Floats) * (scales_[row].scale * load(job_.weight.scales + column));
-      if (of_outliers) values += *of_outliers;
-    } else {
-      values = sums;
+  Tile result_at(int64_t row, int64_t column) const {
+    return {floats(job_.result, row) + column, job_.result.row_bytes / int64_t(sizeof(float))};
+  }
+
+  // What a block will write and add, while it multiplies.
+  void prefetch_ends(int64_t row, int64_t rows, int64_t column) const {
+    for (int64_t offset = 0; offset < rows; ++offset) {
+      __builtin_prefetch(floats(job_.result, row + offset) + column, 1);
+      if (job_.addend.data) __builtin_prefetch(floats(job_.addend, row + offset) + smaller(column, job_.weight.columns));
     }
-    values += load(job_.weight.bias + column);
-    if (job_.activates) values = activate(values, job_.function).value;
-    if (job_.addend.data) values += load_or_zeros(Row(job_.addend, first_row_ + row), column, job_.weight.columns);
-    return values;
+  }
+
+  // Until the last stretch of the depth, the result's memory holds the sums so far.
+  void keep(const Block& sums, int64_t row, int64_t rows, int64_t column) const {
+    const Tile result = result_at(row, column);
+    for_each_vector(rows, [&](int64_t at, int vector) { write(result.row(at) + vector * kLanes, sums[at][vector]); });
+  }
+
+  void add_earlier(Block& sums, int64_t row, int64_t rows, int64_t column) const {
+    const Tile result = result_at(row, column);
+    for_each_vector(rows, [&](int64_t at, int vector) { sums[at][vector] += read<Sums>(result.row(at) + vector * kLanes); });
+  }
+
+  // Each stage passes over the whole block, so that its vectors overlap and no choice is made for each of them.
+  void finish(const Block& sums, int64_t row, int64_t rows, int64_t column) const {
+    Floats values[Math::kRows][kBlockVectors];
+    widen(sums, row, rows, column, values);
+    const float* const bias = job_.weight.bias + column;
+    for_each_vector(rows, [&](int64_t at, int vector) { values[at][vector] += load(bias + vector * kLanes); });
+    if (job_.activates) activate_all(&values[0][0], rows * kBlockVectors, job_.function);
+    if (job_.addend.data) {
+      const int64_t width = job_.weight.columns;
+      for_each_vector(rows, [&](int64_t at, int vector) {
+        values[at][vector] += load_or_zeros(Row(floats(job_.addend, row + at)), column + vector * kLanes, width);
+      });
+    }
+    const Tile result = result_at(row, column);
+    for_each_vector(rows, [&](int64_t at, int vector) { store(result.row(at) + vector * kLanes, values[at][vector]); });
+  }
+
+  void widen(const Block& sums, int64_t row, int64_t rows, int64_t column, Floats (*values)[kBlockVectors]) const {
+    if constexpr (Math::kNumbers == int(Arithmetic::kInt8)) {
+      const int32_t* const byte_sums = job_.weight.sums + column;
+      const float* const scales = job_.weight.scales + column;
+      for_each_vector(rows, [&](int64_t at, int vector) {
+        const auto [scale, zero] = scales_[row + at];
+        const Ints centered = sums[at][vector] - zero * read<Ints>(byte_sums + vector * kLanes);
+        values[at][vector] = __builtin_convertvector(centered, Floats) * (scale * load(scales + vector * kLanes));
+      });
+      if (job_.weight.outlier_count == 0) return;
+      Floats of_outliers[Math::kRows][kBlockVectors];
+      multiply_outliers(row, rows, column, of_outliers);
+      for_each_vector(rows, [&](int64_t at, int vector) { values[at][vector] += of_outliers[at][vector]; });
+    } else {
+      for_each_vector(rows, [&](int64_t at, int vector) { values[at][vector] = sums[at][vector]; });
+    }
   }
 
   const PreparedProduct& job_;

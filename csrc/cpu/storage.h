@@ -72,6 +72,11 @@ class Row {
     span.count == kLanes ? store_whole(span.column, values) : store_part(*this, span, values);
   }
 
+  void prefetch(int64_t width) const {
+    constexpr int64_t kLineBytes = 64;
+    for (int64_t byte = 0; byte < width * element_bytes(); byte += kLineBytes) __builtin_prefetch(data_ + byte);
+  }
+
   void clear(int64_t width) const { std::memset(data_, 0, width * element_bytes()); }
 
  private:

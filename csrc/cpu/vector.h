@@ -109,5 +109,19 @@ inline void for_each_span(int64_t width, const Body& body) {
   for_each_span(0, width, body);
 }
 
+// The sum of all lanes of term(span). Four sums grow side by side, since each addition waits for the one before.
+template <class Term>
+inline float sum_over_spans(int64_t width, const Term& term) {
+  constexpr int kSums = 4;
+  Floats sums[kSums] = {};
+  int64_t column = 0;
+  for (; column + kSums * kLanes <= width; column += kSums * kLanes) {
+#pragma GCC unroll 4
+    for (int sum = 0; sum < kSums; ++sum) sums[sum] += term(Span{column + sum * kLanes, kLanes});
+  }
+  for_each_span(column, width, [&](Span span) { sums[0] += term(span); });
+  return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
 }  // namespace
 }  // namespace mlmfast::cpu

@@ -71,27 +71,37 @@ struct Int8Words {
 
   // The range takes in 0, and 0 is one of its steps: most of what GELU gives is very near it.
   static RowScale encode(Row row, int64_t width, uint32_t* words) {
-    Floats above{}, below{}, spoiled{};
+    Floats greatest{}, smallest{};
+    Ints magnitude{};  // As integers, the bits of an infinity or a NaN are above those of every finite number.
     for_each_span(width, [&](Span span) {
       const Floats values = row.load(span);
-      above = maximum(values, above);
-      below = maximum(-values, below);
-      spoiled += values * 0.0f;  // NaN if any value is not finite, and so then is the scale
+      const Ints bits = Ints(absolute(values));
+      greatest = maximum(values, greatest);
+      smallest = values < smallest ? values : smallest;
+      magnitude = bits > magnitude ? bits : magnitude;
     });
-    const float least = greatest_lane(below);
-    const float scale = (greatest_lane(above) + least) / 255 + sum_of_lanes(spoiled);
+    const float least = greatest_lane(-smallest);
+    const float spoiled = sum_of_lanes(Floats(magnitude) * 0.0f);  // NaN if any value is not finite, as is then the scale
+    const float scale = (greatest_lane(greatest) + least) / 255 + spoiled;
     const float inverse = scale >= 0x1p-126f ? 1 / scale : 0;
     const Words zero = nearest_bytes(broadcast(least * inverse));
     const Floats offset = broadcast(float(zero[0]));
 
     const int64_t count = ceil_div(width, kNumbers);
-    for (int64_t word = 0; word < count; word += kLanes) {
+    const auto encode_words = [&](int64_t word, const auto& values_at) {
       Words bytes{};
 #pragma GCC unroll 4
       for (int place = 0; place < kNumbers; ++place) {
-        bytes |= nearest_bytes(load_or_zeros(row, place * count + word, width) * inverse + offset) << 8 * place;
+        bytes |= nearest_bytes(values_at(place * count + word) * inverse + offset) << 8 * place;
       }
       write(words + word, bytes);
+    };
+    int64_t word = 0;
+    for (; (kNumbers - 1) * count + word + kLanes <= width; word += kLanes) {
+      encode_words(word, [&](int64_t column) { return row.load({column, kLanes}); });
+    }
+    for (; word < count; word += kLanes) {
+      encode_words(word, [&](int64_t column) { return load_or_zeros(row, column, width); });
     }
     return {scale, int32_t(zero[0])};
   }

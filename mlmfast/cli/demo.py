@@ -57,14 +57,15 @@ def demo(
                 "loss %.3f", loss, extra={"activity": "step", "done": step, "total": steps}
             )
     loss_after, words_after = job.held_out_loss(), job.fill()
-    messages.print("Timing stock transformers on the same batches.")
-    ours, stock = job.tokens_per_second()
+    messages.print("Timing mlmfast and stock transformers, in turns on the same batches.")
+    speeds = job.speeds()
     report = {
         "model": name,
         "backend": backend,
         "device": str(target),
         "dtype": str(dtype).removeprefix("torch."),
-        "tokens_per_second": {"mlmfast": ours, "transformers": stock},
+        "tokens_per_second": {"mlmfast": speeds.ours, "transformers": speeds.stock},
+        "ratio": speeds.ratio,
         "held_out_loss": {"before": loss_before, "after": loss_after},
         "fills": [
             {"text": text, "before": before, "after": after}
@@ -76,11 +77,13 @@ def demo(
 
 def _as_text(report: dict[str, Any]) -> str:
     ours, stock = report["tokens_per_second"].values()
+    ratio = report["ratio"]
     before, after = report["held_out_loss"].values()
     return "\n".join(
         [
             f"backend        {report['backend']} ({report['device']}, {report['dtype']})",
-            f"tokens/s       {ours:,.0f} with mlmfast, {stock:,.0f} with stock transformers ({ours / stock:.1f}x)",
+            f"tokens/s       {ours:,.0f} with mlmfast, {stock:,.0f} with stock transformers ({ratio:.1f}x)",
+            "               So small a model is nearly all vocabulary head, which gains most. Larger ones gain less.",
             f"held-out loss  {before:.3f} -> {after:.3f}",
             *(f"  {fill['text']:32} {fill['before']} -> {fill['after']}" for fill in report["fills"]),
         ]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -22,7 +22,15 @@ from mlmfast.sampling.sampler import MaskSampler
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 PROMPTS = ("The code raises an [MASK].", "The function returns a [MASK].", "A class can define a [MASK].")
 _LEARNING_RATE_PER_PARAGRAPH = 2e-5  # A small batch takes small steps, so that a short run improves too.
-_STOCK_STEPS = 4
+_TIMED_STEPS = 7
+
+
+class Speeds(NamedTuple):
+    """Medians, of tokens per second and of each turn's ratio."""
+
+    ours: float
+    stock: float
+    ratio: float
 
 
 def paragraphs() -> list[str]:
@@ -62,29 +70,28 @@ class Demo:
         self.stock = stock.to(device)
         self.model = optimize(copy.deepcopy(self.stock))
         self.tokenizer, self.sampler = tokenizer, MaskSampler.from_tokenizer(tokenizer)
-        self.device, self.dtype, self.steps, self.batch_size, self.max_length = (
-            device,
-            dtype,
-            steps,
-            batch_size,
-            max_length,
-        )
+        self.device, self.dtype = device, dtype
+        self.steps, self.batch_size, self.max_length = steps, batch_size, max_length
         texts = paragraphs()
         held_out = min(len(texts) // 10, steps * batch_size)  # A short run gets a short evaluation.
         self.held_out, self.texts = texts[:held_out], texts[held_out:]
-        self._rates: list[float] = []
 
     def train(self) -> Iterator[float]:
         """Yields each step's loss."""
-        for loss, rate in self._steps(self.model):
-            self._rates.append(rate)
-            yield loss
+        return (loss for loss, _ in self._steps(self.model))
 
-    def tokens_per_second(self) -> tuple[float, float]:
-        """Of mlmfast and of stock, as medians over the same batches. Stock runs only a few, and only for this."""
-        stock_rates = [rate for _, rate in islice(self._steps(self.stock), _STOCK_STEPS)]
-        warm = slice(min(1, len(stock_rates) - 1), len(stock_rates))  # The first step compiles and allocates.
-        return statistics.median(self._rates[warm]), statistics.median(stock_rates[warm])
+    def speeds(self) -> Speeds:
+        """Fresh copies of both models take turns on the same batches, so the machine's ups and downs meet both."""
+        turns = zip(
+            self._steps(optimize(copy.deepcopy(self.stock))), self._steps(copy.deepcopy(self.stock)), strict=True
+        )
+        rates = [(ours, stock) for (_, ours), (_, stock) in islice(turns, 1 + _TIMED_STEPS)]
+        warm = rates[1:] or rates  # The first step compiles and allocates.
+        return Speeds(
+            ours=statistics.median(ours for ours, _ in warm),
+            stock=statistics.median(stock for _, stock in warm),
+            ratio=statistics.median(ours / stock for ours, stock in warm),
+        )
 
     @torch.no_grad()
     def held_out_loss(self) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mlmfast.kernels.segments import owners_of_rows, segment_maxima, segment_sums
+from mlmfast.kernels.segments import owners_of_rows, segment_maxima, segment_means, segment_sums
 from mlmfast.models.owned.model import OwnedModel, PackedTexts
 
 
@@ -22,9 +22,9 @@ def pooled(boundaries: Tensor, rows: Tensor, modes: Sequence[str], skipped: int)
 
 
 def _in_one_mode(boundaries: Tensor, rows: Tensor, mode: str, skipped: int) -> Tensor:
-    lengths = boundaries.diff()
     if mode == "mean" and not skipped:
-        return segment_sums(rows, boundaries) / lengths.clamp(min=1)[:, None]
+        return segment_means(rows, boundaries)
+    lengths = boundaries.diff()
     if mode in ("cls", "lasttoken"):
         offsets = lengths - 1 if mode == "lasttoken" else torch.where(lengths > skipped, skipped, 0)
         with_zeros = torch.nn.functional.pad(rows, (0, 0, 0, 1))

@@ -19,6 +19,7 @@ from mlmfast.settings import Combine, Pooling, choice
 from mlmfast.text.batches import PackedExamples
 from mlmfast.text.tokens import Example, Framer
 
+_LEAST_LENGTH = np.float32(1e-12)
 _ALWAYS_KNOWN_PROMPTS = ("query", "document")  # sentence-transformers takes them for empty where they are not saved.
 
 
@@ -113,12 +114,18 @@ class Embedder:
         cutter.report()
 
     def _vectors(self, packed: PackedExamples) -> Any:
-        vectors = self._through_modules(self._rows.pooled(packed, self._modes, self._skipped))
+        vectors = self._through_modules(self._rows.pooled(packed, self._modes, self._skipped)).cpu().numpy()
         # The checkpoint's own normalising comes before the cut, and the caller's after it.
         if self._options.normalize is None and self._saved.normalize:
-            vectors = torch.nn.functional.normalize(vectors)
+            vectors = _of_length_one(vectors)
         vectors = vectors[:, : self.width]
-        return (torch.nn.functional.normalize(vectors) if self._options.normalize else vectors).cpu().numpy()
+        return _of_length_one(vectors) if self._options.normalize else vectors
+
+
+def _of_length_one(vectors: np.ndarray) -> np.ndarray:
+    """As torch's `normalize`, which for one short text takes several times as long."""
+    with np.errstate(all="ignore"):  # What is not finite is reported later.
+        return vectors / np.maximum(np.sqrt(np.square(vectors).sum(1, keepdims=True)), _LEAST_LENGTH)
 
 
 def _prompt(name: str, saved: SentenceDefaults, options: VectorOptions) -> str:

@@ -40,6 +40,7 @@ def is_ampere_or_newer(device: torch.device) -> bool:
     return not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8
 
 
+@functools.cache
 def module() -> ModuleType:
     try:
         return import_module("mlmfast.kernels._native")
@@ -50,7 +51,7 @@ def module() -> ModuleType:
 
 
 def run(job: str, inputs: Mapping[str, Tensor | None], outputs: Mapping[str, Tensor], **numbers: int) -> None:
-    """Runs one of the module's jobs where its tensors are. Callers answer for the tensors' sizes."""
+    """Runs one of the module's jobs where its tensors are. Callers make the outputs, and answer for all sizes."""
     if not has_data(outputs["summary"]):
         return
     device = outputs["summary"].device
@@ -67,8 +68,9 @@ def run(job: str, inputs: Mapping[str, Tensor | None], outputs: Mapping[str, Ten
         return
     # `arrays` keeps any contiguous copy alive until the job is enqueued.
     arrays = {name: None if tensor is None else in_memory(tensor).contiguous() for name, tensor in inputs.items()}
-    arrays |= outputs
-    getattr(native, job)({name: _address(name, array, device) for name, array in arrays.items()} | numbers | place)
+    addresses = {name: _address(name, array, device) for name, array in arrays.items()}
+    addresses |= {name: (output.data_ptr(), output.element_size()) for name, output in outputs.items()}
+    getattr(native, job)(addresses | numbers | place)
 
 
 def _runs_on_card(device: torch.device) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from mlmfast.recording.counts import Size
 
@@ -20,6 +21,7 @@ class Buffer:
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
     dtype: torch.dtype
+    constant: Tensor | None = None  # if it is the same at every replay, and stays at its address
 
 
 class Call(NamedTuple):

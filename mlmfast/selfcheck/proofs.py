@@ -226,7 +226,8 @@ class Prover:
         """
         stream, copy = ours(*inputs.values())
         plain, exact = reference(*inputs.values()), reference(*(tensor.double() for tensor in inputs.values()))
-        is_rounded = copy is None or torch.equal(copy, stream.to(self.dtype))
+        needs_no_copy = self.dtype == stream.dtype or self.kernels.NAME == "torch"
+        is_rounded = needs_no_copy if copy is None else torch.equal(copy, stream.to(self.dtype))
         shares = {"stream": share_of_tolerance(stream, plain, exact), "copy": 0.0 if is_rounded else math.inf}
 
         def our_product(weight: Tensor, *leaves: Tensor) -> Tensor:

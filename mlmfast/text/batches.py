@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
-from typing import Any, Protocol, TypeVar
+from itertools import accumulate, islice
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mlmfast.graphs import rounded_length, rounded_rows
 from mlmfast.text.tokens import Example, LabelSet
 
 PackedExamples = dict[str, Tensor]
@@ -24,29 +25,35 @@ class Examples(Protocol):
         """`draw` seeds whatever is random in it."""
 
 
-def pack(examples: Sequence[Example], numbers: Sequence[int], tokens: int = 1, slots: int = 1) -> PackedExamples:
-    """At least `tokens` tokens and `slots` sequences: the spare tokens follow the last, and spare slots are empty.
+class Shape(NamedTuple):
+    tokens: int
+    slots: int  # for sequences
+    longest: int  # a bound on their lengths
 
-    Unless the caller asks for such a fixed shape, `longest` has the greatest length. It stays on the host.
-    """
+
+def pack(examples: Sequence[Example], numbers: Sequence[int], shape: Shape | None = None) -> PackedExamples:
+    """In a given shape, the spare tokens follow the last, and spare slots are empty. `longest` stays on the host."""
     lengths = [len(own.input_ids) for own in examples]
-    total, slots = sum(lengths), max(slots, len(examples))
+    total = sum(lengths)
+    tokens, slots, longest = shape or Shape(max(total, 1), len(examples), max(*lengths, 1))
 
-    def filled(values: Sequence[float] | np.ndarray, size: int, filler: int, dtype: type) -> Tensor:
-        array: np.ndarray = np.full(size, filler, dtype)
-        array[: len(values)] = values
-        return torch.from_numpy(array)
+    def filled(
+        values: Sequence[float] | np.ndarray, size: int, filler: int, dtype: type, as_row: bool = False
+    ) -> Tensor:
+        array: np.ndarray = np.asarray(values, dtype)
+        if len(array) < size:
+            array = np.concatenate([array, np.full(size - len(array), filler, dtype)])
+        return torch.from_numpy(array[None] if as_row else array)
 
     packed = {
-        "cu_seqlens": filled(np.cumsum([0, *lengths]), slots + 1, total, np.int32),
+        "cu_seqlens": filled([0, *accumulate(lengths)], slots + 1, total, np.int32),
         "example_ids": filled(numbers, slots, 0, np.int64),
+        "longest": torch.from_numpy(np.array(longest)),
     }
-    if tokens == 1:
-        packed["longest"] = torch.tensor(max(*lengths, 1), device="cpu")
     for name, filler in (("input_ids", 0), ("token_type_ids", 0), ("word_ids", -1), ("tags", -100)):
         if getattr(examples[0], name) is not None:
             joined = np.concatenate([getattr(own, name) for own in examples])
-            packed[name] = filled(joined, max(total, tokens), filler, np.int64)[None]
+            packed[name] = filled(joined, tokens, filler, np.int64, as_row=True)
     labels: list[Any] = [example.label for example in examples]
     if isinstance(labels[0], LabelSet):
         packed["label"] = torch.zeros(slots, labels[0].width, dtype=torch.bool, device="cpu")
@@ -64,6 +71,8 @@ def _emptied(example: Example) -> Example:
 
 def to_device(packed: PackedExamples, device: torch.device) -> PackedExamples:
     """A copy from pinned memory does not wait for the work that is queued on the card."""
+    if device.type == "cpu":
+        return packed
 
     def moved(tensor: Tensor) -> Tensor:
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
@@ -155,12 +164,21 @@ class Batches:
         return -(-(round(self._most * self._mean_length) if self.by_size else self._tokens) // (ranks * limit))
 
     def parts(self, examples: list[Example], count: int, own: range, fixed: bool) -> list[PackedExamples]:
-        """These of a step's `count` micro-batches. With `fixed`, those of every step have one shape.
+        """These of a step's `count` micro-batches. With `fixed` they have one shape, which is one of a few.
 
         Examples are dealt in order of length, so no part exceeds an even share by more than one sequence.
         """
-        tokens = self._tokens if count == 1 else -(-(self._tokens // count + self._max_length) // 64) * 64
-        shape = (tokens, -(-self._most // count)) if fixed else (1, 1)
         order = sorted(range(len(examples)), key=lambda index: -len(examples[index].input_ids))
         dealt = [order[part::count] for part in own]
-        return [pack([examples[at] for at in hand] or [_emptied(examples[0])], hand, *shape) for hand in dealt]
+        hands = [[examples[at] for at in hand] or [_emptied(examples[0])] for hand in dealt]
+        shape = self._fixed_shape(hands, count) if fixed else None
+        return [pack(hand, numbers, shape) for hand, numbers in zip(hands, dealt, strict=True)]
+
+    def _fixed_shape(self, hands: list[list[Example]], count: int) -> Shape:
+        slots = -(-self._most // count)
+        if not self.by_size:
+            tokens = self._tokens if count == 1 else -(-(self._tokens // count + self._max_length) // 64) * 64
+            return Shape(tokens, slots, self._max_length)
+        lengths = [[len(example.input_ids) for example in hand] for hand in hands]
+        longest = min(rounded_length(max(map(max, lengths))), self._max_length)
+        return Shape(rounded_rows(max(map(sum, lengths))), slots, longest)

@@ -107,7 +107,6 @@ class Loop:
     def _may_capture(self) -> bool:
         obstacles = {
             "--no-graph was given": not self.settings.graph,
-            "--batch-size gives each step another shape": self.batches.by_size,
             "stock's forward pass gives each step other shapes": not is_fast(self.step.loss.model),
             "there are several ranks": self.ranks.count > 1,
             "fp16 needs a gradient scaler": self.run.dtype == torch.float16,
@@ -278,9 +277,8 @@ class Loop:
         progress.stale += not is_setting_out
 
     def _is_better(self, scores: Scores, best: Scores) -> bool:
-        if (
-            best["step"] == 0 and self._merit(best) == self._merit(scores) == 1
-        ):  # A new head can guess a few rows right.
+        was_guessed = best["step"] == 0 and self._merit(best) == 1  # A new head can guess a few rows right.
+        if was_guessed and self._merit(scores) == 1:
             return scores["loss"] < best["loss"]
         return self._merit(scores) > self._merit(best)
 

@@ -1,5 +1,6 @@
-"""One optimiser step on packed micro-batches, eagerly or as one CUDA graph."""
+"""One optimiser step on packed micro-batches, eagerly or as a CUDA graph."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -7,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from mlmfast.checks import check_tensor
 from mlmfast.devices import autocast
+from mlmfast.graphs import Graphs
 from mlmfast.kernels.cpu_backend.adamw import ClippedAdamW
 from mlmfast.text.batches import PackedExamples
 from mlmfast.training.objectives import Loss
@@ -66,53 +67,35 @@ class TrainingStep:
 
 
 class GraphedStep:
-    """A TrainingStep whose batches all have one shape. Its optimiser must be `capturable`, and a learning rate
-    that changes must be a tensor on the card.
+    """A TrainingStep whose batches have few shapes, each of which gets a CUDA graph. Every call is exactly one step.
 
-    Every call is exactly one step. The first runs eagerly, which compiles the kernels and makes the optimiser's
-    state. The second is captured, and it and all later ones are replayed.
+    Its optimiser must be `capturable`, and a learning rate that changes must be a tensor on the card.
     """
 
     def __init__(self, step: TrainingStep) -> None:
-        self._step = step
-        self._stream = torch.cuda.Stream(step.number.device)
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._inputs: list[PackedExamples] | None = None
-        step.optimizer.register_load_state_dict_post_hook(self._forget_graph)  # Loading replaces the state's tensors.
+        self._step, self._graphs = step, Graphs(step.number.device)
+        self._captured_settings = self._fixed_settings()
+        step.optimizer.register_load_state_dict_post_hook(self._forget_graphs)  # Loading replaces the state's tensors.
 
     def __call__(self, parts: list[PackedExamples]) -> Tensor:
-        if self._inputs is None:
-            self._inputs = [{name: tensor.clone() for name, tensor in part.items()} for part in parts]
-            return self._warm_up(self._inputs)
-        for part, inputs in zip(parts, self._inputs, strict=True):
-            for name, fixed in inputs.items():
-                check_tensor(name, part[name], [fixed.dtype], fixed.shape, fixed.device)
-                fixed.copy_(part[name])
-        if self._graph is None:
-            graph = torch.cuda.CUDAGraph()
-            self._step.optimizer.zero_grad(set_to_none=True)  # Gradients must come from the graph's own memory.
-            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-                self._loss = self._step(self._inputs)
-            self._graph, self._captured_settings = graph, self._fixed_settings()
+        if not len(self._graphs):
+            self._captured_settings = self._fixed_settings()
         if self._fixed_settings() != self._captured_settings:
             raise ValueError(
                 "an optimiser setting changed after capture; make it a tensor on the card, as in lr=tensor"
             )
-        self._graph.replay()
-        return self._loss.clone()
+        names = [name for name in parts[0] if name != "longest"]
+        bounds = tuple(int(part["longest"]) for part in parts if "longest" in part)
+
+        def work(inputs: Sequence[Tensor]) -> list[Tensor]:
+            given = iter(inputs)
+            return [self._step([part | {name: next(given) for name in names} for part in parts])]
+
+        return self._graphs.run((tuple(names), bounds), work, [part[name] for part in parts for name in names])[0]
 
     def _fixed_settings(self) -> list[dict[str, Any]]:
         groups = self._step.optimizer.param_groups
         return [{name: value for name, value in group.items() if isinstance(value, int | float)} for group in groups]
 
-    def _forget_graph(self, optimizer: torch.optim.Optimizer) -> None:
-        self._graph = None
-
-    def _warm_up(self, parts: list[PackedExamples]) -> Tensor:
-        """On the stream that will capture: cuBLAS keeps a workspace for each stream."""
-        current = torch.cuda.current_stream(self._stream.device)
-        self._stream.wait_stream(current)
-        with torch.cuda.stream(self._stream):
-            loss = self._step(parts)
-        current.wait_stream(self._stream)
-        return loss
+    def _forget_graphs(self, optimizer: torch.optim.Optimizer) -> None:
+        self._graphs.clear()

@@ -5,6 +5,7 @@ from collections import Counter
 from itertools import product
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from mlmfast.cli import app
@@ -65,6 +66,7 @@ def test_without_the_download_the_demo_says_so_and_trains_from_scratch(tmp_path)
     assert "step 10/10" in result.stderr
     before, _, after = next(line for line in result.stdout.splitlines() if line.startswith("held-out")).split()[-3:]
     assert float(after) < float(before)
+    assert "nearly all vocabulary head" in result.stdout
 
 
 @pytest.mark.host
@@ -82,3 +84,21 @@ def test_a_mistake_gets_one_line_and_no_traceback(arguments, variables, message)
     assert (result.returncode, result.stdout) == (2, "")
     assert message in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.host
+def test_the_demos_ratio_comes_from_steps_taken_in_turns(monkeypatch):
+    from mlmfast.cli import demo_run
+
+    order, rates = [], {True: iter([1, 10, 40, 90]), False: iter([100, 5, 10, 90])}
+
+    def steps(demo, model):
+        for rate in rates[hasattr(model, "_stock_class")]:
+            order.append(rate)
+            yield 0.0, rate
+
+    monkeypatch.setattr(demo_run.Demo, "_steps", steps)
+    sizes = {"steps": 4, "batch_size": 1, "max_length": 8}
+    demo = demo_run.Demo(*demo_run.untrained(), device=torch.device("cpu"), dtype=torch.float32, **sizes)
+    assert demo.speeds() == (40, 10, 2)
+    assert order == [1, 100, 10, 5, 40, 10, 90, 90]

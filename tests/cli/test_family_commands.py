@@ -15,7 +15,7 @@ import mlmfast
 from mlmfast.errors import UsageError
 from mlmfast.models.owned.packed import owned
 from mlmfast.settings import Task
-from mlmfast.text.batches import pack
+from mlmfast.text.batches import Shape, pack
 from mlmfast.text.tokens import Example
 from mlmfast.training.objectives import TaskLoss
 from tests.helpers import corpora
@@ -197,9 +197,9 @@ def test_the_spare_slots_of_a_fixed_shape_change_no_gradient(family):
     model = mlmfast.optimize(tiny_stock(getattr(transformers, f"{family}ForSequenceClassification")))
     loss, results = TaskLoss(owned(model), 32, Task.CLASSIFY), []
     examples = [Example(np.arange(4, 4 + length), label=length % 2) for length in (5, 8)]
-    for shape in ((), (32, 4)):
+    for shape in (None, Shape(32, 4, 32)):
         model.zero_grad()
-        part = {name: tensor.to(DEVICE) for name, tensor in pack(examples, [0, 1], *shape).items()}
+        part = {name: tensor.to(DEVICE) for name, tensor in pack(examples, [0, 1], shape).items()}
         loss(loss.prepare(part, 0)[0]).sum().backward()
         results.append(gradients(model))
     torch.testing.assert_close(*results, **CLOSE)

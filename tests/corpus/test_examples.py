@@ -165,3 +165,20 @@ def test_an_epoch_takes_each_example_once_in_parts_of_one_shape(tmp_path, count)
     assert sorted(seen) == sorted(chunks.example(at, "").input_ids.tolist() for at in range(len(chunks)))
     assert len(shapes) == 1 and steps == batches.steps_in(1)
     assert [len(own.input_ids) for own in batches.take(cursor)] != [len(own.input_ids) for own in batches.take(0)]
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_batches_of_a_size_are_rounded_to_few_shapes_and_lose_nothing(tmp_path, count):
+    corpora.corpus(tmp_path / "a.txt", count=200)
+    chunks = splitting.whole(*store_of(tmp_path, (tmp_path / "a.txt").read_text()), pairs=False)
+    batches, cursor, seen, shapes = Batches(chunks, 0, 24, None, 12), 0, [], set()
+    while cursor < len(chunks):
+        examples = batches.take(cursor)
+        cursor += len(examples)
+        parts = batches.parts(examples, count, range(count), fixed=True)
+        shapes.add(tuple((part["input_ids"].shape, part["cu_seqlens"].shape, int(part["longest"])) for part in parts))
+        for part in parts:
+            assert part["cu_seqlens"].diff().max() <= part["longest"] <= 24
+            seen += [part["input_ids"][0, a:b].tolist() for a, b in pairwise(part["cu_seqlens"]) if a < b]
+    assert sorted(seen) == sorted(chunks.example(at, "").input_ids.tolist() for at in range(len(chunks)))
+    assert len(shapes) <= 4

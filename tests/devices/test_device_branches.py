@@ -23,7 +23,12 @@ TAKEN_BY = {
         "kernels/products.py:product",
         "kernels/sampling.py:sample",
         "kernels/triton_backend/launch.py:architecture",
-        "models/engine/planning.py:prepare",
+        "models/engine/traits.py:traits_of",
+        "ops/programs/bound.py:bound_program",
+        "ops/programs/recorder.py:_program",
+        "ops/programs/replays.py:_record",
+        "recording/slots.py:is_cpu",
+        "recording/slots.py:is_cuda",
         "ops/backend.py:_usual_backend",
         "ops/backend.py:backend_name",
         "ops/backend.py:describe_backend",
@@ -39,8 +44,10 @@ TAKEN_BY = {
         "ops/triton_support.py:_assembler_obstacle",
     ],
     "devices/test_card_commands.py::test_embed": [
+        "kernels/segments.py:segment_means",
         "kernels/segments.py:segment_sums",
-        "models/models/preparation.py:_native_obstacle",
+        "models/owned/graphed.py:can_replay_graphs",
+        "models/owned/preparation.py:_native_obstacle",
     ],
     "devices/test_card_defaults.py::test_by_default_a_run_takes_the_card_in_bf16_and_replays_a_graph": [
         "devices.py:best_device",
@@ -48,7 +55,7 @@ TAKEN_BY = {
         "devices.py:multiplies_in_bf16",
         "kernels/memory.py:cast",
         "models/engine/batch.py:stream_dtype",
-        "models/compat/encoder.py:_stock_dtype",
+        "models/engine/stack.py:stock_dtype",
     ],
     "devices/test_card_defaults.py::test_a_run_from_before_precisions_were_recorded_goes_on_in_bf16": [
         "training/run.py:_agreed_precision"
@@ -102,10 +109,11 @@ TAKEN_BY = {
 # They guard the CPU's own kernels, or ask about the processor, and no card's tensor reaches them.
 FOR_THE_CPU_ALONE = {
     "kernels/cpu_backend/adamw.py:_address",
-    "kernels/cpu_backend/calls.py:_describe",
+    "kernels/cpu_backend/calls.py:_described",
     "kernels/cpu_products.py:_fastest_in_fp32",
     "kernels/cpu_products.py:multiplier",
     "kernels/processor.py:has_bf16_products",
+    "ops/programs/source.py:allocator_on",
 }
 _ATTRIBUTES = {"is_cuda", "is_cpu"}
 _QUESTIONS = re.compile(r"is_available|get_device_capability|is_ampere_or_newer|is_recent_card|asserts_on")

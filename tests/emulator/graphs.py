@@ -1,6 +1,7 @@
 """CUDA graphs. Outside a capture work is done at once; inside, it is kept for each replay."""
 
 import os
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ class CudaError(RuntimeError):
 class Capture(NamedTuple):
     stream: int
     work: list[Work]
+    thread: int
 
 
 _graphs: dict[int, list[Work]] = {}
@@ -31,13 +33,15 @@ def submit(work: Work, stream: int | None) -> None:
         work()
     elif stream == _capture.stream:
         _capture.work.append(work)
+    elif threading.get_ident() != _capture.thread:  # A capture may leave other threads free.
+        work()
     else:
         raise CudaError("work on another stream during capture")
 
 
 def begin_capture(graph: int, stream: int) -> None:
     global _capture
-    _capture = Capture(stream, _graphs.setdefault(graph, []))
+    _capture = Capture(stream, _graphs.setdefault(graph, []), threading.get_ident())
     choose_allocator()
 
 

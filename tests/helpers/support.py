@@ -15,8 +15,9 @@ import torch
 import transformers
 
 import mlmfast
+from mlmfast.kernels import cpu_products
 from mlmfast.kernels.cpu_backend.calls import usable_instruction_sets
-from mlmfast.models.engine.batch import Batch
+from mlmfast.models.engine import embeddings, layer
 from mlmfast.models.loading.hub_kernels import WITHOUT_HUB_KERNELS
 from mlmfast.reference.tolerance import gradient_shares, output_share, share_of_tolerance
 
@@ -208,15 +209,21 @@ def is_probing():
 
 def noted_dropouts(monkeypatch):
     """The site and the rate of each dropout from now on."""
-    seen, dropout = [], Batch.dropout
+    seen, dropout_at = [], layer.dropout_at
 
-    def note(batch, site, rate):
+    def note(seed, site, rate):
         if not is_probing():
             seen.append((site, rate))
-        return dropout(batch, site, rate)
+        return dropout_at(seed, site, rate)
 
-    monkeypatch.setattr(Batch, "dropout", note)
+    monkeypatch.setattr(layer, "dropout_at", note)
+    monkeypatch.setattr(embeddings, "dropout_at", note)
     return seen
+
+
+def use_libraries_for_products(monkeypatch):
+    """As at real sizes. A tiny model's products would otherwise be our own, inside a native program."""
+    monkeypatch.setattr(cpu_products, "_MOST_SMALL_WORK", 0)
 
 
 def use_instruction_set(name, monkeypatch):

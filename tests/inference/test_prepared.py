@@ -1,4 +1,4 @@
-"""Layers that are prepared once for inference: their product, int8, and every family through one native call."""
+"""Layers that are prepared once for inference: their product, int8, and every family through one native program."""
 
 import copy
 import pickle
@@ -17,7 +17,7 @@ from mlmfast import Encoder
 from mlmfast.errors import UsageError
 from mlmfast.kernels.cpu_backend.prepared_weights import DTYPES, prepared_product, prepared_weight
 from mlmfast.models.engine.planning import Reads
-from mlmfast.models.owned import as_call, encode
+from mlmfast.models.owned.model import PackedTexts
 from mlmfast.models.owned.preparation import prepare_for_inference
 from mlmfast.reference.tolerance import output_share
 from mlmfast.selfcheck.product_proofs import prove_prepared_product
@@ -42,9 +42,7 @@ def model(tmp_path):
 
 
 def prepared(stock, dtype=torch.float32):
-    ours = mlmfast.optimize(copy.deepcopy(stock))
-    prepare_for_inference(ours, dtype)
-    return ours
+    return prepare_for_inference(mlmfast.optimize(copy.deepcopy(stock)), dtype)
 
 
 @each_dtype
@@ -75,17 +73,19 @@ def test_each_family_equals_stock_in_one_call(instruction_set, family, launched)
     stock = tiny_stock(getattr(transformers, f"{family}ForMaskedLM")).cpu().eval()
     batch = {name: value.cpu() for name, value in without(ragged_batch((40, 5, 1, 12)), "token_type_ids").items()}
     ours, real, labels = prepared(stock), batch["attention_mask"].bool(), batch.pop("labels")
+    texts = PackedTexts(batch["input_ids"][real][None], None, torch.tensor([0, 40, 45, 46, 58]).int(), 40)
     with torch.inference_mode():
         expected = stock.base_model(**batch, output_hidden_states=True)
         launched.clear()
         with guard_bands():
-            last = ours.base_model(**batch).last_hidden_state
-            assert launched["cpu::prepared_layers"] == 1 and not launched["cpu::attention"]
-            states = ours.base_model(**batch, output_hidden_states=True).hidden_states
-            _, selected = encode(ours, batch, Reads(labels, stock.config.vocab_size))
-    assert output_share(last[real], expected.last_hidden_state[real]) <= 1
+            (last,) = ours.layer_rows(texts, [-1])
+            assert launched["cpu::program"] == 1 and launched["cpu::attention"] == ours.layer_count
+            assert launched["cpu::prepared_product"] >= 4 * ours.layer_count
+            states = ours.layer_rows(texts, range(ours.layer_count + 1))
+            _, selected = ours.encode(texts, Reads(labels[real][None], stock.config.vocab_size))
+    assert output_share(last, expected.last_hidden_state[real]) <= 1
     assert output_share(selected.rows, expected.last_hidden_state[labels != -100]) <= 1
-    assert all(output_share(a[real], b[real]) <= 1 for a, b in zip(states, expected.hidden_states, strict=True))
+    assert all(output_share(a, b[real]) <= 1 for a, b in zip(states, expected.hidden_states, strict=True))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -124,7 +124,7 @@ def test_an_encoder_can_be_sent_to_another_process(model, dtype):
 
 def test_the_weights_are_held_once_and_the_checkpoint_is_untouched(model, tmp_path, capsys):
     before = {path: path.read_bytes() for path in Path(model).iterdir()}
-    layer = Encoder.from_pretrained(model, device="cpu")._model.bert.encoder.layer[0]
+    layer = Encoder.from_pretrained(model, device="cpu")._model.module.bert.encoder.layer[0]
     assert all(parameter.ndim == 1 for parameter in layer.parameters())
     (source := tmp_path / "a.txt").write_text("\n".join(TEXTS))
     command(capsys, "embed", model=model, input=source, output=tmp_path / "a.npy", precision="int8", device="cpu")
@@ -140,9 +140,9 @@ def test_on_a_card_no_call_casts_or_joins_a_weight(family, triton_backend, launc
     monkeypatch.setattr(kernels, "cast_and_join", copies := Mock(wraps=kernels.cast_and_join))
     stock = tiny_stock(getattr(transformers, f"{family}ForMaskedLM")).eval()
     ours, ids = prepared(stock), ragged_batch((9,))["input_ids"]
-    packed = {"input_ids": ids, "cu_seqlens": ids.new_tensor([0, 9]).int()}
+    texts = PackedTexts(ids, None, ids.new_tensor([0, 9]).int(), 9)
     with torch.inference_mode():
-        _, encoded = encode(ours, as_call(packed, 9), Reads())
+        _, encoded = ours.encode(texts, Reads())
         assert output_share(encoded.rows, stock.base_model(ids).last_hidden_state[0]) <= 1
         assert launched["attention_forward"] == 2 and not copies.called
         mlmfast.optimize(stock).base_model(ids)
@@ -153,7 +153,7 @@ def test_every_command_that_only_runs_a_model_takes_int8(model, tmp_path, capsys
     options = {"model": model, "precision": "int8", "device": "cpu"}
     assert command(capsys, "fill", "ba [MASK]", **options)
     assert "loss" in command(capsys, "evaluate", data=corpora.corpus(tmp_path / "a.txt"), **options)
-    assert launched["cpu::prepared_layers"] >= 2 and not launched["cpu::attention"]
+    assert launched["cpu::prepared_product"] >= 2 * launched["cpu::attention"] > 0
 
 
 def test_where_int8_is_refused(model, tmp_path, capsys, monkeypatch):

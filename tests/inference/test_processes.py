@@ -1,12 +1,14 @@
-"""A forked child answers, and a signal is seen between layers."""
+"""A forked child answers, and a signal is seen between kernels."""
 
 import signal
+from contextlib import contextmanager
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from mlmfast import Encoder
-from mlmfast.kernels.cpu_backend import calls, prepared_layers
+from mlmfast.kernels.cpu_backend import calls
 from tests.helpers import corpora
 from tests.helpers.support import output_of
 
@@ -29,21 +31,48 @@ def test_a_child_that_is_forked_after_loading_answers_on_all_its_threads(tmp_pat
     output_of("-c", FORKING, corpora.checkpoint(tmp_path, intermediate_size=2048), CUDA_VISIBLE_DEVICES="")
 
 
-def test_a_long_call_is_cut_between_layers_and_gives_the_same_bits(tmp_path, monkeypatch, launched):
-    encoder = Encoder.from_pretrained(corpora.checkpoint(tmp_path, num_hidden_layers=3), device="cpu")
-    expected = [encoder.embed(TEXTS, pooling=pooling) for pooling in ("mean", "cls")]
-    assert launched["cpu::prepared_layers"] == 2
-    monkeypatch.setattr(prepared_layers, "_MOST_WORK_IN_A_CALL", 1)
-    assert np.array_equal([encoder.embed(TEXTS, pooling=pooling) for pooling in ("mean", "cls")], expected)
-    assert launched["cpu::prepared_layers"] == 2 + 2 * 3
+@pytest.fixture
+def slow_encoder(tmp_path, monkeypatch):
+    """Its program looks for signals before every kernel, and runs for many times the timer's interval."""
+    monkeypatch.setattr(calls, "_SECONDS_BETWEEN_SIGNALS", 0.0)
+    return Encoder.from_pretrained(
+        corpora.checkpoint(tmp_path, num_hidden_layers=12, intermediate_size=4096), device="cpu"
+    )
 
-    def interrupted(kernel, arguments, call=calls.call):
-        call(kernel, arguments)
-        if kernel == "prepared_layers":
-            signal.default_int_handler(signal.SIGINT, None)
 
-    launched.clear()
-    monkeypatch.setattr(calls, "call", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        encoder.embed(TEXTS)
-    assert launched["cpu::prepared_layers"] == 1
+@contextmanager
+def on_a_timer(handler):
+    """Calls the handler every millisecond, but only from inside a native program."""
+
+    def inside(number, frame):
+        if frame.f_code is calls.replay.__code__:
+            handler()
+
+    previous = signal.signal(signal.SIGALRM, inside)
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def test_a_handler_runs_during_a_long_call_and_may_use_the_encoder_itself(slow_encoder):
+    expected, short = slow_encoder.embed(TEXTS), slow_encoder.embed("ba")
+    signals, answers = [], []
+
+    def handler():
+        signals.append(None)
+        if len(signals) == 5:
+            answers.append(slow_encoder.embed("ba"))
+
+    with on_a_timer(handler):
+        assert np.array_equal(slow_encoder.embed(TEXTS), expected)
+    assert len(answers) == 1 and np.array_equal(answers[0], short)
+
+
+def test_an_interrupt_ends_a_long_call_and_spoils_no_later_one(slow_encoder):
+    expected = slow_encoder.embed(TEXTS)
+    with pytest.raises(KeyboardInterrupt), on_a_timer(Mock(side_effect=[None, None, KeyboardInterrupt])):
+        slow_encoder.embed(TEXTS)
+    assert np.array_equal(slow_encoder.embed(TEXTS), expected)

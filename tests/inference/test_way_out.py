@@ -15,7 +15,8 @@ from transformers.models.bert.modeling_bert import BertOutput
 import mlmfast
 from mlmfast import Encoder
 from mlmfast.errors import UsageError
-from mlmfast.models.compat import padded
+from mlmfast.models.owned import padded
+from mlmfast.models.owned.model import PackedTexts
 from tests.helpers import corpora
 from tests.helpers.corpora import command
 from tests.helpers.support import tiny_stock
@@ -168,5 +169,5 @@ def test_a_decoders_lora_reranker_gives_pefts_scores(tmp_path):
 
 def test_one_long_text_does_not_pad_the_short_ones():
     lengths = torch.tensor([0, 3, 512, 300, *[4] * 50])
-    call = {"input_ids": torch.ones(1, lengths.sum()), "cu_seq_lens_q": lengths.cumsum(0)}
-    assert [own.texts.is_token.shape for own in padded._groups(call, 2048)] == [(2, 512), (51, 4)]
+    texts = PackedTexts(torch.ones(1, lengths.sum()), None, lengths.cumsum(0), 512)
+    assert [own.texts.is_token.shape for own in padded._groups(texts, 2048)] == [(2, 512), (51, 4)]

@@ -96,11 +96,12 @@ def test_each_card_gets_its_table_and_no_instructions_newer_than_sm_90s(capabili
     assert launch.architecture.__wrapped__(torch.device("cuda", 0)) == table
 
     monkeypatch.setattr(launch, "INTERPRETED", False)
-    monkeypatch.setattr(launch, "_binaries", {})
+    monkeypatch.setattr(launch, "_bound_kernels", {})
     kernel = MagicMock(arg_names=["values"])
+    kernel.fn.__name__ = "kernel"
     with absent_card(capability):
         launch.run(kernel, 1, (torch.empty(1),), {})
-    assert kernel[(1,)].call_args.kwargs == options
+    assert kernel.run.call_args.kwargs == {"grid": (1,), "warmup": True} | options
 
 
 def test_other_dtypes_options_and_odd_sizes_fit_the_smallest_card():

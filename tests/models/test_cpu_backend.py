@@ -34,6 +34,7 @@ from tests.helpers.support import (
     shares_in_low_precision,
     tiny_config,
     tiny_stock,
+    use_libraries_for_products,
     with_ours,
     without,
 )
@@ -84,6 +85,7 @@ def test_by_default_a_step_runs_our_kernels_and_none_of_torchs_for_the_same_work
         loss_after_backward(model, some_batch())
     expected = {"embeddings", "add_rows", "attention", "attention_backward", "residual_norm", "norm_backward"}
     expected |= {"bias_activation", "bias_activation_backward", "copy_rows", "column_sum", "cross_entropy"}
+    expected |= {"program", "product"}
     if family in ("ModernBert", "NomicBert", "EuroBert"):
         expected |= {"rotate", "gated_activation", "gated_activation_backward"}
     if family == "Esm":
@@ -228,6 +230,7 @@ def test_who_multiplies_in_fp32_on_each_kind_of_processor(monkeypatch, name, cap
 def bf16_products(request, monkeypatch):
     """Both kinds of processor, on any. torch emulates the products that this one lacks."""
     monkeypatch.setattr(processor, "has_bf16_products", lambda: request.param)
+    use_libraries_for_products(monkeypatch)
     return request.param
 
 

@@ -23,6 +23,7 @@ from tests.helpers.support import (
     noted_dropouts,
     ragged_batch,
     tiny_stock,
+    use_libraries_for_products,
     with_ours,
     without,
 )
@@ -75,6 +76,7 @@ def test_products_that_are_not_torchs(monkeypatch, activation, multiplier, event
     fastest = cpu_products.Multiplier[multiplier]
     for name, value in {"FASTEST_IN_FP32": fastest, "_LEAST_SIZE": 1, "_LEAST_WORK": 1}.items():
         monkeypatch.setattr(cpu_products, name, value)
+    use_libraries_for_products(monkeypatch)
     stock = tiny_stock(hidden_act=activation).cpu()
     batch = {name: value.cpu() for name, value in ragged_batch().items()}
     for name, parameter in stock.named_parameters():

@@ -174,7 +174,7 @@ def test_under_flash_attention_padding_that_is_read_is_left_to_stocks_code():
 
     ours = with_ours(tiny_stock(transformers.BertModel))[1]
     ours.config._attn_implementation_internal = "flash_attention_2"
-    reason = prepare(ours, request_of(ours, ragged_batch()), Reads(padding=Padding.RETURNED))
+    reason = prepare(ours, request_of(ours, ragged_batch()), Reads(padding=Padding.RETURNED)).reason
     assert "under FlashAttention they attend to nothing" in reason and "skip_padding=True" in reason
 
 

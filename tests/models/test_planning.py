@@ -55,7 +55,7 @@ def test_a_device_that_packs_on_the_host_learns_the_longest_length(bound, expect
     monkeypatch.setattr(planning, "_packs_on_a_copy", lambda device: True)
     base = with_ours(tiny_stock())[1].bert
     call = {"input_ids": integers([[5] * 50]), "cu_seq_lens_q": integers([0, 1, 3]), "max_length_q": bound}
-    assert planning.prepare(base, request_of(base, call)).every_row.max_seqlen_k == expected
+    assert planning.prepare(base, request_of(base, call)).longest == expected
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="a card asserts, which ends the process's use of it")
@@ -121,7 +121,7 @@ def test_under_autocast_the_stream_starts_in_fp32(kind, weights, triton_backend)
     base = with_ours(tiny_stock(getattr(transformers, f"{kind}Model")).to(weights))[1]
     with torch.autocast(DEVICE.type, torch.bfloat16):
         stream = embed(base, planning.prepare(base, request_of(base, {"input_ids": integers([[5, 6]])})))
-    assert stream.dtype == torch.float32
+    assert stream.values.dtype == torch.float32
 
 
 @pytest.mark.parametrize("version", [2, 3, 4])

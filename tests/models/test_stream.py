@@ -8,7 +8,7 @@ import transformers
 
 from benchmarks.step_counts import autocast_on_meta, count_step, recorded_launches
 from mlmfast.kernels import cpu_backend
-from mlmfast.ops.steps.stream_copy import StreamCopy
+from mlmfast.ops.passes import linear
 from mlmfast.reference.tolerance import share_of_tolerance
 from mlmfast.selfcheck.proofs import Prover
 from tests.helpers.guards import guarded
@@ -37,7 +37,7 @@ def test_a_triton_norm_writes_the_stream_and_its_copy(kernel, dtype, width, rate
 
 @each_norm
 @pytest.mark.host
-def test_a_cpu_norm_leaves_the_copy_to_the_product(kernel):
+def test_a_cpu_norm_writes_the_stream_and_its_copy(kernel):
     assert_within_tolerance(getattr(Prover("cpu", torch.bfloat16, kernels=cpu_backend), kernel)(33, 77, rate=0.1))
 
 
@@ -71,17 +71,7 @@ def test_on_a_card_every_norm_gives_fp32_even_after_a_product(parameters):
 def test_a_further_layer_brings_no_cast():
     shallow, deep = (count_step(tiny_config(num_hidden_layers=layers), batch=2, length=16) for layers in (2, 3))
     assert deep.other_launches["mm"] > shallow.other_launches["mm"]
-    assert deep.other_launches["_to_copy"] == shallow.other_launches["_to_copy"]
-
-
-def test_a_copy_serves_only_its_own_unchanged_stream():
-    stream, stream_copy = torch.ones(2, 3), StreamCopy()
-    narrow = stream.bfloat16()
-    stream_copy.keep(stream, narrow)
-    assert stream_copy.cast(stream, torch.bfloat16) is narrow
-    assert stream_copy.cast(stream, torch.float16).dtype == torch.float16
-    assert (stream_copy.cast(stream + 1, torch.bfloat16) == 2).all()
-    assert (stream_copy.cast(stream.mul_(3), torch.bfloat16) == 3).all()
+    assert all(deep.other_launches[cast] == shallow.other_launches[cast] for cast in ("_to_copy", "copy_"))
 
 
 class Tampering(torch.nn.Linear):
@@ -112,7 +102,12 @@ TAMPERINGS = {
 def test_an_edit_of_the_stream_that_leaves_no_trace_reaches_the_products(place, triton_backend, monkeypatch):
     model, ids = with_ours(tiny_stock(transformers.BertModel))[1], ragged_batch((5,))["input_ids"]
     TAMPERINGS[place](model)
+    forward = linear._Multiply.forward
+
+    def without_the_copy(op, run, tensors):
+        return forward(op, run, [tensors[0], None, *tensors[2:]])
+
     with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16), fast_path_only():
         with_copies = model(ids).last_hidden_state
-        monkeypatch.setattr(StreamCopy, "cast", lambda self, values, dtype: values.to(dtype))
-        assert torch.equal(with_copies, model(ids).last_hidden_state)
+        monkeypatch.setattr(linear._Multiply, "forward", without_the_copy)
+        assert torch.equal(with_copies, copy.deepcopy(model)(ids).last_hidden_state)

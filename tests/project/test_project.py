@@ -18,7 +18,7 @@ from tests.helpers.support import ROOT, WITH_OUR_TOOLS, output_of
 pytestmark = pytest.mark.host
 LAYERS = [
     *("aliases", "errors", "signals", "writing", "settings", "checks"),
-    *("reference", "kernels", "devices", "ops", "sampling", "models"),
+    *("reference", "recording", "kernels", "devices", "graphs", "ops", "sampling", "models"),
     *("text", "readers", "labels", "corpus", "inference", "training", "selfcheck", "cli", "__main__"),
 ]
 
@@ -35,6 +35,12 @@ def test_imports_point_only_to_earlier_layers():
     assert ("models", "ops") in edges
     assert not {edge for edge in edges if LAYERS.index(edge[1]) > LAYERS.index(edge[0])}
     assert not edges & {(layer, "reference") for layer in ("kernels", "ops", "models")}  # It is their oracle.
+
+
+def test_the_engine_imports_nothing_that_looks_like_transformers_or_owns_a_model():
+    for folder, later in (("engine", ("compat", "owned")), ("compat", ("owned",))):
+        for path in (ROOT / "mlmfast/models" / folder).glob("*.py"):
+            assert not [name for name in later if f"mlmfast.models.{name}" in path.read_text()], path
 
 
 def test_ops_and_the_sampler_need_neither_transformers_nor_triton():

@@ -14,7 +14,7 @@ from mlmfast.models.owned.packed import owned
 from mlmfast.reference import objectives as reference
 from mlmfast.reference.tolerance import gradient_shares
 from mlmfast.settings import Objective, Task
-from mlmfast.text.batches import _emptied, pack, to_device
+from mlmfast.text.batches import Shape, _emptied, pack, to_device
 from mlmfast.text.tokens import Example, LabelSet
 from mlmfast.training import objectives
 from mlmfast.training.objectives import MaskedLoss, TaskLoss
@@ -47,7 +47,7 @@ def examples_and_padding():
 
 def one_step(loss, examples):
     """As two micro-batches of unequal counts, with spare tokens and slots."""
-    parts = [to_device(pack([examples[at] for at in own], own, 128, 4), DEVICE) for own in ([0], [1, 2, 3])]
+    parts = [to_device(pack([examples[at] for at in own], own, Shape(128, 4, 64)), DEVICE) for own in ([0], [1, 2, 3])]
     return TrainingStep(loss, torch.optim.SGD(loss.parameters(), 0), Ranks(DEVICE), torch.float32)(parts)
 
 
@@ -115,7 +115,7 @@ def assert_spare_capacity_changes_nothing(loss, examples, monkeypatch):
     monkeypatch.setattr(objectives, "label_bound", lambda masked: None)
     expected = step(exact, [pack(examples, range(4))])
     monkeypatch.setattr(objectives, "label_bound", lambda masked: masked.max_labels)
-    parts = [pack(examples, range(4), 128, 7), pack([_emptied(examples[0])], [], 128, 7)]
+    parts = [pack(examples, range(4), Shape(128, 7, 62)), pack([_emptied(examples[0])], [], Shape(128, 7, 62))]
     assert_same_output(step(bounded, parts), expected)
     assert_same_gradients(bounded, exact)
 

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 import mlmfast
 from mlmfast.errors import UsageError
-from mlmfast.models.engine.batch import Batch
+from mlmfast.models.engine import embeddings
 from mlmfast.training import folder as folders
 from mlmfast.training.step import TrainingStep
 from tests.helpers import corpora
@@ -87,14 +87,14 @@ def test_the_weights_are_those_of_a_plain_stock_loop(options, monkeypatch):
 
 
 def test_each_step_has_a_dropout_seed_of_its_own_which_follows_the_runs(options, tmp_path, monkeypatch):
-    seeds, dropout = [], Batch.dropout
+    seeds, dropout_at = [], embeddings.dropout_at
 
-    def noting(batch, site, rate):
-        if site == 0 and rate:
-            seeds.append(int(batch.seed))
-        return dropout(batch, site, rate)
+    def noting(seed, site, rate):
+        if rate:
+            seeds.append(int(seed))
+        return dropout_at(seed, site, rate)
 
-    monkeypatch.setattr(Batch, "dropout", noting)
+    monkeypatch.setattr(embeddings, "dropout_at", noting)
     for name, seed in (("first", 0), ("again", 0), ("other", 1)):
         mlmfast.train(**options | {"steps": 3, "output": tmp_path / name}, seed=seed, graph=False)
     assert len(seeds) == 9 and len(set(seeds)) == 6 and seeds[:3] == seeds[3:6]
@@ -351,7 +351,7 @@ def test_evaluating_a_thousand_long_sequences_takes_constant_memory_and_repeats(
     first, held, forward = command(capsys, "evaluate", **given, json=True), [], MaskedLoss.forward
 
     def watched(self, inputs, **options):
-        assert not torch.is_grad_enabled() and inputs["call"]["input_ids"].numel() <= 2048
+        assert not torch.is_grad_enabled() and inputs["texts"].input_ids.numel() <= 2048
         held.append(tracemalloc.get_traced_memory()[0])
         return forward(self, inputs, **options)
 

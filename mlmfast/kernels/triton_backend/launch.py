@@ -141,10 +141,11 @@ class _Pointer:
     """All that Triton reads of a tensor to compile for it."""
 
     def __init__(self, slot: Slot) -> None:
-        self.dtype, self._offset_bytes = slot.dtype, slot.offset * slot.dtype.itemsize
+        start = 0 if slot.buffer.constant is None else slot.buffer.constant.data_ptr()
+        self.dtype, self._address = slot.dtype, start + slot.offset * slot.dtype.itemsize
 
     def data_ptr(self) -> int:
-        return self._offset_bytes
+        return self._address
 
 
 def _bind(kernel: Any, programs: Count | int, *args: Any, **constants: Any) -> Bound:

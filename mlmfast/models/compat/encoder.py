@@ -25,8 +25,8 @@ def forward(self: Stock, arguments: Arguments) -> Any:
     handover, padding = arguments.pop("handover", None), take_padding(self, arguments, is_returned=True)
     if handover is None:
         request = request_of(self, arguments)
-        survey = examine(self, request)
-        plan = survey if isinstance(survey, Fallback) else prepare(self, request, Reads(padding=padding), survey)
+        traits = examine(self, request)
+        plan = traits if isinstance(traits, Fallback) else prepare(self, request, Reads(padding=padding), traits)
         handover = Handover(plan)
     batch, pooling = handover.plan, handover.pooling
     if isinstance(batch, Fallback):

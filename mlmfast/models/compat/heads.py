@@ -69,15 +69,15 @@ def pooled_forward(self: Stock, arguments: Arguments) -> Any:
     """Takes and returns what transformers' forward does. Packed input gets a result for each of its sequences."""
     request = request_of(self, arguments)
     request = request.one_row_per_choice() if self._head.task is HeadKind.CHOICES else request
-    survey = examine(self, request)
-    if isinstance(survey, Fallback):
-        return run_stock(self, arguments, survey)
+    traits = examine(self, request)
+    if isinstance(traits, Fallback):
+        return run_stock(self, arguments, traits)
     pooling = family_of(self).pooling(self)
     if replaced(self, self._head.expected) or (pooling is PooledRows.EVERY_TOKEN and has_head_of_its_own(self)):
         return _run_own_head(self, arguments, take_padding(self, arguments, is_returned=True))
 
     padding = take_padding(self, arguments, is_returned=False)
-    batch = prepare(self.base_model, request, Reads(pooling=pooling, padding=padding), survey)
+    batch = prepare(self.base_model, request, Reads(pooling=pooling, padding=padding), traits)
     if isinstance(batch, Fallback):
         return run_stock(self, arguments, batch)
     return run_pooled_head(self, arguments, batch, pooling)
@@ -100,14 +100,14 @@ def run_pooled_head(
 def token_forward(self: Stock, arguments: Arguments) -> Any:
     """Takes and returns what transformers' forward does, and takes `skip_padding`."""
     request, labels = request_of(self, arguments), arguments.get("labels")
-    survey = examine(self, request)
-    if isinstance(survey, Fallback):
-        return run_stock(self, arguments, survey)
+    traits = examine(self, request)
+    if isinstance(traits, Fallback):
+        return run_stock(self, arguments, traits)
     if has_head_of_its_own(self):
         return _run_own_head(self, arguments, take_padding(self, arguments, is_returned=True))
 
     padding = take_padding(self, arguments, is_returned=labels is None)
-    batch = prepare(self.base_model, request, Reads(labels, self.num_labels, padding=padding), survey)
+    batch = prepare(self.base_model, request, Reads(labels, self.num_labels, padding=padding), traits)
     if isinstance(batch, Fallback):
         return run_stock(self, arguments, batch)
     output = run_head(self, arguments | {"labels": None, "return_dict": True}, batch)
@@ -121,13 +121,13 @@ def token_forward(self: Stock, arguments: Arguments) -> Any:
 def unmasked_token_forward(self: Stock, arguments: Arguments) -> Any:
     """Takes and returns what transformers' forward does, and takes `skip_padding`."""
     request = request_of(self, arguments)
-    survey = examine(self, request)
-    if isinstance(survey, Fallback):
-        return run_stock(self, arguments, survey)
+    traits = examine(self, request)
+    if isinstance(traits, Fallback):
+        return run_stock(self, arguments, traits)
     if has_head_of_its_own(self):
         return _run_own_head(self, arguments, take_padding(self, arguments, is_returned=True))
     padding = take_padding(self, arguments, is_returned=not _ignores_masked_tokens(arguments))
-    batch = prepare(self.base_model, request, Reads(padding=padding), survey)
+    batch = prepare(self.base_model, request, Reads(padding=padding), traits)
     return run_stock(self, arguments, batch) if isinstance(batch, Fallback) else run_head(self, arguments, batch)
 
 
@@ -145,15 +145,15 @@ def answer_forward(self: Stock, arguments: Arguments) -> Any:
         skip_padding: whether padding is left uncomputed and gets the lowest logit, and so no probability.
     """
     request = request_of(self, arguments)
-    survey = examine(self, request)
-    if isinstance(survey, Fallback):
-        return run_stock(self, arguments, survey)
+    traits = examine(self, request)
+    if isinstance(traits, Fallback):
+        return run_stock(self, arguments, traits)
     padding = take_padding(self, arguments, is_returned=True)
     if padding is Padding.SKIPPED and _has_masked_answer(arguments):
         padding = Padding.ASKED_FOR
     if has_head_of_its_own(self):
         return _run_own_head(self, arguments, padding)
-    batch = prepare(self.base_model, request, Reads(padding=padding), survey)
+    batch = prepare(self.base_model, request, Reads(padding=padding), traits)
     if isinstance(batch, Fallback):
         return run_stock(self, arguments, batch)
 

@@ -118,11 +118,11 @@ def _plan(model: Stock, arguments: Arguments, labels: Tensor | None, pooling: Po
     # Not in the signature: Trainer takes every parameter there with "label" in its name for a column it must have.
     max_labels, request = arguments.pop("max_labels", None), request_of(model, arguments)
     padding = take_padding(model, arguments, is_returned=labels is None)
-    survey = examine(model, request)
-    if isinstance(survey, Fallback):
-        return survey
+    traits = examine(model, request)
+    if isinstance(traits, Fallback):
+        return traits
     classes = class_count(model, family_of(model).head_parts(model))
-    return prepare(model.base_model, request, Reads(labels, classes, max_labels, pooling, padding=padding), survey)
+    return prepare(model.base_model, request, Reads(labels, classes, max_labels, pooling, padding=padding), traits)
 
 
 def _predict(model: Stock, arguments: Arguments, batch: Batch, count: Tensor | int | None, when: Logits) -> _Prediction:

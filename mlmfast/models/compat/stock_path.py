@@ -17,6 +17,7 @@ from mlmfast.models.engine.plain import active_hooks, has_user_hook, hooks_on, i
 from mlmfast.models.engine.planning import Fallback, log_path
 from mlmfast.models.engine.request import Request
 from mlmfast.models.engine.survey import Survey, survey_of
+from mlmfast.models.engine.traits import Traits, traits_of
 from mlmfast.ops.packed_attention import MAX_HEAD_DIM
 from mlmfast.ops.tracing import is_traced
 
@@ -134,8 +135,8 @@ def _call_obstacle(config: Stock, request: Request) -> str | None:
     return None
 
 
-def examine(model: Stock, request: Request) -> Survey | Fallback:
-    """A survey of the encoder, unless this call of it, or of its head, must run stock's code whatever its values."""
+def examine(model: Stock, request: Request) -> Traits | Fallback:
+    """The encoder's traits, unless this call of it, or of its head, must run stock's code whatever its values."""
     try:
         if model._head is not None and (reason := _head_obstacle(model, request)):
             return Fallback(reason)
@@ -146,7 +147,7 @@ def examine(model: Stock, request: Request) -> Survey | Fallback:
         return Fallback(f"its modules are not laid out as mlmfast knows them ({error})")
     if not (reason or model._is_probe or getattr(request.ids_or_embeds(), "is_meta", False)):
         reason = probe_obstacle(model, torch.is_grad_enabled())
-    return survey if reason is None else Fallback(reason)
+    return traits_of(base, survey) if reason is None else Fallback(reason)
 
 
 class _Tree(NamedTuple):

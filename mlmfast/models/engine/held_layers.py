@@ -78,7 +78,7 @@ def run_layers(
     distances: Distances = NO_DISTANCES,
 ) -> Results:
     """Each layer is a program of its own under autograd, so that its gradients are ready as soon as it is done."""
-    inputs = LayerInputs.of(stream, batch, positions, place)
+    inputs = LayerInputs.of(batch, positions, place)
 
     def on_operands(run: Runner, by_rows: Tensors, fixed: Tensors) -> Tensors:
         seed, bias, keys, queries = fixed
@@ -86,14 +86,16 @@ def run_layers(
         for module in modules:
             blocks = family_of(module).blocks(module)
             layers.append(LayerSetting(blocks, _dtype_of(blocks, batch), lambda run: Distances(bias, keys, queries)))
+        given, last = Rows(present(by_rows[0]), by_rows[1]), len(layers) - 1
+        wanted = [last] if place.selected_only and last > 0 else []
+        streams = layers_in_turn(run, layers, given, inputs.like(by_rows[2:]), seed, batch, place, wanted)
+        result = streams[len(layers)]
+        return result.values, result.copy, streams[last].values if wanted else None
 
-        def feeds_the_last(index: int) -> bool:
-            return place.selected_only and index == len(modules) - 2
-
-        *before, last = layers_in_turn(run, layers, inputs.like(by_rows), seed, batch, place, feeds_the_last)
-        return last.values, last.copy, before[0].values if before else None
-
-    by_rows, fixed = inputs.flat(), (batch.seed, distances.bias, distances.keys, distances.queries)
+    by_rows, fixed = (
+        (stream.values, stream.copy, *inputs.flat()),
+        (batch.seed, distances.bias, distances.keys, distances.queries),
+    )
     if outline is None or not outline.has_plain_numbers or (outline.masked_attend_evenly and batch.has_fillers):
         values, copy, last_inputs = on_operands(Eager(batch.backend, batch.parameter_dtype), by_rows, fixed)
     else:

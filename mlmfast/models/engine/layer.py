@@ -136,9 +136,9 @@ def _attend_evenly(run: Runner, qkv: list[Tensor], shape: HeadShape, sequences: 
 def _inner_rows(run: Runner, block: FeedForwardBlock, inputs: Rows, context: Context) -> Rows:
     if not block.gated:
         return Rows(linear(run, block.up[0], inputs, activation=block.activation))
-    dropout = context.dropout(_FEED_FORWARD_SITE, block.dropout if block.drops_before_down else 0.0)
+    dropout = context.dropout(_FEED_FORWARD_SITE, block.dropout) if block.drops_before_down else NO_DROPOUT
     return Rows(gated(run, block.up, inputs, block.activation, dropout))
 
 
 def _output_dropout(block: FeedForwardBlock, context: Context) -> Dropout:
-    return context.dropout(_FEED_FORWARD_SITE, 0.0 if block.drops_before_down else block.dropout)
+    return NO_DROPOUT if block.drops_before_down else context.dropout(_FEED_FORWARD_SITE, block.dropout)

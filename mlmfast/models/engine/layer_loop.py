@@ -22,9 +22,8 @@ class Place(NamedTuple):
 
 
 class LayerInputs(NamedTuple):
-    """All the tensors that layers read whose first size changes from batch to batch."""
+    """Beside the stream, all that layers read whose first size changes from batch to batch."""
 
-    stream: Rows
     cu_seqlens: Tensor
     key_counts: Tensor
     cu_selected: Tensor | None  # These two are there only where rows are to be dropped.
@@ -32,23 +31,23 @@ class LayerInputs(NamedTuple):
     rotations: dict[str, Rotation]
 
     @classmethod
-    def of(cls, stream: Rows, batch: Batch, positions: Positions, place: Place) -> "LayerInputs":
+    def of(cls, batch: Batch, positions: Positions, place: Place) -> "LayerInputs":
         packed, rotations = batch.packed, dict(positions.rotations)
         if not place.selected_only:
-            return LayerInputs(stream, packed.cu_seqlens, packed.key_counts, None, None, rotations)
-        return LayerInputs(stream, packed.cu_seqlens, packed.key_counts, packed.cu_selected, batch.selection, rotations)
+            return LayerInputs(packed.cu_seqlens, packed.key_counts, None, None, rotations)
+        return LayerInputs(packed.cu_seqlens, packed.key_counts, packed.cu_selected, batch.selection, rotations)
 
     def flat(self) -> Tensors:
         tables = [table for rotation in self.rotations.values() for table in rotation]
         selected_rows = self.selected_rows or (None, None)
-        return *self.stream, self.cu_seqlens, self.key_counts, self.cu_selected, *selected_rows, *tables
+        return self.cu_seqlens, self.key_counts, self.cu_selected, *selected_rows, *tables
 
     def like(self, flat: Sequence[Any]) -> "LayerInputs":
         """The way back, from whatever stands for those tensors."""
-        values, copy, cu_seqlens, key_counts, cu_selected, sources, inverse, *tables = flat
+        cu_seqlens, key_counts, cu_selected, sources, inverse, *tables = flat
         rotations = {name: Rotation(tables[2 * at], tables[2 * at + 1]) for at, name in enumerate(self.rotations)}
         selected_rows = None if sources is None else RowMap(sources, inverse)
-        return LayerInputs(Rows(values, copy), cu_seqlens, key_counts, cu_selected, selected_rows, rotations)
+        return LayerInputs(cu_seqlens, key_counts, cu_selected, selected_rows, rotations)
 
 
 class LayerSetting(NamedTuple):
@@ -66,15 +65,18 @@ def choices_for(batch: Batch, place: Place, windows: Sequence[int]) -> tuple[Any
 def layers_in_turn(
     run: Runner,
     layers: Sequence[LayerSetting],
+    stream: Rows,
     inputs: LayerInputs,
     seed: Tensor | None,
     batch: Batch,
     place: Place,
-    is_wanted: Callable[[int], bool] = lambda index: False,
-) -> list[Rows]:
-    """The results of the layers that are wanted, by their index among these, and then the last one's."""
-    stream, results = inputs.stream, []
+    wanted: Sequence[int] = (),
+) -> dict[int, Rows]:
+    """The stream after all the layers, and after each wanted number of them, by that number."""
+    streams = {}
     for index, (blocks, dtype, distances) in enumerate(layers):
+        if index in wanted:
+            streams[index] = stream
         run, attention, is_last = run.next_part(dtype), blocks.attention, index == len(layers) - 1
         window = attention.window if batch.is_cut_by(attention.window) else None
         context = Context(
@@ -88,9 +90,8 @@ def layers_in_turn(
             is_key=batch.is_key() if attention.masked_attend_evenly and batch.has_fillers else None,
         )
         stream = layer(run, blocks, stream, context)
-        if is_wanted(index) and not is_last:
-            results.append(stream)
-    return [*results, stream]
+    streams[len(layers)] = stream
+    return streams
 
 
 def _every_row(inputs: LayerInputs, batch: Batch, window: int | None) -> Sequences:

@@ -72,8 +72,14 @@ def project(backend: Kernels, module: Stock, values: Tensor) -> Tensor:
     return differentiable.linear(backend, values, weight, module.bias, compute_dtype(weight.device, weight.dtype))
 
 
+def is_plain_table(module: Stock) -> bool:
+    return (
+        is_plain(module, nn.Embedding) and module.max_norm is None and not (module.sparse or module.scale_grad_by_freq)
+    )
+
+
 def lookup_of(module: Stock, ids: Tensor) -> Lookup:
     """A module that does more than look rows up is called for its rows."""
-    if is_plain(module, nn.Embedding) and module.max_norm is None and not (module.sparse or module.scale_grad_by_freq):
+    if is_plain_table(module):
         return Lookup(module.weight, ids, module.padding_idx)
     return Lookup(module(ids.long()).expand(ids.shape[0], -1))  # Stock would broadcast a single row.

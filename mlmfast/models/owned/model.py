@@ -19,6 +19,10 @@ class PackedTexts(NamedTuple):
     boundaries: Tensor
     longest: int  # a bound on the lengths, by which attention sizes its tiles or its padding
 
+    @property
+    def number(self) -> int:
+        return self.boundaries.shape[0] - 1
+
     @classmethod
     def of(cls, packed: dict[str, Tensor], max_length: int) -> "PackedTexts":
         """`max_length` serves where the batch does not give its own bound."""

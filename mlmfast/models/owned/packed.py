@@ -40,12 +40,12 @@ class PackedModel(OwnedModel):
         selects = selects and self.layer_count > 0
         if self._prepared is None:
             return batch, stack.encode(self._base, batch, selects)
-        (rows,) = self._prepared.run(self._base, batch, [-1], selects)
+        (rows,) = self._prepared.run(batch, [-1], selects)
         return batch, Encoded(rows, selects, rows.dtype)
 
     def layer_rows(self, texts: PackedTexts, layers: Sequence[int]) -> list[Tensor]:
         assert self._prepared is not None, "only a model for inference gives its layers' rows"
-        states = self._prepared.run(self._base, self._plan(texts, Reads()), layers, selected_only=False)
+        states = self._prepared.run(self._plan(texts, Reads()), layers, selected_only=False)
         tokens = texts.input_ids.shape[1]
         return [rows if rows.shape[0] == tokens else rows[:tokens] for rows in states]
 
@@ -73,6 +73,6 @@ class PackedModel(OwnedModel):
             boundaries=texts.boundaries,
             max_length=texts.longest,
         )
-        batch = prepare(self._base, request, reads, None if self._prepared is None else self._prepared.survey)
+        batch = prepare(self._base, request, reads, None if self._prepared is None else self._prepared.traits)
         assert isinstance(batch, Batch), batch  # Every reason for stock's path comes from padding or from the model.
         return batch

@@ -3,6 +3,7 @@
 That is safe only where nobody else holds the model, as in `Encoder`. Afterwards it can be neither trained nor saved.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -20,11 +21,11 @@ from mlmfast.models.engine.blocks import Disentangled, Layer
 from mlmfast.models.engine.family import Stock, family_of
 from mlmfast.models.engine.linears import PreparedLinear
 from mlmfast.models.engine.plain import is_fast
-from mlmfast.models.engine.planning import layer_facts, prepare
+from mlmfast.models.engine.planning import prepare
 from mlmfast.models.engine.request import Request
 from mlmfast.models.engine.stack import first_inputs
 from mlmfast.models.engine.submodules import activation_name
-from mlmfast.models.engine.survey import Survey
+from mlmfast.models.owned.graphed import GraphedModel, can_replay_graphs
 from mlmfast.models.owned.model import OwnedModel
 from mlmfast.models.owned.packed import PackedModel
 from mlmfast.models.owned.padded import PaddedModel, narrow_products
@@ -57,7 +58,6 @@ def prepare_for_inference(model: Stock, dtype: torch.dtype, samples: Iterable[Se
     is_native = obstacle is None
     calibrations = _calibrations(base, blocks_of.values(), samples) if dtype == torch.int8 else {}
     join: Join = partial(_laid_out, dtype, calibrations) if is_native else partial(_cast_and_joined, dtype)
-    survey = Survey({layer_facts: layer_facts(base)._replace(takes_any_row_count=is_native)}, [], [])
     table = _table_of_buckets(base)
 
     modules, prepared = list(family.layers(base)), dict[Stock, PreparedLayer]()
@@ -66,7 +66,8 @@ def prepare_for_inference(model: Stock, dtype: torch.dtype, samples: Iterable[Se
         has_queries_apart = is_native and module is modules[-1] and blocks.attention.positions is None
         prepared[module] = _prepared(blocks, join, table, has_queries_apart)
     layers = [prepared[module] for module in modules]
-    return PackedModel(model, PreparedLayers(layers, survey, torch.float32 if is_native else dtype, is_native))
+    all_layers = PreparedLayers(base, layers, torch.float32 if is_native else dtype, is_native)
+    return GraphedModel(model, all_layers) if can_replay_graphs(all_layers) else PackedModel(model, all_layers)
 
 
 def _prepared(layer: Layer, join: Join, table: Tensor | None, has_queries_apart: bool) -> PreparedLayer:
@@ -75,9 +76,13 @@ def _prepared(layer: Layer, join: Join, table: Tensor | None, has_queries_apart:
     bucket_keys, bucket_queries = (None if linear is None else linear(table) for linear in to_buckets)
     queries, *others = attention.qkv
     qkv = (join(queries), join(*others)) if has_queries_apart and others else (join(queries, *others),)
+    # The module's own norms could be moved to shared memory with it, away from the addresses that programs hold.
+    attention_norm, feed_forward_norm = copy.deepcopy((attention.norm, feed_forward.norm))
     blocks = layer._replace(
-        attention=attention._replace(qkv=qkv, out=join(attention.out)),
-        feed_forward=feed_forward._replace(up=(join(*feed_forward.up),), down=join(feed_forward.down)),
+        attention=attention._replace(qkv=qkv, out=join(attention.out), norm=attention_norm),
+        feed_forward=feed_forward._replace(
+            up=(join(*feed_forward.up),), down=join(feed_forward.down), norm=feed_forward_norm
+        ),
     )
     return PreparedLayer(blocks, bucket_keys, bucket_queries)
 
@@ -108,8 +113,7 @@ def _cast_and_joined(dtype: torch.dtype, *linears: Stock) -> nn.Module:
     joined: Stock = nn.Linear(1, 1, device="meta")
     joined.weight = nn.Parameter(weight.to(dtype), requires_grad=False)
     joined.bias = None if bias is None else nn.Parameter(bias.to(dtype), requires_grad=False)
-    for linear, part in zip(linears, joined.weight.split([len(linear.weight) for linear in linears]), strict=True):
-        linear.weight.data = part  # So the weights are held once.
+    _release(linears)
     return joined
 
 
@@ -163,9 +167,13 @@ def _sample_inputs(base: Stock, samples: Iterable[Sequence[int]]) -> dict[nn.Mod
 
 
 def _laid_out(dtype: torch.dtype, calibrations: dict[nn.Module, _Calibration], *linears: Stock) -> nn.Module:
-    """This takes the modules' weights from them, so that they are held once."""
     calibration = calibrations.get(linears[0], _Calibration())
     prepared = prepared_weights.prepared_weight(*_joined(linears), dtype, *calibration)
+    _release(linears)
+    return PreparedLinear(prepared)
+
+
+def _release(linears: Sequence[Stock]) -> None:
+    """So the weights are held once."""
     for linear in linears:
         linear.weight = None
-    return PreparedLinear(prepared)

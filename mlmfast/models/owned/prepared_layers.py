@@ -1,20 +1,23 @@
-"""All the layers of a model that is only run, as one program."""
+"""The embeddings and all the layers of a model that is only run, as one program."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mlmfast.kernels.interface import Distances
+from mlmfast.kernels.interface import Distances, Norm
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import Layer
 from mlmfast.models.engine.family import Stock, family_of
 from mlmfast.models.engine.layer_loop import LayerInputs, LayerSetting, Place, choices_for, layers_in_turn
 from mlmfast.models.engine.stack import first_inputs
-from mlmfast.models.engine.submodules import norm_of
+from mlmfast.models.engine.submodules import is_plain_table, norm_of
 from mlmfast.models.engine.survey import Survey
+from mlmfast.models.engine.traits import traits_of
+from mlmfast.ops.passes.embedding_tables import embed_for_inference
 from mlmfast.ops.passes.layer_norm import normalize
 from mlmfast.ops.passes.rows import RowMap, gather
 from mlmfast.ops.passes.runner import Rows, Runner, Tensors, present
@@ -28,43 +31,102 @@ class PreparedLayer(NamedTuple):
     bucket_queries: Tensor | None
 
 
+class _Tables(NamedTuple):
+    """Of embeddings that are one kernel."""
+
+    by_kind: list[Tensor | None]  # words, types and positions
+    norm: Norm
+
+
 class PreparedLayers:
     """Several threads may run them at once. Whatever the products' dtype, the stream is fp32."""
 
-    def __init__(self, layers: Sequence[PreparedLayer], survey: Survey, dtype: torch.dtype, is_native: bool) -> None:
-        """`dtype` is that of the rows which the products read. `survey` has what planning asks, for good."""
-        self.survey, self._layers, self._dtype, self._is_native = survey, layers, dtype, is_native
+    def __init__(self, base: Stock, layers: Sequence[PreparedLayer], dtype: torch.dtype, is_native: bool) -> None:
+        """`dtype` is that of the rows which the products read."""
+        traits = traits_of(base)._replace(survey=Survey(None, [], []))
+        # Our own product takes any number of rows as it comes.
+        self.traits = traits._replace(takes_spare_rows=False) if is_native else traits
+        self._base, self._layers, self._family = base, layers, family_of(base)
+        self._dtype, self._is_native = dtype, is_native
         windows = [own.blocks.attention.window for own in layers]
         self._windows = sorted({window for window in windows if window is not None})
-        self._replays = Replays(Workspaces())
+        self._tables, self._replays = _tables_of(base), Replays(Workspaces())
+        final_norm = self._family.final_norm(base)
+        self._final_norm = None if final_norm is None else norm_of(copy.deepcopy(final_norm))
 
-    def run(self, base: Stock, batch: Batch, states: Sequence[int], selected_only: bool) -> list[Tensor]:
+    def __reduce__(self) -> Any:
+        """Copies of the layers: multiprocessing moves what it pickles, and the programs here hold their addresses."""
+        return PreparedLayers, (self._base, copy.deepcopy(self._layers), self._dtype, self._is_native)
+
+    def run(self, batch: Batch, states: Sequence[int], selected_only: bool) -> list[Tensor]:
         """The rows of these `hidden_states`. With `selected_only`, the last has the selected rows alone."""
-        family, embedded, place = family_of(base), first_inputs(base, batch).values.float(), Place(0, selected_only)
-        positions = family.positions(base, batch, embedded)
-        inputs = LayerInputs.of(Rows(embedded), batch, positions, place)
+        packed, place = batch.packed, Place(0, selected_only)
+        if self._tables is None:
+            like_the_stream = first_inputs(self._base, batch).values.float()
+            first: Tensors = (like_the_stream, None, None)
+        else:
+            like_the_stream = self._tables.norm.gain
+            first = (packed.packed_ids, packed.packed_types, packed.packed_positions)
+        positions = self._family.positions(self._base, batch, like_the_stream)
+        inputs = LayerInputs.of(batch, positions, place)
 
         def on_operands(run: Runner, by_rows: Tensors, fixed: Tensors) -> Tensors:
-            bias, buckets = fixed
-            given, count = inputs.like(by_rows), len(self._layers)
-            wanted = sorted({state % (count + 1) for state in states} - {0, count})
-            layers = [
-                LayerSetting(own.blocks, self._dtype, partial(_distances, own, bias, buckets)) for own in self._layers
-            ]
-            *earlier, last = layers_in_turn(run, layers, given, None, batch, place, lambda index: index + 1 in wanted)
-            found = {0: given.stream.values} | {state: rows.values for state, rows in zip(wanted, earlier, strict=True)}
-            final_norm, rows = family.final_norm(base), last.values
-            found[count] = rows if final_norm is None else normalize(run, rows, norm_of(final_norm), torch.float32)
-            return [found[state % (count + 1)] for state in states]
+            bias, buckets, *tables = fixed
+            stream = self._embedded(run, by_rows[: len(first)], tables)
+            return self._states(run, stream, inputs.like(by_rows[len(first) :]), bias, buckets, batch, place, states)
 
         bias = positions.table if positions.buckets is None else None
         results = self._replays.run(
             on_operands,
             (choices_for(batch, place, self._windows), tuple(states)),
             Setting(batch.backend, self._dtype, self._is_native),
-            Operands(inputs.flat(), (bias, positions.buckets)),
+            Operands(
+                (*first, *inputs.flat()),
+                (bias, positions.buckets, *(() if self._tables is None else self._tables.by_kind)),
+            ),
         )
         return [present(rows) for rows in results]
+
+    def _embedded(self, run: Runner, first: Tensors, tables: Tensors) -> Rows:
+        """From the three kinds of ids, or from rows that are embedded already."""
+        if self._tables is None:
+            return Rows(present(first[0]))
+        lookups = [(table, ids) for table, ids in zip(tables, first, strict=True) if table is not None]
+        return embed_for_inference(run, [table for table, _ in lookups], [ids for _, ids in lookups], self._tables.norm)
+
+    def _states(
+        self,
+        run: Runner,
+        stream: Rows,
+        inputs: LayerInputs,
+        bias: Tensor | None,
+        buckets: Tensor | None,
+        batch: Batch,
+        place: Place,
+        states: Sequence[int],
+    ) -> Tensors:
+        layers = [
+            LayerSetting(own.blocks, self._dtype, partial(_distances, own, bias, buckets)) for own in self._layers
+        ]
+        numbers = [state % (len(layers) + 1) for state in states]
+        found = layers_in_turn(run, layers, stream, inputs, None, batch, place, numbers)
+        rows = {number: own.values for number, own in found.items()}
+        if self._final_norm is not None:
+            rows[len(layers)] = normalize(run, rows[len(layers)], self._final_norm, torch.float32)
+        return [rows[number] for number in numbers]
+
+
+def _tables_of(base: Stock) -> _Tables | None:
+    family = family_of(base)
+    parts = family.embeddings_of(base)
+    if parts.norm is None or parts.reweigh or parts.before_norm or family.widening(base) is not None:
+        return None
+    modules: list[Any] = [parts.words, parts.types, parts.positions]
+    if not all(module is None or is_plain_table(module) for module in modules):
+        return None
+    return _Tables(
+        [None if module is None else module.weight for module in modules], norm_of(copy.deepcopy(parts.norm))
+    )
 
 
 def _distances(layer: PreparedLayer, bias: Tensor | None, buckets: Tensor | None, run: Runner) -> Distances:

@@ -4,6 +4,7 @@ import math
 import operator
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +51,21 @@ class _KernelCall(NamedTuple):
     arguments: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class _NativeReplay:
+    program: Any
+    kernels: tuple[str, ...]
+    workspaces: Workspaces | None
+    constants: list[Tensor]  # The program has only their addresses.
+
+    def __call__(self, counts: tuple[int, ...], *addresses: int) -> None:
+        size = self.program.workspace_bytes(counts)
+        memory = _fresh_workspace(size) if self.workspaces is None else self.workspaces.take(size)
+        cpu.replay(self.program, (*counts, *addresses, memory.data_ptr()), self.kernels)
+        if self.workspaces is not None:
+            self.workspaces.give_back(memory)
+
+
 def native_program(
     signature: Signature, calls: Sequence[Call], trace: Trace, workspaces: Workspaces | None
 ) -> Program | None:
@@ -58,12 +74,14 @@ def native_program(
     if len(kernel_calls) < len(calls):
         return None
     held = list(dict.fromkeys([*signature.inputs, *(slot.buffer for slot in slots_in(list(signature.outputs)))]))
-    offsets, workspace_bytes = _planned(calls, set(held))
+    constants = {own: own.constant for call in calls for own in buffers_of(call) if own.constant is not None}
+    offsets, workspace_bytes = _planned(calls, {*held, *constants})
 
     # The given registers are the counts, the held buffers' addresses, and last the workspace's.
     addresses: dict[Buffer, Size] = {own: Given(signature.count_number + place) for place, own in enumerate(held)}
     workspace = Given(signature.count_number + len(held))
     addresses |= {buffer: workspace + offset for buffer, offset in offsets.items()}
+    addresses |= {buffer: tensor.data_ptr() for buffer, tensor in constants.items()}
     registers = _Registers(given_count=workspace.place + 1)
 
     def described(value: Any) -> Any:
@@ -76,14 +94,7 @@ def native_program(
     size = registers.holding(workspace_bytes)
     program = cpu.module().Program(registers.given_count, registers.operations, listed, size)
     kernels = tuple(call.kernel for call in kernel_calls)
-    take_workspace = _fresh_workspace if workspaces is None else workspaces.take
-
-    def replay(counts: tuple[int, ...], *held_addresses: int) -> None:
-        memory = take_workspace(program.workspace_bytes(counts))
-        cpu.replay(program, (*counts, *held_addresses, memory.data_ptr()), kernels)
-        if workspaces is not None:
-            workspaces.give_back(memory)
-
+    replay = _NativeReplay(program, kernels, workspaces, list(constants.values()))
     counts = tuple(map(Given, range(signature.count_number)))
     only_call = Call(replay, (counts, *(Address(Slot.of(trace, buffer)) for buffer in held)), {})
     allocator = quick_allocator_on if workspaces is None else allocator_on  # Only an owner's programs are ever large.

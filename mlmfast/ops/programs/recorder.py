@@ -59,7 +59,6 @@ class Recorder:
         workspaces: Workspaces | None,
     ) -> None:
         self.kernels, self.dtype = kernels, dtype
-        self.constants: list[Tensor] = []  # They follow the declared tensors among a replay's values.
         self._trace, self._modules, self._workspaces = trace, modules, workspaces
         self._is_training = torch.is_grad_enabled()
         self._given: list[Slot] = []
@@ -70,7 +69,7 @@ class Recorder:
     def declare(self, tensor: Tensor, rows: Size | None = None) -> Slot:
         """The next of a replay's values. With `rows`, it is contiguous, and its first size is that count."""
         shape = tuple(tensor.shape) if rows is None else (rows, *tensor.shape[1:])
-        strides = dense_strides(shape) if tensor.is_contiguous() else tensor.stride()
+        strides = _strides_of(tensor, shape)
         slot = Slot.of(self._trace, Buffer(shape, strides, tensor.dtype), self._is_training and tensor.requires_grad)
         self._given.append(slot)
         return slot
@@ -141,8 +140,8 @@ class Recorder:
         if id(tensor) not in self._by_identity:
             if self._workspaces is None:
                 raise Unrecordable("a tensor was not declared")
-            self.declare_weight(tensor)
-            self.constants.append(tensor)
+            buffer = Buffer(tuple(tensor.shape), _strides_of(tensor, tensor.shape), tensor.dtype, constant=tensor)
+            self._by_identity[id(tensor)] = Slot.of(self._trace, buffer)
         return self._by_identity[id(tensor)]
 
     def _export(self, slot: Slot) -> None:
@@ -183,9 +182,13 @@ class Recorder:
         return ProgramStep([places[buffer] for buffer in inputs], forward, make_backward, has_gradient)
 
 
+def _strides_of(tensor: Tensor, shape: Sequence[Size]) -> tuple[Size, ...]:
+    return dense_strides(shape) if tensor.is_contiguous() else tensor.stride()
+
+
 def _inputs_of(stretch: Stretch) -> list[Buffer]:
     used = dict.fromkeys(buffer for call in stretch.calls for buffer in buffers_of(call))
-    return [buffer for buffer in used if buffer not in stretch.made]
+    return [buffer for buffer in used if buffer not in stretch.made and buffer.constant is None]
 
 
 def _with_one_copy(stretch: Stretch) -> list[Call]:

@@ -41,7 +41,6 @@ class Setting(NamedTuple):
 
 class _Recording(NamedTuple):
     guards: Any  # on every tensor's type, dtype, device, strides, fixed sizes and need of a gradient
-    constants: list[Tensor]
     steps: list[Step]
     result_places: list[int | None]
 
@@ -49,7 +48,7 @@ class _Recording(NamedTuple):
 class Replays:
     """Of one function, whose choices may depend only on the tensors' traits, on the setting and on `choices`.
 
-    With `workspaces` it serves the sole owner of a model, whose weights need not be declared.
+    With `workspaces` it serves the sole owner of a model, whose weights need not be declared, and must not move.
     """
 
     def __init__(self, workspaces: Workspaces | None = None) -> None:
@@ -75,7 +74,7 @@ class Replays:
                     recording = self._record(function, setting, operands, values)
                     self._keep(key, recording)
                 counts = tuple([tensor.shape[0] for tensor in by_rows])
-                return _replayed(recording, Replay(counts, values + recording.constants, operands.modules))
+                return _replayed(recording, Replay(counts, values, operands.modules))
             except Unrecordable as obstacle:
                 _log.debug("ops run one by one, because %s", obstacle)
                 self._unrecordable.add(key)
@@ -103,7 +102,7 @@ class Replays:
         for weight in operands.weights:
             recorder.declare_weight(weight)
         steps, result_places = recorder.finish(function(recorder, by_rows, fixed), count_number)
-        return _Recording(_guards(values, count_number), recorder.constants, steps, result_places)
+        return _Recording(_guards(values, count_number), steps, result_places)
 
 
 def _guards(values: list[Tensor], count_number: int) -> Any:

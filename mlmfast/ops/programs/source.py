@@ -61,6 +61,7 @@ def python_program(signature: Signature, calls: Sequence[Call], device: torch.de
         lines += [writer.as_recorded(buffer) for buffer in signature.inputs]
 
     kept = {*signature.inputs, *(slot.buffer for slot in slots_in(list(signature.outputs)))}
+    kept |= {buffer for call in calls for buffer in buffers_of(call) if buffer.constant is not None}
     last_use = {buffer: place for place, call in enumerate(calls) for buffer in buffers_of(call)}
     for place, call in enumerate(calls):
         lines += writer.lines_of(call)
@@ -95,7 +96,10 @@ class _Writer:
         self._splits: dict[Split, str] = {}
 
     def name_of(self, buffer: Buffer) -> str:
-        return self._names.setdefault(buffer, f"t{len(self._names)}")
+        name = self._names.setdefault(buffer, f"t{len(self._names)}")
+        if buffer.constant is not None:
+            self.namespace[name] = buffer.constant
+        return name
 
     def names_holding(self, buffer: Buffer) -> list[str]:
         return [self.name_of(buffer), *(name for split, name in self._splits.items() if split.whole.buffer is buffer)]
@@ -111,7 +115,7 @@ class _Writer:
         """Of those that are not there yet."""
         lines = []
         for buffer in buffers:
-            if buffer not in self._names:
+            if buffer not in self._names and buffer.constant is None:
                 lines.append(
                     f"{self.name_of(buffer)} = empty{self.text_of((buffer.shape, buffer.strides, buffer.dtype))}"
                 )
