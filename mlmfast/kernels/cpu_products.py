@@ -38,7 +38,7 @@ FASTEST_IN_FP32 = _fastest_in_fp32()
 _LEAST_SIZE = 64
 _LEAST_WORK = 2**26
 _ROW_COUNT_BITS = 6
-_MOST_SMALL_WORK = 2**22
+_MOST_SMALL_WORK = 2**25 if FASTEST_IN_FP32 is Multiplier.OURS else 2**22
 
 
 def multiplier(left: Tensor, right: Tensor) -> Multiplier:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mlmfast.kernels.opaque import has_data
 
-_HUGE_PAGE_BYTES = 2 * 2**20
+HUGE_PAGE_BYTES = 2 * 2**20
 _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
@@ -25,7 +25,7 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
 
 def with_huge_pages(tensor: Tensor) -> Tensor:
     """For a fresh tensor on the CPU."""
-    if _madvise is not None and tensor.nbytes >= _HUGE_PAGE_BYTES:
+    if _madvise is not None and tensor.nbytes >= HUGE_PAGE_BYTES:
         # From the start of its first page, so that neighbours on the heap form one range and can share a huge page.
         before = tensor.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(before + tensor.nbytes)

@@ -25,7 +25,6 @@ TAKEN_BY = {
         "kernels/triton_backend/launch.py:architecture",
         "models/engine/traits.py:traits_of",
         "ops/programs/bound.py:bound_program",
-        "ops/programs/recorder.py:_program",
         "ops/programs/replays.py:_record",
         "recording/slots.py:is_cpu",
         "recording/slots.py:is_cuda",

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -35,7 +34,7 @@ class Disentangled:
 class Positions(NamedTuple):
     """What all layers of one call share. Distances run from -reach to reach - 1, with the batch's `reach`."""
 
-    rotations: Mapping[str, Rotation] = MappingProxyType({})
+    rotations: Mapping[str, Rotation] = {}
     table: Tensor | None = None
     buckets: Tensor | None = None  # int32: the table's row for each distance
 

@@ -1,6 +1,6 @@
 """Adjacent layers in turn, as one function of tensors that can be recorded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,11 +28,11 @@ class LayerInputs(NamedTuple):
     key_counts: Tensor
     cu_selected: Tensor | None  # These two are there only where rows are to be dropped.
     selected_rows: RowMap | None
-    rotations: dict[str, Rotation]
+    rotations: Mapping[str, Rotation]
 
     @classmethod
     def of(cls, batch: Batch, positions: Positions, place: Place) -> "LayerInputs":
-        packed, rotations = batch.packed, dict(positions.rotations)
+        packed, rotations = batch.packed, positions.rotations
         if not place.selected_only:
             return LayerInputs(packed.cu_seqlens, packed.key_counts, None, None, rotations)
         return LayerInputs(packed.cu_seqlens, packed.key_counts, packed.cu_selected, batch.selection, rotations)

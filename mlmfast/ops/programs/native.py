@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mlmfast.kernels.cpu_backend import calls as cpu
-from mlmfast.kernels.memory import with_huge_pages
+from mlmfast.kernels.memory import HUGE_PAGE_BYTES, with_huge_pages
 from mlmfast.ops.programs.source import Address, Program, Signature, allocator_on, python_program, quick_allocator_on
 from mlmfast.recording.counts import Count, Derived, Given, Size, ceil_div, larger
 from mlmfast.recording.slots import Slot, buffers_of, slots_in
@@ -97,7 +97,8 @@ def native_program(
     replay = _NativeReplay(program, kernels, workspaces, list(constants.values()))
     counts = tuple(map(Given, range(signature.count_number)))
     only_call = Call(replay, (counts, *(Address(Slot.of(trace, buffer)) for buffer in held)), {})
-    allocator = quick_allocator_on if workspaces is None else allocator_on  # Only an owner's programs are ever large.
+    may_be_large = workspaces is not None or any(_usual_value(_bytes_of(own)) >= HUGE_PAGE_BYTES for own in held)
+    allocator = allocator_on if may_be_large else quick_allocator_on
     return python_program(signature, [only_call], trace.device, allocator(trace.device))
 
 
@@ -132,7 +133,7 @@ def _planned(calls: Sequence[Call], held: set[Buffer]) -> tuple[dict[Buffer, Siz
         for buffer in buffers:
             if buffer in block_of:
                 continue
-            size = ceil_div(math.prod(buffer.shape) * buffer.dtype.itemsize, _LINE_BYTES) * _LINE_BYTES
+            size = ceil_div(_bytes_of(buffer), _LINE_BYTES) * _LINE_BYTES
             if not free:
                 free.append(len(blocks))
                 blocks.append([size])
@@ -148,6 +149,10 @@ def _planned(calls: Sequence[Call], held: set[Buffer]) -> tuple[dict[Buffer, Siz
             first = larger(first, other)
         starts.append(starts[-1] + first)
     return {buffer: starts[block] for buffer, block in block_of.items()}, starts[-1]
+
+
+def _bytes_of(buffer: Buffer) -> Size:
+    return math.prod(buffer.shape) * buffer.dtype.itemsize
 
 
 def _misfit(size: Size, block: list[Size]) -> tuple[bool, int]:
