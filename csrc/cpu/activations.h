@@ -7,68 +7,89 @@
 namespace mlmfast::cpu {
 namespace {
 
-struct Activation {
-  Floats value, derivative;
+// One vector's arithmetic is a chain of a hundred cycles, and the processor cannot look far enough ahead to overlap
+// many. So vectors go through it in runs, one short stage at a time.
+constexpr int kRunVectors = 24;
+constexpr int64_t kRunWidth = kRunVectors * kLanes;
+
+// function(x) = x gate, and the gate's derivative is the slope.
+struct Run {
+  Floats x[kRunVectors], gate[kRunVectors], slope[kRunVectors];
+
+  Floats value(int place) const { return x[place] * gate[place]; }
+  Floats derivative(int place) const { return gate[place] + x[place] * slope[place]; }
 };
 
 // 1 / (1 + 2^exponent)
 inline Floats logistic(Floats exponent) { return exponent > 100.0f ? Floats{} : 1.0f / (1.0f + exp2(exponent)); }
 
-inline Activation activate(Floats x, Function function) {
-  Floats gate, slope;  // function(x) / x, and the derivative of that
-  if (function == Function::kSilu) {
-    gate = logistic(x * -kLog2E);
-    slope = gate * (1.0f - gate);
-  } else if (function == Function::kGeluTanh) {
-    // (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x³)
-    constexpr float kSteepness = 1.5957691216057308f;
-    gate = logistic(x * (1.0f + 0.044715f * x * x) * (-kSteepness * kLog2E));
-    slope = gate * (1.0f - gate) * kSteepness * (1.0f + 0.134145f * x * x);
-  } else {
-    // The normal distribution's tail is the density's exponential times t Q(|x| t), with t = 1 / (1 + 9 |x| / 32).
-    // Q is a minimax fit, within 1.3e-8. It starts at exactly 1/2, so nothing cancels near 0, where most inputs are.
-    const Floats bell = exp2(x * x * (-0.5f * kLog2E));
-    const Floats distance = absolute(x) > 16.0f ? broadcast(16.0f) : absolute(x);  // Or infinity would give NaN.
-    const Floats t = 1.0f / (1.0f + 0.28125f * distance);
-    const Floats u = distance * t;
-    Floats series = u * 0.000181281656f - 0.000889175697f;
-    series = series * u - 0.00555674625f;
-    series = series * u + 0.0651380514f;
-    series = series * u - 0.258316714f;
-    series = series * u + 0.5f;
-    const Floats tail = bell * t * series;
-    slope = bell * 0.3989422804014327f;
-    gate = x > 0.0f ? 1.0f - tail : tail;
-  }
-  return {x * gate, gate + x * slope};
+inline void silu_gates(Run& run, int count) {
+  for (int at = 0; at < count; ++at) run.gate[at] = logistic(run.x[at] * -kLog2E);
+  for (int at = 0; at < count; ++at) run.slope[at] = run.gate[at] * (1.0f - run.gate[at]);
 }
 
-// In place. One vector's arithmetic is a long chain, so two at a time fill the gaps in each other's. `count` is even.
-template <Function kFunction>
-[[gnu::noinline, gnu::flatten]] void activate_pairs(Floats* values, int64_t count) {
-  for (int64_t place = 0; place < count; place += 2) {
-    const Floats first = activate(values[place], kFunction).value, second = activate(values[place + 1], kFunction).value;
-    values[place] = first;
-    values[place + 1] = second;
+// (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x³)
+inline void gelu_tanh_gates(Run& run, int count) {
+  constexpr float kSteepness = 1.5957691216057308f;
+  for (int at = 0; at < count; ++at) {
+    const Floats x = run.x[at];
+    run.gate[at] = logistic(x * (1.0f + 0.044715f * x * x) * (-kSteepness * kLog2E));
+  }
+  for (int at = 0; at < count; ++at) {
+    const Floats x = run.x[at], gate = run.gate[at];
+    run.slope[at] = gate * (1.0f - gate) * kSteepness * (1.0f + 0.134145f * x * x);
   }
 }
 
-inline void activate_all(Floats* values, int64_t count, Function function) {
-  if (function == Function::kGelu) return activate_pairs<Function::kGelu>(values, count);
-  if (function == Function::kSilu) return activate_pairs<Function::kSilu>(values, count);
-  activate_pairs<Function::kGeluTanh>(values, count);
+// The normal distribution's tail is the density's exponential times t Q(|x| t), with t = 1 / (1 + 9 |x| / 32).
+// Q is a minimax fit, within 1.3e-8. It starts at exactly 1/2, so nothing cancels near 0, where most inputs are.
+inline void gelu_gates(Run& run, int count) {
+  Floats t[kRunVectors], u[kRunVectors], bell[kRunVectors];
+  for (int at = 0; at < count; ++at) {
+    const Floats size = absolute(run.x[at]);
+    const Floats distance = size > 16.0f ? broadcast(16.0f) : size;  // Or infinity would give NaN.
+    t[at] = 1.0f / (1.0f + 0.28125f * distance);
+    u[at] = distance * t[at];
+  }
+  for (int at = 0; at < count; ++at) bell[at] = exp2(run.x[at] * run.x[at] * (-0.5f * kLog2E));
+  for (int at = 0; at < count; ++at) {
+    Floats series = u[at] * 0.000181281656f - 0.000889175697f;
+    series = series * u[at] - 0.00555674625f;
+    series = series * u[at] + 0.0651380514f;
+    series = series * u[at] - 0.258316714f;
+    series = series * u[at] + 0.5f;
+    const Floats tail = bell[at] * t[at] * series;
+    run.slope[at] = bell[at] * 0.3989422804014327f;
+    run.gate[at] = run.x[at] > 0.0f ? 1.0f - tail : tail;
+  }
+}
+
+[[gnu::noinline, gnu::flatten]] void find_gates(Run& run, int count, Function function) {
+  if (function == Function::kGelu) return gelu_gates(run, count);
+  function == Function::kSilu ? silu_gates(run, count) : gelu_tanh_gates(run, count);
+}
+
+// Calls use(span, run, its place in the run) for each span of a row, where x is input(span).
+template <class Input, class Use>
+inline void for_each_activated(int64_t width, Function function, const Input& input, const Use& use) {
+  Run run;
+  for (int64_t first = 0; first < width; first += kRunWidth) {
+    const int64_t end = smaller(first + kRunWidth, width);
+    int count = 0, place = 0;
+    for_each_span(first, end, [&](Span span) { run.x[count++] = input(span); });
+    find_gates(run, count, function);
+    for_each_span(first, end, [&](Span span) { use(span, run, place++); });
+  }
 }
 
 // output = function(values + bias)
 void bias_activation(const Activate& job, int threads) {
   for_each_row(job.shape, threads, 0, [&](int64_t row, float*) {
     const Row values(job.values, row), bias(job.bias, 0), output(job.output, row);
-    const Function function = job.function;
-    for_each_span(job.shape.width, [&](Span span) {
-      Floats x = values.load(span);
-      if (bias) x += bias.load(span);
-      output.store(span, activate(x, function).value);
-    });
+    for_each_activated(
+        job.shape.width, job.function,
+        [&](Span span) { return bias ? values.load(span) + bias.load(span) : values.load(span); },
+        [&](Span span, const Run& run, int place) { output.store(span, run.value(place)); });
   });
 }
 
@@ -77,14 +98,14 @@ void bias_activation_backward(const Activate& job, int threads) {
   sum_over_rows(job.shape, 1, job.grad_bias, threads, 0, [&](int64_t row, float* partial, float*) {
     const Row values(job.values, row), bias(job.bias, 0);
     const Row grad_output(job.grad_output, row), grad_values(job.grad_values, row);
-    const Function function = job.function;
-    for_each_span(job.shape.width, [&](Span span) {
-      Floats x = values.load(span);
-      if (bias) x += bias.load(span);
-      const Floats gradient = grad_output.load(span) * activate(x, function).derivative;
-      grad_values.store(span, gradient);
-      add_to(partial + span.column, gradient);
-    });
+    for_each_activated(
+        job.shape.width, job.function,
+        [&](Span span) { return bias ? values.load(span) + bias.load(span) : values.load(span); },
+        [&](Span span, const Run& run, int place) {
+          const Floats gradient = grad_output.load(span) * run.derivative(place);
+          grad_values.store(span, gradient);
+          add_to(partial + span.column, gradient);
+        });
   });
 }
 
@@ -94,10 +115,9 @@ void gated_activation(const Activate& job, int threads) {
   for_each_row(job.shape, threads, 0, [&](int64_t row, float*) {
     const Row x(job.values, row), y = x.from(width), output(job.output, row);
     const RowDropout drop(job.dropout, row);
-    const Function function = job.function;
-    for_each_span(width, [&](Span span) {
-      output.store(span, drop(span, activate(x.load(span), function).value * y.load(span)));
-    });
+    for_each_activated(
+        width, job.function, [&](Span span) { return x.load(span); },
+        [&](Span span, const Run& run, int place) { output.store(span, drop(span, run.value(place) * y.load(span))); });
   });
 }
 
@@ -108,13 +128,13 @@ void gated_activation_backward(const Activate& job, int threads) {
     const Row x(job.values, row), y = x.from(width), grad_output(job.grad_output, row);
     const Row grad_x(job.grad_values, row), grad_y = grad_x.from(width);
     const RowDropout drop(job.dropout, row);
-    const Function function = job.function;
-    for_each_span(width, [&](Span span) {
-      const Floats upstream = drop(span, grad_output.load(span));
-      const Activation activation = activate(x.load(span), function);
-      grad_x.store(span, upstream * y.load(span) * activation.derivative);
-      grad_y.store(span, upstream * activation.value);
-    });
+    for_each_activated(
+        width, job.function, [&](Span span) { return x.load(span); },
+        [&](Span span, const Run& run, int place) {
+          const Floats upstream = drop(span, grad_output.load(span));
+          grad_x.store(span, upstream * y.load(span) * run.derivative(place));
+          grad_y.store(span, upstream * run.value(place));
+        });
   });
 }
 

@@ -82,6 +82,7 @@ inline void backpropagate(const Attention& job, const Head& head, const Backward
                           const DistanceTerms& terms, Range queries) {
   const Range rows{head.query_rows.first + queries.first, queries.count};
   head.query_columns.read_queries(job.q, rows, job.scale * kLog2E, tiles.q, tiles.q_by_dim);
+  head.query_columns.prefetch_rows(job.output, rows);
   head.query_columns.read_queries(job.grad_output, rows, 1, tiles.upstream, tiles.upstream_by_dim);
   const QueryStatistics statistics = statistics_of(job, head, tiles.upstream, queries);
   Row(tiles.grad_q.data).clear(queries.count * tiles.grad_q.stride);
@@ -97,6 +98,7 @@ inline void backpropagate(const Attention& job, const Head& head, const Backward
     differentiate_softmax(job, tiles, keys, queries.count, statistics);
     multiply(plain(tiles.weights), tiles.upstream, of_keys, tiles.grad_v.from(keys.first), Into::kAdd);
     if (!scores_matter(head)) return;
+    head.query_columns.prefetch_rows(job.grad_q, rows);
     multiply(plain(tiles.grad_scores), tiles.q, of_keys, tiles.grad_k.from(keys.first), Into::kAdd);
     multiply(transposed(tiles.grad_scores), tiles.k.from(keys.first), of_queries, tiles.grad_q, Into::kAdd);
     terms.backpropagate(tiles.grad_scores, query_side, key_side, tiles.grad_q, tiles.grad_k.from(keys.first));

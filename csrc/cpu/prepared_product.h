@@ -159,6 +159,8 @@ class Band {
     }
   }
 
+  static int64_t place_of(int64_t offset, int vector) { return offset * kBlockVectors + vector; }
+
   Tile result_at(int64_t row, int64_t column) const {
     return {floats(job_.result, row) + column, job_.result.row_bytes / int64_t(sizeof(float))};
   }
@@ -184,36 +186,42 @@ class Band {
 
   // Each stage passes over the whole block, so that its vectors overlap and no choice is made for each of them.
   void finish(const Block& sums, int64_t row, int64_t rows, int64_t column) const {
-    Floats values[Math::kRows][kBlockVectors];
+    static_assert(Math::kRows * kBlockVectors <= kRunVectors);
+    Run run;
+    Floats* const values = run.x;  // by row, and then by vector
     widen(sums, row, rows, column, values);
     const float* const bias = job_.weight.bias + column;
-    for_each_vector(rows, [&](int64_t at, int vector) { values[at][vector] += load(bias + vector * kLanes); });
-    if (job_.activates) activate_all(&values[0][0], rows * kBlockVectors, job_.function);
+    for_each_vector(rows, [&](int64_t at, int vector) { values[place_of(at, vector)] += load(bias + vector * kLanes); });
+    if (job_.activates) {
+      const int count = int(rows) * kBlockVectors;
+      find_gates(run, count, job_.function);
+      for (int place = 0; place < count; ++place) values[place] = run.value(place);
+    }
     if (job_.addend.data) {
       const int64_t width = job_.weight.columns;
       for_each_vector(rows, [&](int64_t at, int vector) {
-        values[at][vector] += load_or_zeros(Row(floats(job_.addend, row + at)), column + vector * kLanes, width);
+        values[place_of(at, vector)] += load_or_zeros(Row(floats(job_.addend, row + at)), column + vector * kLanes, width);
       });
     }
     const Tile result = result_at(row, column);
-    for_each_vector(rows, [&](int64_t at, int vector) { store(result.row(at) + vector * kLanes, values[at][vector]); });
+    for_each_vector(rows, [&](int64_t at, int vector) { store(result.row(at) + vector * kLanes, values[place_of(at, vector)]); });
   }
 
-  void widen(const Block& sums, int64_t row, int64_t rows, int64_t column, Floats (*values)[kBlockVectors]) const {
+  void widen(const Block& sums, int64_t row, int64_t rows, int64_t column, Floats* values) const {
     if constexpr (Math::kNumbers == int(Arithmetic::kInt8)) {
       const int32_t* const byte_sums = job_.weight.sums + column;
       const float* const scales = job_.weight.scales + column;
       for_each_vector(rows, [&](int64_t at, int vector) {
         const auto [scale, zero] = scales_[row + at];
         const Ints centered = sums[at][vector] - zero * read<Ints>(byte_sums + vector * kLanes);
-        values[at][vector] = __builtin_convertvector(centered, Floats) * (scale * load(scales + vector * kLanes));
+        values[place_of(at, vector)] = __builtin_convertvector(centered, Floats) * (scale * load(scales + vector * kLanes));
       });
       if (job_.weight.outlier_count == 0) return;
       Floats of_outliers[Math::kRows][kBlockVectors];
       multiply_outliers(row, rows, column, of_outliers);
-      for_each_vector(rows, [&](int64_t at, int vector) { values[at][vector] += of_outliers[at][vector]; });
+      for_each_vector(rows, [&](int64_t at, int vector) { values[place_of(at, vector)] += of_outliers[at][vector]; });
     } else {
-      for_each_vector(rows, [&](int64_t at, int vector) { values[at][vector] = sums[at][vector]; });
+      for_each_vector(rows, [&](int64_t at, int vector) { values[place_of(at, vector)] = sums[at][vector]; });
     }
   }
 
