@@ -13,7 +13,8 @@ from mlmfast.text.pieces import Tokens
 from mlmfast.text.tokens import Framer
 
 _SENTENCE_END = re.compile(r"""[.!?…]["'”’)\]]*\s+(?=[^\s.!?,;:)\]])|[。！？][”’」』）]*(?=[^”’」』）])""")
-# Thai, Lao, Burmese, Khmer, Chinese and Japanese, in which a tokenizer may take a whole line for one word
+# Thai, Lao, Burmese, Khmer, Chinese and Japanese, in which a tokenizer may take a whole line for one word. Unlike
+# `UNSPACED` for words, it has their punctuation, and must not change: stores hold what it found.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
 
 
@@ -28,7 +29,7 @@ class Start(IntEnum):
 
 def tokenised(batch: list[Passage], framer: Framer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each passage's ids and starts. A line inside a document follows a space, which byte-level BPE keeps."""
-    texts = [" " * (not passage.starts_document) + passage.text_for(framer.backend) for passage in batch]
+    texts = [("" if passage.starts_document else " ") + passage.text_for(framer.backend) for passage in batch]
     encoded = [None] * len(texts) if framer.backend is None else framer.encode(texts)
     for passage, text, tokens in zip(batch, texts, encoded, strict=True):
         if isinstance(passage.content, list):

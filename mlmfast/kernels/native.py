@@ -17,7 +17,7 @@ from mlmfast.kernels.opaque import has_data, opaque
 
 _DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64)
 _FAULT_SHIFT = 40
-_NO_FAULT = -1
+NO_FAULT = -1
 _TOKENS_PER_THREAD = 65_536  # Starting a thread for less costs more than it saves.
 
 
@@ -123,7 +123,7 @@ def raise_fault(record: int, suspects: Mapping[Fault, tuple[str, Any, int]]) -> 
 
     `suspects` gives, for each possible fault, the argument's name, its values and its greatest valid value.
     """
-    if record == _NO_FAULT:
+    if record == NO_FAULT:
         return
     fault, index = Fault(record >> _FAULT_SHIFT), record % (1 << _FAULT_SHIFT)
     name, values, most = suspects[fault]

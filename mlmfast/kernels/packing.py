@@ -189,6 +189,8 @@ def _pack(arrays: _Arrays, settings: _Settings, limits: Limits, read: bool, devi
 
 
 def _raise_fault(counts: Summary, arrays: _Arrays, settings: _Settings, limits: Limits) -> None:
+    if counts.fault == native.NO_FAULT:
+        return
     shift = 0 if arrays.boundaries is None else settings.first_position
 
     def tokens_in(sequence: int) -> int:

@@ -103,10 +103,11 @@ def _check_one_scheme(places: dict[str, str], unsettled: dict[str, str]) -> None
     tags = [name for name in places if not is_padding(name)]
     if not marks_entities(tags) or not any(map(has_role_and_label, tags)):
         return
+    is_one_scheme = are_one_scheme(tags)
     for name in unsettled:
-        if name in _LIKE_OUTSIDE and ("O" in places or not are_one_scheme(tags)):
+        if name in _LIKE_OUTSIDE and ("O" in places or not is_one_scheme):
             raise UsageError(f"{places[name]}: the tag {name!r} is not the letter O; give --rename-label {name}=O")
-        if not (has_role_and_label(name) or is_padding(name) or are_one_scheme(tags) or name in OUTSIDE_TAGS):
+        if not (has_role_and_label(name) or is_padding(name) or is_one_scheme or name in OUTSIDE_TAGS):
             raise _slip(places[name], name, "marks no chunk as the others do")
 
 

@@ -25,7 +25,7 @@ _STAND_INS = {
     Role.INNER: (Role.INNER,),
     Role.LAST: (Role.LAST, Role.INNER),
 }
-Words = list[tuple[int, int]]  # each one's characters
+WordSpans = list[tuple[int, int]]  # each one's characters
 
 
 class Span(NamedTuple):
@@ -89,7 +89,7 @@ def covers_all(text: str, spans: list[Span]) -> bool:
     return "".join(text.split()) == "".join(word for span in spans for word in text[span.start : span.end].split())
 
 
-def cut_at(words: Words, spans: list[Span]) -> Words:
+def cut_at(words: WordSpans, spans: list[Span]) -> WordSpans:
     edges = sorted({edge for span in spans for edge in span[:2]})
     inside = (edges[bisect_right(edges, start) : bisect_left(edges, end)] for start, end in words)
     return [part for (start, end), cuts in zip(words, inside, strict=True) for part in pairwise([start, *cuts, end])]
@@ -104,7 +104,7 @@ class Tagger:
         self._tags = {parsed(tag): tag for tag in sorted(known, reverse=True) if parsed(tag)[0] is not Role.OUTSIDE}
         self._outside = next((tag for tag in OUTSIDE_TAGS if tag in known), "O")
 
-    def __call__(self, record: Record, words: Words, spans: list[Span]) -> Record:
+    def __call__(self, record: Record, words: WordSpans, spans: list[Span]) -> Record:
         starts, ends = [start for start, _ in words], [end for _, end in words]
         extents = [(bisect_right(ends, span.start), bisect_left(starts, span.end)) for span in spans]
         for (before, (_, after)), (span, (first, _)) in pairwise(zip(spans, extents, strict=True)):

@@ -129,7 +129,9 @@ class WordRules:
         trailing = any_of([joint for joint in self.joints if joint.after == EDGE])
         inner = any_of([joint for joint in self.joints if EDGE not in (joint.before, joint.after)])
         clitics = "|".join(regex.escape(word) for word in sorted(self.literals) if _CLITIC.fullmatch(word)) or "(?!)"
-        goes_on = f"(?!(?:{clitics})(?!{_WORDLIKE}))" + f"(?!{UNSPACED.pattern})" * self.by_character
+        goes_on = f"(?!(?:{clitics})(?!{_WORDLIKE}))"
+        if self.by_character:
+            goes_on += f"(?!{UNSPACED.pattern})"
         run = f"(?:{goes_on}{_WORDLIKE})++"
         return regex.compile(rf"(?:{leading})?{run}(?:{goes_on}(?:{inner}){run})*+(?:{trailing})?|(?=\S)\X")
 

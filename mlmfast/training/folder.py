@@ -18,6 +18,7 @@ from mlmfast.training.state import State, check_version, read_state, write_state
 from mlmfast.writing import copy_permissions, move_into_place, partial_name, whole_file
 
 RUN_VERSION = 3
+FIRST_VERSION_THAT_ASKS = 3  # about input with two readings. From it on, run.json also says under which a run began.
 RUN, STATE, METRICS, _LOCK = "run.json", "training_state.safetensors", "metrics.jsonl", ".lock"
 COMMAND = "the command"  # in a run's identity
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
@@ -34,7 +35,9 @@ def began_under(path: Path) -> int:
     with suppress(OSError, ValueError, KeyError, TypeError):  # `inspect` names what is wrong.
         run = json.loads((path / RUN).read_bytes())
         if (path / STATE).exists() or run.get("results") is not None:
-            return int(run["began_under"] if run["format_version"] >= 3 else run["format_version"])
+            return int(
+                run["began_under"] if run["format_version"] >= FIRST_VERSION_THAT_ASKS else run["format_version"]
+            )
     return RUN_VERSION
 
 

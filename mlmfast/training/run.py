@@ -24,7 +24,7 @@ from mlmfast.readers.inputs import (
     text_fingerprint,
 )
 from mlmfast.settings import FitSettings, Precision, TableOptions, option_name
-from mlmfast.training.folder import COMMAND, STATE, EarlierRun, RunFolder, began_under
+from mlmfast.training.folder import COMMAND, FIRST_VERSION_THAT_ASKS, STATE, EarlierRun, RunFolder, began_under
 from mlmfast.training.ranks import Ranks, joined
 
 # A run may be resumed with other values of these. The files that --files finds count through their fingerprint.
@@ -68,7 +68,10 @@ def opened(settings: FitSettings, command: str) -> Iterator[Run]:
     if settings.tensorboard and find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs the tensorboard package; install it")
     output = Path(settings.output)
-    with joined(settings.device) as ranks, reading(as_before=ranks.on_first(lambda: began_under(output)) < 3):
+    with (
+        joined(settings.device) as ranks,
+        reading(as_before=ranks.on_first(lambda: began_under(output)) < FIRST_VERSION_THAT_ASKS),
+    ):
         data, eval_data = _sources(settings)
         names = [own.name for own in fields(settings) if own.name not in _FREE]
         identity = {COMMAND: command} | {option_name(name): getattr(settings, name) for name in names}

@@ -17,6 +17,7 @@ from mlmfast.kernels import cpu_products, memory, processor
 from mlmfast.kernels.cpu_backend import calls
 from mlmfast.models.compat.arguments import request_of
 from mlmfast.models.engine.planning import prepare
+from tests.helpers.heads import labelled
 from tests.helpers.support import (
     DEVICE,
     FAMILIES,
@@ -268,8 +269,7 @@ def test_spare_rows_and_slots_change_no_result(kind, monkeypatch):
     monkeypatch.setattr(cpu_products, "FASTEST_IN_FP32", cpu_products.Multiplier.ONEDNN)
     monkeypatch.setattr(cpu_products, "_ROW_COUNT_BITS", 1)
     (stock, ours), batch = with_ours(tiny_stock(kind)), some_batch((19, 5, 12))
-    if "Classification" in kind.__name__:
-        batch["labels"] = batch["labels"].clamp(max=1) if "Token" in kind.__name__ else torch.tensor([0, 1, 1])
+    batch = labelled(kind, batch)
     assert len(prepare(ours.base_model, request_of(ours, batch)).packed.packed_ids) == 64
     assert_same_step(stock, ours, batch)
 

@@ -31,11 +31,8 @@ def test_the_kinds_are_all_that_transformers_has():
 
 @kinds("")
 def test_outputs_loss_and_gradients(kind, backend, launched):
-    if (
-        backend == "triton"
-        and DEVICE.type == "cpu"
-        and not (kind.__name__.startswith("Bert") or "MaskedLM" in kind.__name__)
-    ):
+    family, head = KINDS[kind]
+    if backend == "triton" and DEVICE.type == "cpu" and family != "Bert" and head != "ForMaskedLM":
         pytest.skip("the interpreter is slow, and gets all of BERT's heads and one of each other family's")
     (stock, ours), batch = with_ours(tiny_stock(kind)), labelled(kind, ragged_batch())
     at_once = {} if ours.get_output_embeddings() is None else {"return_logits": True}
@@ -76,7 +73,8 @@ def test_a_head_that_reads_the_first_position_computes_the_last_layer_for_it_alo
             rows.append(len(values))
             return super().forward(values)
 
-    ours, rows = with_ours(tiny_stock(kind, **{"classifier_pooling": "bos"} if "Euro" in kind.__name__ else {}))[1], []
+    pooling_the_first = {"EuroBert": {"classifier_pooling": "bos"}}
+    ours, rows = with_ours(tiny_stock(kind, **pooling_the_first.get(KINDS[kind][0], {})))[1], []
     for layer in ours._family.layers(ours.base_model):
         ours._family.blocks(layer).feed_forward.up[0].__class__ = Counting
     ours(**labelled(kind, ragged_batch()))
