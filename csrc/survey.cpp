@@ -13,8 +13,8 @@ namespace {
 
 class Walk {
  public:
-  Walk(const py::tuple& tensor_types, const py::str& ignored, py::handle pinned)
-      : tensor_types_(tensor_types), pinned_(pinned), ignored_(py::hash(ignored)) {}
+  Walk(const py::tuple& tensor_types, const py::str& ignored, py::handle by_identity)
+      : tensor_types_(tensor_types), by_identity_(by_identity), ignored_(py::hash(ignored)) {}
 
   void add_module(PyObject* module) {
     add_address(Py_TYPE(module));
@@ -41,7 +41,7 @@ class Walk {
 
   void add_address(void* object) {
     add(reinterpret_cast<uintptr_t>(object));
-    if (!pinned_.is_none()) pinned_.attr("append")(py::handle(static_cast<PyObject*>(object)));
+    if (!by_identity_.is_none()) by_identity_.attr("append")(py::handle(static_cast<PyObject*>(object)));
   }
 
   static py::object attributes_of(PyObject* object) {
@@ -143,7 +143,7 @@ class Walk {
   static Py_hash_t hash_of(const char* name) { return py::hash(py::str(name)); }
 
   const py::tuple& tensor_types_;
-  const py::handle pinned_;
+  const py::handle by_identity_;
   const Py_hash_t ignored_, submodules_ = hash_of("_modules"), config_ = hash_of("config");
   PyObject* last_config_ = nullptr;
   std::vector<PyObject*> seen_tensors_;
@@ -152,8 +152,8 @@ class Walk {
 
 }  // namespace
 
-py::tuple survey(const py::sequence& roots, const py::tuple& tensor_types, const py::str& ignored, py::handle pinned) {
-  Walk walk(tensor_types, ignored, pinned);
+py::tuple survey(const py::sequence& roots, const py::tuple& tensor_types, const py::str& ignored, py::handle by_identity) {
+  Walk walk(tensor_types, ignored, by_identity);
   for (const py::handle root : roots) walk.add_module(root.ptr());
   return py::make_tuple(walk.digest, walk.modules, walk.tensors);
 }

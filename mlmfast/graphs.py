@@ -43,6 +43,7 @@ class Graphs:
         self._device, self._lock = device, threading.Lock()
         self._own_stream = self._last_stream = torch.cuda.Stream(device)
         self._warm: set[Hashable] = set()
+        self._this_thread = threading.local()  # cuBLAS has a handle for each, which cannot be made during a capture.
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
 
     def __reduce__(self) -> Any:
@@ -53,7 +54,9 @@ class Graphs:
 
     def clear(self) -> None:
         """For when a tensor that the graphs read has been replaced."""
-        self._graphs.clear()
+        with self._lock:
+            self._graphs.clear()
+            self._warm.clear()
 
     def run(self, choices: Hashable, work: Work, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Calls with equal `choices`, and inputs of equal shapes, must do the same work."""
@@ -63,9 +66,10 @@ class Graphs:
             if stream != self._last_stream:
                 stream.wait_stream(self._last_stream)
             self._last_stream = stream
-            if key not in self._warm:
+            if key not in self._graphs and not (key in self._warm and getattr(self._this_thread, "is_warm", False)):
                 results = self._warmed_up(work, inputs, stream)
                 self._warm.add(key)
+                self._this_thread.is_warm = True
             else:
                 results = self._replayed(key, work, inputs)
             return [result.clone() for result in results]

@@ -8,7 +8,7 @@ Size: TypeAlias = Any
 
 
 class Count:
-    """It cannot be compared or tested, so no recorded choice can depend on its value by accident."""
+    """It equals no number, and raises if it is ordered or tested, so a recording always takes the general case."""
 
     def __add__(self, other: Size) -> Size:
         return self if other == 0 else Derived("+", self, other)

@@ -94,6 +94,22 @@ def test_several_threads_share_the_graphs_of_an_encoder(tmp_path, replays):
 
 @pytest.mark.gpu
 @pytest.mark.short
+def test_a_thread_captures_only_after_it_has_run_once_and_so_after_a_clear():
+    kept, inputs = Graphs(torch.device("cuda", 0)), [torch.ones(3, device="cuda")]
+
+    def is_captured_by_a_call():
+        kept.run(None, lambda given: [given[0] + 1], inputs)
+        return len(kept) == 1
+
+    assert not is_captured_by_a_call()
+    with ThreadPoolExecutor(1) as pool:
+        assert [pool.submit(is_captured_by_a_call).result() for _ in range(2)] == [False, True]
+    kept.clear()
+    assert [is_captured_by_a_call() for _ in range(2)] == [False, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.short
 @pytest.mark.parametrize("limit", [("_MOST_GRAPHS", 2), ("_MOST_RESULT_BYTES", 2 * 4 * 16)], ids=["count", "bytes"])
 def test_graphs_share_a_pool_and_the_oldest_are_dropped(limit, monkeypatch):
     monkeypatch.setattr(graphs, *limit)

@@ -200,7 +200,8 @@ def test_the_tied_tables_gradient_when_the_loss_is_unused_and_when_it_is_used_tw
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_weights_are_copied_only_to_be_cast(autocast):
+def test_weights_are_copied_only_to_be_cast(autocast, monkeypatch):
+    use_libraries_for_products(monkeypatch)
     model = with_ours(tiny_stock())[1]
     with OpLog() as log, torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         model(**some_batch())

@@ -270,6 +270,20 @@ def test_a_module_whose_width_is_not_what_it_says_still_gives_stocks_result():
     for model in (stock, ours):
         prune(model)
         second(model).intermediate.dense.__class__ = Doubled
+    ours.gradient_checkpointing_enable()
+    assert_same_step(stock, ours, batch)
+
+
+def test_a_module_that_gives_another_width_than_its_weight_still_gives_stocks_result():
+    class Halved(nn.Linear):
+        def forward(self, values):
+            return super().forward(values)[..., :40]
+
+    (stock, ours), batch = with_ours(tiny_stock()), ragged_batch()
+    for model in (stock, ours):
+        torch.manual_seed(2)
+        in_place_of_down(model, nn.Linear(40, 48))
+        second(model).intermediate.dense.__class__ = Halved
     assert_same_step(stock, ours, batch)
 
 
@@ -281,7 +295,53 @@ def test_lora_keeps_the_programs_around_its_adapters(each_replay, recordings):
     with stock.disable_adapter(), ours.disable_adapter(), fast_path_only():
         batch = ragged_batch()
         assert_same_output(ours(**batch).loss, stock(**batch).loss)
-    assert max(len(recording.steps) for recording in recordings) == 2 * 3 + 1  # The last layer first drops rows.
+    # In each layer Q and V are called, and K and all that follows V are programs. The last layer first drops rows.
+    assert max(len(recording.steps) for recording in recordings) == 2 * 4 + 1
+
+
+LINEARS_IN_A_LAYER = {"ModernBert": 4, "NomicBert": 7, "EuroBert": 7}
+
+
+class Called(nn.Linear):
+    """Any subclass is called where it stands, and so cuts the layer's program there."""
+
+
+@pytest.mark.parametrize(
+    ("family", "place"),
+    [
+        (family, place)
+        for family in ("Bert", "ModernBert", "DebertaV2", "Esm", "NomicBert")
+        for place in range(LINEARS_IN_A_LAYER.get(family, 6))
+    ],
+)
+def test_under_autocast_no_cut_in_a_layer_loses_a_gradient(family, place, recordings):
+    stock, ours = with_ours(masked_lm(family, num_hidden_layers=3))
+    for layer in ours._family.layers(ours.base_model):
+        attention, feed_forward, _ = ours._family.blocks(layer)
+        [*attention.qkv, attention.out, *feed_forward.up, feed_forward.down][place].__class__ = Called
+    assert_within_tolerance(shares_in_low_precision(stock, ours, batch_of(41, 33, 20, 7), torch.bfloat16))
+
+
+@pytest.mark.parametrize("tie", [tie_keys_to_queries, lambda model: model.bert.encoder.layer.append(second(model))])
+def test_tied_weights_are_recorded_once_too(tie, recordings):
+    (stock, ours), batch = with_ours(tiny_stock()), ragged_batch()
+    for model in (stock, ours):
+        tie(model)
+    for _ in range(3):
+        assert_same_step(stock, ours, batch)
+    assert len(recordings) == 2  # the layers, and the head
+
+
+def test_a_model_that_changes_at_every_call_is_not_recorded_until_it_settles(recordings):
+    (stock, ours), batch = with_ours(tiny_stock()), ragged_batch()
+    ours.gradient_checkpointing_enable()
+    counts = []
+    for eps in [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.6, 0.6]:
+        for model in (stock, ours):
+            second(model).output.LayerNorm.eps = eps
+        assert_same_step(stock, ours, batch)
+        counts.append(len(recordings))
+    assert counts[2] == counts[5] < counts[6] == counts[7]
 
 
 def test_a_weight_that_shrinks_before_the_backward_pass_is_refused(each_replay):
@@ -310,9 +370,14 @@ def test_saved_tensors_may_come_back_with_other_strides(each_replay):
 
 def test_programs_are_neither_stored_nor_keep_a_model_or_an_old_weight_alive(each_replay):
     model = with_ours(tiny_stock())[1]
+    with_a_cycle = second(model).attention.output.dense
+    with_a_cycle.forward, replaced = with_a_cycle.forward, weakref.ref(with_a_cycle)
+    loss_after_backward(model, ragged_batch())
+    second(model).attention.output.dense = with_a_cycle = nn.Linear(48, 48, device=DEVICE)
     loss_after_backward(model, ragged_batch())
     assert MEMORY in vars(model.bert) and MEMORY.encode() not in pickle.dumps(model)
     gc.collect()
+    assert replaced() is None
     gc.disable()
     try:
         old_weight, layer = weakref.ref(second(model).output.dense.weight), weakref.ref(second(model))

@@ -8,7 +8,7 @@ from transformers.utils.output_capturing import capture_outputs
 
 from mlmfast.models.compat.apart import kept_apart
 from mlmfast.models.compat.arguments import Arguments, as_returned, option, request_of, take_padding
-from mlmfast.models.compat.handover import Handover
+from mlmfast.models.compat.handover import Handover, PackedRows
 from mlmfast.models.compat.stock_path import examine, warn_of_stock_path
 from mlmfast.models.engine.batch import Batch, PooledRows
 from mlmfast.models.engine.family import Stock, family_of
@@ -32,8 +32,8 @@ def forward(self: Stock, arguments: Arguments) -> Any:
     if isinstance(batch, Fallback):
         warn_of_stock_path(self, batch.reason)
         return kept_apart(self, arguments, lambda call: self._stock_class.forward(self, **call))
-    if handover.selected_only is not None:
-        return _encode(self, batch, arguments, handover.selected_only)
+    if handover.rows is not None:
+        return _encode(self, batch, arguments, selected_only=handover.rows is PackedRows.SELECTED)
 
     encoded = handover.encoded or _encode(self, batch, arguments, pooling is not None and pooling.is_one_row)
     last = _last_state(encoded, batch, pooling)

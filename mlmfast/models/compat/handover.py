@@ -1,5 +1,6 @@
 """How a head of ours tells its encoder what it has planned, through stock's forward of that head."""
 
+from enum import Enum, auto
 from typing import Any
 
 from mlmfast.models.compat.arguments import Arguments
@@ -9,6 +10,13 @@ from mlmfast.models.engine.planning import Fallback
 from mlmfast.models.engine.stack import Encoded
 
 
+class PackedRows(Enum):
+    """Which rows a head wants of its encoder, in place of transformers' output."""
+
+    ALL = auto()
+    SELECTED = auto()
+
+
 class Handover:
     """Neither a named tuple nor a dataclass, which FSDP would look into."""
 
@@ -16,12 +24,12 @@ class Handover:
         self,
         plan: Batch | Fallback,
         pooling: PooledRows | None = None,
-        selected_only: bool | None = None,
+        rows: PackedRows | None = None,
         encoded: Encoded | None = None,
     ) -> None:
         self.plan = plan
         self.pooling = pooling  # asks for a result that is already pooled by sequence
-        self.selected_only = selected_only  # If set, asks for packed rows: the selected ones, or else all.
+        self.rows = rows
         self.encoded = encoded  # from the model's owner, who has run the layers in its own way
 
 

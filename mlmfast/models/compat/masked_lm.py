@@ -10,7 +10,7 @@ from transformers.modeling_outputs import MaskedLMOutput
 
 from mlmfast.models.compat.apart import kept_apart
 from mlmfast.models.compat.arguments import Arguments, as_returned, request_of, take_padding
-from mlmfast.models.compat.handover import Handover
+from mlmfast.models.compat.handover import Handover, PackedRows
 from mlmfast.models.compat.heads import run_stock
 from mlmfast.models.compat.late_logits import (
     can_finish_later,
@@ -126,15 +126,19 @@ def _plan(model: Stock, arguments: Arguments, labels: Tensor | None, pooling: Po
 
 
 def _predict(model: Stock, arguments: Arguments, batch: Batch, count: Tensor | int | None, when: Logits) -> _Prediction:
-    """The loss is the sum over `count`, if there is one."""
+    """The loss is the sum over `count`, if there is one. The last layer computes every row in only two cases:
+
+    - The logits are wanted now, and not only at the labels.
+    - They are wanted later, but the last layer cannot run then, as under FSDP.
+    """
     family = family_of(model)
     is_sparse = count is not None and predicts_sparsely(model)  # Only the labelled rows get logits.
     can_wait = when is Logits.WHEN_READ and can_finish_later(model)
-    selected_only = is_sparse or can_wait or when is Logits.NEVER
+    needed = PackedRows.SELECTED if is_sparse or can_wait or when is Logits.NEVER else PackedRows.ALL
     options = {
         name: arguments[name] for name in ("output_hidden_states", "tie_last_hidden_states") if name in arguments
     }
-    encoded = model.base_model(handover=Handover(batch, selected_only=selected_only), **options)
+    encoded = model.base_model(handover=Handover(batch, rows=needed), **options)
     head = family.head_parts(model)
     features, labels = transform(batch, head, encoded.rows, model), batch.packed.selected_labels
     if count is None:

@@ -16,7 +16,7 @@ from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import Layer, Positions
 from mlmfast.models.engine.distances import distances_of
 from mlmfast.models.engine.family import Stock, family_of
-from mlmfast.models.engine.layer_loop import LayerInputs, LayerSetting, Place, choices_for, layers_in_turn
+from mlmfast.models.engine.layer_loop import LayerInputs, LayerToRun, Place, choices_for, layers_in_turn
 from mlmfast.models.engine.submodules import norm_of, working_dtype
 from mlmfast.models.engine.survey import Survey, survey_of
 from mlmfast.ops.backend import compute_dtype
@@ -79,34 +79,46 @@ def run_layers(
 ) -> Results:
     """Each layer is a program of its own under autograd, so that its gradients are ready as soon as it is done."""
     inputs = LayerInputs.of(batch, positions, place)
+    operands = Operands(
+        by_rows=(stream.values, stream.copy, *inputs.flat()),
+        fixed=(batch.seed, distances.bias, distances.keys, distances.queries),
+        weights=() if outline is None else survey.tensors[outline.weights],
+        modules=survey.modules,
+    )
 
     def on_operands(run: Runner, by_rows: Tensors, fixed: Tensors) -> Tensors:
+        values, copy, *flat_inputs = by_rows
         seed, bias, keys, queries = fixed
         layers = []
         for module in modules:
             blocks = family_of(module).blocks(module)
-            layers.append(LayerSetting(blocks, _dtype_of(blocks, batch), lambda run: Distances(bias, keys, queries)))
-        given, last = Rows(present(by_rows[0]), by_rows[1]), len(layers) - 1
-        wanted = [last] if place.selected_only and last > 0 else []
-        streams = layers_in_turn(run, layers, given, inputs.like(by_rows[2:]), seed, batch, place, wanted)
+            layers.append(LayerToRun(blocks, _dtype_of(blocks, batch), lambda run: Distances(bias, keys, queries)))
+        last = len(layers) - 1
+        also_after = [last] if place.selected_only and last > 0 else []  # for logits that are computed later
+        first = Rows(present(values), copy)
+        streams = layers_in_turn(run, layers, first, inputs.like(flat_inputs), seed, batch, place, also_after)
         result = streams[len(layers)]
-        return result.values, result.copy, streams[last].values if wanted else None
+        return result.values, result.copy, streams[last].values if also_after else None
 
-    by_rows, fixed = (
-        (stream.values, stream.copy, *inputs.flat()),
-        (batch.seed, distances.bias, distances.keys, distances.queries),
-    )
-    if outline is None or not outline.has_plain_numbers or (outline.masked_attend_evenly and batch.has_fillers):
-        values, copy, last_inputs = on_operands(Eager(batch.backend, batch.parameter_dtype), by_rows, fixed)
+    if outline is None or not _is_worth_recording(outline, batch):
+        values, copy, last_inputs = on_operands(
+            Eager(batch.backend, batch.parameter_dtype), operands.by_rows, operands.fixed
+        )
     else:
         is_native = is_small(stream.values.shape[0] * outline.largest_weight)
         values, copy, last_inputs = outline.replays.run(
             on_operands,
             (choices_for(batch, place, outline.windows), batch.norm_first),
             Setting(batch.backend, batch.parameter_dtype, is_native),
-            Operands(by_rows, fixed, survey.tensors[outline.weights], survey.modules),
+            operands,
         )
     return Results(Rows(present(values), copy), stream.values if last_inputs is None else last_inputs)
+
+
+def _is_worth_recording(outline: Outline, batch: Batch) -> bool:
+    """It follows from the batch, so a checkpointed layer runs the same way both times."""
+    attends_evenly = outline.masked_attend_evenly and batch.has_fillers
+    return outline.has_plain_numbers and not attends_evenly and not batch.survey.is_restless
 
 
 def _dtype_of(blocks: Layer, batch: Batch) -> torch.dtype:

@@ -50,7 +50,7 @@ class LayerInputs(NamedTuple):
         return LayerInputs(cu_seqlens, key_counts, cu_selected, selected_rows, rotations)
 
 
-class LayerSetting(NamedTuple):
+class LayerToRun(NamedTuple):
     blocks: Layer
     dtype: torch.dtype  # of its products
     distances: Callable[[Runner], Distances]
@@ -64,18 +64,18 @@ def choices_for(batch: Batch, place: Place, windows: Sequence[int]) -> tuple[Any
 
 def layers_in_turn(
     run: Runner,
-    layers: Sequence[LayerSetting],
+    layers: Sequence[LayerToRun],
     stream: Rows,
     inputs: LayerInputs,
     seed: Tensor | None,
     batch: Batch,
     place: Place,
-    wanted: Sequence[int] = (),
+    also_after: Sequence[int] = (),
 ) -> dict[int, Rows]:
-    """The stream after all the layers, and after each wanted number of them, by that number."""
+    """The stream after all the layers, and also after these numbers of them, each under its number."""
     streams = {}
     for index, (blocks, dtype, distances) in enumerate(layers):
-        if index in wanted:
+        if index in also_after:
             streams[index] = stream
         run, attention, is_last = run.next_part(dtype), blocks.attention, index == len(layers) - 1
         window = attention.window if batch.is_cut_by(attention.window) else None

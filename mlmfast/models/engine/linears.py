@@ -11,7 +11,7 @@ from mlmfast.kernels.interface import NO_DROPOUT, Dropout
 from mlmfast.models.engine.blocks import Activation
 from mlmfast.models.engine.family import Stock
 from mlmfast.models.engine.plain import is_plain
-from mlmfast.models.engine.submodules import activation_name, call_linear
+from mlmfast.models.engine.submodules import activation_name, call_linear, weight_in
 from mlmfast.ops.backend import autocast_dtype
 from mlmfast.ops.passes.activations import activate, gate
 from mlmfast.ops.passes.layer_norm import Branch
@@ -42,8 +42,7 @@ def linear(
         return activate(run, values, bias, function)
     if is_plain(module, nn.Linear):
         return multiply(run, rows, [module.weight], _biases([module]), addend)
-    width = getattr(module, "out_features", None)
-    result = run.call(_called, module, rows.values, run.dtype, width=width, dtype=run.dtype)
+    result = run.call(_called, module, rows.values, run.dtype, width=_width_of(module), dtype=run.dtype)
     return result if addend is None else add_dropped(run, addend, result, 0.0)
 
 
@@ -61,10 +60,7 @@ def linears(run: Runner, modules: Sequence[Stock], rows: Rows) -> list[Tensor]:
         weights, biases = [module.weight for module in modules], _biases(modules)
         if len(biases) in (0, len(weights)) and is_worth_joining(run.kernels, weights, run.dtype):
             return [multiply(run, rows, weights, biases)]
-    # The modules that are called come first, so that the others and all that follows are one program.
-    order = sorted(range(len(modules)), key=lambda place: is_plain(modules[place], nn.Linear))
-    results = {place: linear(run, modules[place], rows) for place in order}
-    return [results[place] for place in range(len(modules))]
+    return [linear(run, module, rows) for module in modules]
 
 
 def shared_by(modules: Sequence[Stock], rows: Rows) -> Rows:
@@ -85,6 +81,12 @@ def add_dropped(run: Runner, stream: Tensor, values: Tensor, rate: float) -> Ten
     """stream + dropout(values), where no norm follows whose kernel would do it."""
     dtype = torch.promote_types(stream.dtype, values.dtype)
     return run.call(_with_dropped, stream, values, rate, width=stream.shape[1], dtype=dtype)
+
+
+def _width_of(module: Stock) -> int | None:
+    """Of its result, unless that is in doubt, as after a weight was pruned by hand."""
+    width, weight = getattr(module, "out_features", None), weight_in(module)
+    return width if weight is None or weight.shape[:1] == (width,) else None
 
 
 def _biases(modules: Sequence[Stock]) -> list[Tensor]:

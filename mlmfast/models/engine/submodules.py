@@ -35,9 +35,14 @@ def working_dtype(gain: Tensor, module: Stock) -> torch.dtype:
     """Of the values around a norm: its own, unless it was kept in fp32 beside a module with 16-bit weights."""
     if gain.dtype != torch.float32:
         return gain.dtype
+    weight = weight_in(module)
+    return weight.dtype if weight is not None and weight.dtype in (torch.bfloat16, torch.float16) else gain.dtype
+
+
+def weight_in(module: Stock) -> Tensor | None:
+    """None unless it is a plain tensor."""
     weight = module._modules.get("base_layer", module)._parameters.get("weight")  # PEFT wraps a module so.
-    is_narrow = type(weight) in (nn.Parameter, Tensor) and weight.dtype in (torch.bfloat16, torch.float16)
-    return weight.dtype if is_narrow else gain.dtype
+    return weight if type(weight) in (nn.Parameter, Tensor) else None
 
 
 def activation_name(activation: Stock) -> str | None:

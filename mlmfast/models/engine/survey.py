@@ -7,8 +7,9 @@ one, and a copy or a replica of the tree shares it.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,15 +19,29 @@ from mlmfast.kernels import native
 Found = TypeVar("Found")
 MEMORY = "_mlmfast_surveys"  # the attribute that holds them, and that is left out when a module is stored
 _TENSOR_TYPES = (nn.Parameter, Tensor)
+_MOST_MISSES = 3
 _MOST_STATES = 8  # of one module, such as training and evaluating
 
 
-class _State(NamedTuple):
-    findings: dict[Any, Any]
-    pinned: list[Any]  # While these live, no other object can come to have their addresses.
+class _State:
+    """What is remembered under one digest."""
+
+    def __init__(self, by_identity: list[Any]) -> None:
+        """Once one of these objects is gone, another may come to have its address, and the digest means nothing."""
+        self.findings: dict[Any, Any] = {}
+        self.gone: list[Any] = []
+        self._watched = [self._watch(thing) for thing in {id(thing): thing for thing in by_identity}.values()]
+
+    def _watch(self, thing: Any) -> Any:
+        try:
+            return weakref.ref(thing, self.gone.append)
+        except TypeError:  # It cannot be watched, and so is kept.
+            return thing
 
 
 class _States(dict[int, _State]):
+    misses_in_a_row = 0
+
     def __reduce__(self) -> Any:
         return dict, ()
 
@@ -34,8 +49,15 @@ class _States(dict[int, _State]):
 class Survey:
     """Neither a named tuple nor a dataclass, which FSDP would look into."""
 
-    def __init__(self, findings: dict[Any, Any] | None, modules: list[nn.Module], tensors: list[Tensor]) -> None:
+    def __init__(
+        self,
+        findings: dict[Any, Any] | None,
+        modules: list[nn.Module],
+        tensors: list[Tensor],
+        is_restless: bool = False,
+    ) -> None:
         self.findings, self.modules, self.tensors = findings, modules, tensors
+        self.is_restless = is_restless  # The tree changes at every call, so a recording would never be replayed.
 
     def span_of(self, modules: Sequence[nn.Module]) -> slice:
         """The shortest run of the tensors that has all of these modules'."""
@@ -44,7 +66,7 @@ class Survey:
         return slice(places[0], places[-1] + 1) if places else slice(0)
 
     def remembered(self, find: Callable[..., Found], *args: Any) -> Found:
-        """find(*args), whose answer must follow from the digest, and must hold no module or tensor."""
+        """find(*args), remembered under `find` alone. It must follow from the digest, and hold no module or tensor."""
         if self.findings is None:
             return find(*args)
         if find not in self.findings:
@@ -59,13 +81,19 @@ def survey_of(holder: nn.Module, roots: Sequence[nn.Module | None] | None = None
     roots = (holder,) if roots is None else roots
     digest, modules, tensors = _walk()(roots, _TENSOR_TYPES, MEMORY, None)
     states = holder.__dict__.get(MEMORY)
-    state = None if states is None else states.get(digest)
-    if state is None:
-        if type(states) is not _States or len(states) >= _MOST_STATES:
-            states = holder.__dict__[MEMORY] = _States()
-        state = states[digest] = _State({}, [])
-        _walk()(roots, _TENSOR_TYPES, MEMORY, state.pinned)
-    return Survey(state.findings, modules, tensors)
+    if type(states) is not _States:
+        states = holder.__dict__[MEMORY] = _States()
+    state = states.get(digest)
+    if state is not None and not state.gone:
+        states.misses_in_a_row = 0
+        return Survey(state.findings, modules, tensors)
+    if len(states) >= _MOST_STATES:
+        states.clear()
+    by_identity: list[Any] = []
+    _walk()(roots, _TENSOR_TYPES, MEMORY, by_identity)
+    state = states[digest] = _State(by_identity)
+    states.misses_in_a_row += 1
+    return Survey(state.findings, modules, tensors, is_restless=states.misses_in_a_row > _MOST_MISSES)
 
 
 @functools.cache

@@ -40,7 +40,7 @@ def transform(batch: Batch, head: HeadParts, hidden: Tensor, holder: Stock | Non
         # An fp32 norm gives fp32, which a 16-bit decoder takes only under autocast.
         return [normalize(run, activated, weights, weights.gain.dtype if is_autocast else dtype)]
 
-    if holder is None or torch.compiler.is_compiling():
+    if holder is None or torch.compiler.is_compiling() or batch.survey.is_restless:
         return present(on_operands(Eager(batch.backend, dtype), [hidden], ())[0])
     is_module = isinstance(activation, nn.Module)
     survey = survey_of(holder, [dense, activation if isinstance(activation, nn.Module) else None, norm])

@@ -12,7 +12,7 @@ from mlmfast.kernels.interface import Distances, Norm
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import Layer
 from mlmfast.models.engine.family import Stock, family_of
-from mlmfast.models.engine.layer_loop import LayerInputs, LayerSetting, Place, choices_for, layers_in_turn
+from mlmfast.models.engine.layer_loop import LayerInputs, LayerToRun, Place, choices_for, layers_in_turn
 from mlmfast.models.engine.stack import first_inputs
 from mlmfast.models.engine.submodules import is_plain_table, norm_of
 from mlmfast.models.engine.survey import Survey
@@ -67,6 +67,7 @@ class PreparedLayers:
         else:
             like_the_stream = self._tables.norm.gain
             first = (packed.packed_ids, packed.packed_types, packed.packed_positions)
+        # The positions read only its dtype and its device.
         positions = self._family.positions(self._base, batch, like_the_stream)
         inputs = LayerInputs.of(batch, positions, place)
 
@@ -105,9 +106,7 @@ class PreparedLayers:
         place: Place,
         states: Sequence[int],
     ) -> Tensors:
-        layers = [
-            LayerSetting(own.blocks, self._dtype, partial(_distances, own, bias, buckets)) for own in self._layers
-        ]
+        layers = [LayerToRun(own.blocks, self._dtype, partial(_distances, own, bias, buckets)) for own in self._layers]
         numbers = [state % (len(layers) + 1) for state in states]
         found = layers_in_turn(run, layers, stream, inputs, None, batch, place, numbers)
         rows = {number: own.values for number, own in found.items()}

@@ -89,7 +89,7 @@ class _Normalize(NamedTuple):
         grad_output, grad_kept_total = upstream
         _, wants_bias, wants_residual, _, _ = run.wanted
         values_are_the_total = self.branch_dtype is None and not (wants_bias or wants_residual or self.keeps_total)
-        if values_are_the_total:
+        if values_are_the_total:  # The kernel adds that gradient to its result, so it can add the earlier one instead.
             grad_kept_total = run.take_gradient(0)
         grad_total, grad_branch, sums = run.kernels.norm_backward(
             present(grad_output),

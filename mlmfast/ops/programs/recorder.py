@@ -61,7 +61,7 @@ class Recorder:
         self.kernels, self.dtype = kernels, dtype
         self._trace, self._modules, self._workspaces = trace, modules, workspaces
         self._is_training = torch.is_grad_enabled()
-        self._given: list[Slot] = []
+        self._declared: list[Slot] = []
         self._by_identity: dict[int, Slot] = {}
         self._parts: list[_Ops | _TorchCall] = []
         self._current = _Ops(trace.stretch)
@@ -71,16 +71,17 @@ class Recorder:
         shape = tuple(tensor.shape) if rows is None else (rows, *tensor.shape[1:])
         strides = _strides_of(tensor, shape)
         slot = Slot.of(self._trace, Buffer(shape, strides, tensor.dtype), self._is_training and tensor.requires_grad)
-        self._given.append(slot)
+        self._declared.append(slot)
         return slot
 
     def declare_weight(self, tensor: Tensor) -> None:
         """One that the function will read from its module."""
-        self._by_identity.setdefault(id(tensor), self.declare(tensor))
+        self._by_identity[id(tensor)] = self.declare(tensor)
 
     def next_part(self, dtype: torch.dtype) -> "Recorder":
-        # Weights are cast at the start of a program, so one that has to cast any stays short.
-        if self._is_training or not (self._trace.is_native or self._workspaces is not None):
+        # Without gradients parts may share a program, unless all their weights' copies would then be held at once.
+        copies_weights = not self._trace.is_native and self._workspaces is None
+        if self._is_training or copies_weights:
             self._end_ops()
         self.dtype = dtype
         return self
@@ -98,10 +99,10 @@ class Recorder:
         if width is None:
             raise Unrecordable("a module does not say how wide its result is")
         self._end_ops()
-        given = [self._slot_of(arg) if isinstance(arg, Tensor | Slot) else self._place_of(arg) for arg in args]
-        shape = (next(slots_in(given)).shape[0], width)
+        stand_ins = [self._slot_of(arg) if isinstance(arg, Tensor | Slot) else self._place_of(arg) for arg in args]
+        shape = (next(slots_in(stand_ins)).shape[0], width)
         result = Slot.of(self._trace, Buffer(shape, dense_strides(shape), dtype), self._is_training)
-        self._parts.append(_TorchCall(function, given, result))
+        self._parts.append(_TorchCall(function, stand_ins, result))
         return result
 
     def finish(self, results: Sequence[Any], count_number: int) -> tuple[list[Step], list[int | None]]:
@@ -109,20 +110,19 @@ class Recorder:
         results = [None if result is None else result.contiguous() for result in results]
         self._end_ops()
         for result in slots_in(results):
-            self._slot_of(result)
-        values = {slot.buffer: slot for slot in self._given}
+            self._export(result)
+        values = {slot.buffer: slot for slot in self._declared}
         steps: list[ProgramStep | TorchStep] = []
         for part in self._parts:
-            places = {buffer: place for place, buffer in enumerate(values)}
             if isinstance(part, _Ops):
-                steps.append(self._program_step(part, values, places, count_number))
+                steps.append(self._program_step(part, values, count_number))
                 values |= part.exported
             else:
-                args = [ValueAt(places[arg.buffer]) if isinstance(arg, Slot) else arg for arg in part.args]
+                args = [ValueAt(list(values).index(arg.buffer)) if isinstance(arg, Slot) else arg for arg in part.args]
                 steps.append(TorchStep(part.function, args, part.result.shape[1], part.result.dtype))
                 values[part.result.buffer] = part.result
         result_places = [None if result is None else list(values).index(result.buffer) for result in results]
-        return with_releases(steps, len(self._given), result_places), result_places
+        return with_releases(steps, len(self._declared), result_places), result_places
 
     def _place_of(self, arg: Any) -> Any:
         """A replay may be of another module with the same structure, such as a copy."""
@@ -134,6 +134,7 @@ class Recorder:
         raise Unrecordable("a module was not declared")
 
     def _slot_of(self, tensor: Tensor | Slot) -> Slot:
+        """For a tensor that the present step reads."""
         if isinstance(tensor, Slot):
             self._export(tensor)
             return tensor
@@ -158,35 +159,38 @@ class Recorder:
         self._trace.stretch = Stretch()
         self._current = _Ops(self._trace.stretch)
 
-    def _program_step(
-        self, ops: _Ops, values: dict[Buffer, Slot], places: dict[Buffer, int], count_number: int
-    ) -> ProgramStep:
+    def _program_step(self, ops: _Ops, earlier: dict[Buffer, Slot], count_number: int) -> ProgramStep:
+        """`earlier` has the values that a replay holds when it comes to these ops, in their order there."""
         outputs = list(ops.exported.values())
-        upstream = {
-            own: Slot.of(self._trace, Buffer(own.shape, own.strides, own.dtype)) for own in outputs if own.requires_grad
-        }
+        upstream = {output: self._gradient_of(output) for output in outputs if output.requires_grad}
         backward = self._trace.stretch = Stretch()
         gradients = record_backward(self.kernels, ops.applied, upstream)
 
-        given = [gradient.buffer for gradient in upstream.values()]
-        saved = [buffer for buffer in _inputs_of(backward) if buffer not in given]
-        inputs = list(dict.fromkeys([*_inputs_of(ops.stretch), *(own for own in saved if own in values)]))
-        results = [*outputs, *(Slot.of(self._trace, buffer) for buffer in saved)]
-        make = functools.partial(_program, self._trace, self._workspaces)
-        forward = make(Signature(count_number, inputs, results), _with_one_copy(ops.stretch))
+        upstream_buffers = [gradient.buffer for gradient in upstream.values()]
+        saved = [buffer for buffer in _read_from_outside(backward) if buffer not in upstream_buffers]
+        # A value is an input if either pass reads it, or if it gets a gradient: a product may read only its copy.
+        needed = {*_read_from_outside(ops.stretch), *saved, *(value.buffer for value in gradients)}
+        places = [place for place, buffer in enumerate(earlier) if buffer in needed]
+        inputs = [buffer for buffer in earlier if buffer in needed]
+        grad_inputs = [gradients.pop(earlier[buffer], None) for buffer in inputs]
+        assert not gradients, "a gradient would be lost"
 
-        grad_inputs = [gradients.get(values[buffer]) for buffer in inputs]
-        signature = Signature(count_number, [*given, *saved], grad_inputs, is_backward=True)
+        make = functools.partial(_program, self._trace, self._workspaces)
+        results = [*outputs, *(Slot.of(self._trace, buffer) for buffer in saved)]
+        forward = make(Signature(count_number, inputs, results), _with_one_copy(ops.stretch))
+        signature = Signature(count_number, [*upstream_buffers, *saved], grad_inputs, is_backward=True)
         make_backward = functools.cache(functools.partial(make, signature, backward.calls)) if upstream else None
-        has_gradient = [output.requires_grad for output in outputs]
-        return ProgramStep([places[buffer] for buffer in inputs], forward, make_backward, has_gradient)
+        return ProgramStep(places, forward, make_backward, [output.requires_grad for output in outputs])
+
+    def _gradient_of(self, value: Slot) -> Slot:
+        return Slot.of(self._trace, Buffer(value.shape, value.strides, value.dtype))
 
 
 def _strides_of(tensor: Tensor, shape: Sequence[Size]) -> tuple[Size, ...]:
     return dense_strides(shape) if tensor.is_contiguous() else tensor.stride()
 
 
-def _inputs_of(stretch: Stretch) -> list[Buffer]:
+def _read_from_outside(stretch: Stretch) -> list[Buffer]:
     used = dict.fromkeys(buffer for call in stretch.calls for buffer in buffers_of(call))
     return [buffer for buffer in used if buffer not in stretch.made and buffer.constant is None]
 

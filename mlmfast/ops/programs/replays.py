@@ -1,7 +1,7 @@
 """A function's recordings, and the checks that choose one for a call."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,24 +61,29 @@ class Replays:
 
     def run(self, function: Function, choices: Hashable, setting: Setting, operands: Operands) -> Tensors:
         by_rows = [tensor.contiguous() for tensor in operands.by_rows if tensor is not None]
-        values = by_rows + [tensor for tensor in operands.fixed if tensor is not None]
-        values += operands.weights
+        fixed = [tensor for tensor in operands.fixed if tensor is not None]
+        values = [*by_rows, *fixed, *_distinct(operands.weights)]
         absent = tuple([tensor is None for tensor in (*operands.by_rows, *operands.fixed)])
         key: Any = (choices, setting, absent, torch.is_grad_enabled())
-        if setting.kernels.RECORDS and key not in self._unrecordable:
-            try:
-                for recording in self._recordings.get(key, ()):
-                    if recording.guards.check(*values):
-                        break
-                else:
-                    recording = self._record(function, setting, operands, values)
-                    self._keep(key, recording)
+        try:
+            recording = self._found(key, values)
+            if recording is None and setting.kernels.RECORDS and key not in self._unrecordable and _are_plain(values):
+                recording = self._record(function, setting, operands, values)
+                self._keep(key, recording)
+            if recording is not None:
                 counts = tuple([tensor.shape[0] for tensor in by_rows])
                 return _replayed(recording, Replay(counts, values, operands.modules))
-            except Unrecordable as obstacle:
-                _log.debug("ops run one by one, because %s", obstacle)
-                self._unrecordable.add(key)
+        except Unrecordable as obstacle:
+            _log.debug("ops run one by one, because %s", obstacle)
+            self._recordings.pop(key, None)
+            self._unrecordable.add(key)
         return function(Eager(setting.kernels, setting.dtype), operands.by_rows, operands.fixed)
+
+    def _found(self, key: Hashable, values: list[Tensor]) -> _Recording | None:
+        for recording in self._recordings.get(key, ()):
+            if recording.guards.check(*values):
+                return recording
+        return None
 
     def _keep(self, key: Hashable, recording: _Recording) -> None:
         if len(self._recordings) >= _MOST_KEYS:
@@ -87,10 +92,6 @@ class Replays:
 
     def _record(self, function: Function, setting: Setting, operands: Operands, values: list[Tensor]) -> _Recording:
         device = values[0].device
-        if not all(
-            type(own) in (Tensor, nn.Parameter) and is_in_memory(own) and own.device == device for own in values
-        ):
-            raise Unrecordable("a tensor has no address on the device")
         is_native = setting.is_native and setting.kernels.NAME == "cpu" and device.type == "cpu"
         recorder = Recorder(
             setting.kernels, setting.dtype, Trace(device, is_native), operands.modules, self._workspaces
@@ -99,10 +100,23 @@ class Replays:
         slots = iter([recorder.declare(tensor, Given(place)) for place, tensor in enumerate(values[:count_number])])
         by_rows: list[Any] = [None if tensor is None else next(slots) for tensor in operands.by_rows]
         fixed: list[Any] = [None if tensor is None else recorder.declare(tensor) for tensor in operands.fixed]
-        for weight in operands.weights:
+        for weight in _distinct(operands.weights):
             recorder.declare_weight(weight)
         steps, result_places = recorder.finish(function(recorder, by_rows, fixed), count_number)
         return _Recording(_guards(values, count_number), steps, result_places)
+
+
+def _distinct(weights: Sequence[Tensor]) -> Iterable[Tensor]:
+    """torch's guards refuse a tensor that comes twice."""
+    return dict(zip(map(id, weights), weights, strict=True)).values()
+
+
+def _are_plain(values: list[Tensor]) -> bool:
+    for tensor in values:
+        if type(tensor) not in (Tensor, nn.Parameter) or not is_in_memory(tensor) or tensor.device != values[0].device:
+            _log.debug("ops run one by one, because a tensor has no address on the device")
+            return False
+    return True
 
 
 def _guards(values: list[Tensor], count_number: int) -> Any:
