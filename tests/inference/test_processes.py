@@ -58,17 +58,18 @@ def on_a_timer(handler):
 
 
 def test_a_handler_runs_during_a_long_call_and_may_use_the_encoder_itself(slow_encoder):
-    expected, short = slow_encoder.embed(TEXTS), slow_encoder.embed("ba")
+    others = [text[3:] for text in TEXTS[:6]]
+    expected, expected_others = slow_encoder.embed(TEXTS), slow_encoder.embed(others)
     signals, answers = [], []
 
     def handler():
         signals.append(None)
         if len(signals) == 5:
-            answers.append(slow_encoder.embed("ba"))
+            answers.append(slow_encoder.embed(others))
 
     with on_a_timer(handler):
         assert np.array_equal(slow_encoder.embed(TEXTS), expected)
-    assert len(answers) == 1 and np.array_equal(answers[0], short)
+    assert len(answers) == 1 and np.array_equal(answers[0], expected_others)
 
 
 def test_an_interrupt_ends_a_long_call_and_spoils_no_later_one(slow_encoder):

@@ -216,3 +216,10 @@ def test_spare_slots_come_only_with_gradients(has_gradients, slots, monkeypatch)
     with torch.set_grad_enabled(has_gradients):
         batch = planning.prepare(base, request_of(base, {"input_ids": ids}), planning.Reads(ids, VOCAB))
     assert (len(batch.packed.packed_ids), len(batch.packed.row_of_slot)) == (5, slots)
+
+
+def test_an_empty_text_keeps_its_place_among_the_pooled_rows_of_a_call_that_reads_its_summary():
+    model, ids = with_ours(tiny_stock(transformers.BertForSequenceClassification))[1], integers([[5, 6, 7, 8, 9]])
+    packing = {"cu_seq_lens_q": integers([0, 2, 2, 5]), "max_length_q": 3}
+    logits = model(ids, attention_mask=torch.ones_like(ids), **packing).logits
+    torch.testing.assert_close(logits, model(ids, **packing).logits)

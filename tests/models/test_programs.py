@@ -217,6 +217,12 @@ def test_a_change_after_a_call_reaches_the_next(change, one_by_one, each_replay)
         assert_same_step(stock, ours, batch)
 
 
+def test_a_recording_of_texts_within_the_window_does_not_serve_longer_ones():
+    stock, ours = with_ours(masked_lm("ModernBert"))
+    for lengths in [(4, 3), (19, 12)]:
+        assert_same_step(stock, ours, batch_of(*lengths))
+
+
 def test_a_window_in_the_config_reaches_the_next_call():
     (stock, ours), batch = with_ours(masked_lm("ModernBert")), batch_of(19, 12)
     assert_same_step(stock, ours, batch)
@@ -235,8 +241,9 @@ def test_a_rate_that_is_a_tensor_is_read_at_each_call():
     assert_same_step(stock, ours, batch)
 
 
-def test_a_change_of_precision_reaches_the_next_call(each_replay):
-    model, batch = with_ours(tiny_stock())[1], without(ragged_batch(), "labels")
+@pytest.mark.parametrize("family", ["Bert", "Esm"])
+def test_a_change_of_precision_reaches_the_next_call(family, each_replay):
+    model, batch = with_ours(masked_lm(family))[1], without(batch_of(19, 5), "labels")
 
     def logits(own, autocast):
         with torch.no_grad(), torch.autocast(DEVICE.type, autocast, enabled=autocast is not None):
