@@ -50,7 +50,8 @@ def commands(stage: str, output: Path, emulated: bool) -> list[Command]:
             return [[sanitizer, f"--tool={tool}", "--error-exitcode=1", *steps] for tool in tools]
         case "step":
             chosen = "not forward_and_backward and not family and not deberta"
-            return bench("benchmarks/test_step.py", "--peers=transformers", "-k", chosen)
+            host_time = "benchmarks/test_host_time.py::test_host_time_on_a_card"
+            return bench("benchmarks/test_step.py", host_time, "--peers=transformers", "-k", chosen)
         case "peers":
             return bench("benchmarks/test_step.py::test_whole_step")
         case "large":

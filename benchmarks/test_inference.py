@@ -5,6 +5,7 @@ Every time includes tokenising. Each peer gets its texts sorted by length, at th
 
 import functools
 import re
+import time
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -38,6 +39,7 @@ _COUNTS = {"sentences": 1000, "paragraphs": 100, "single": 100}  # on a CPU; ber
 _MAX_LENGTH, _QUERY = 256, "What happened after the war ended?"
 _LEAST_PARAGRAPH_WORDS = 30
 # Below this mean cosine to fp32, a contender computes something else. Its least cosine is reported.
+_PAUSE_SECONDS = 0.2
 _AGREEMENT = 0.9
 Job = Callable[[list[str]], np.ndarray]  # a row for each text, or one row of scores
 
@@ -132,6 +134,12 @@ def _texts(workload: str, labelled_file: Path, paragraph_file: Path | None) -> l
     return [line.strip() for line in lines if len(line.split()) >= _LEAST_PARAGRAPH_WORDS]
 
 
+def _seconds_after_a_pause(run: Callable[[], Any], device: torch.device) -> float:
+    """A runtime's threads spin for a while after its turn, and would take a core from the next contender."""
+    time.sleep(_PAUSE_SECONDS)
+    return wall_seconds(run, device)
+
+
 def _cosines(rows: np.ndarray, exact: np.ndarray) -> np.ndarray:
     return (rows * exact).sum(1) / np.linalg.norm(rows, axis=1) / np.linalg.norm(exact, axis=1)
 
@@ -169,7 +177,7 @@ def test_inference(
         cosines = _cosines(run().astype(np.float32), exact)
         assert cosines.mean() > _AGREEMENT, f"its mean cosine to fp32 is {cosines.mean():.3f}"
         least_cosines[name] = cosines.min()
-        return Contender(partial(wall_seconds, run, device), times_itself=True)
+        return Contender(partial(_seconds_after_a_pause, run, device), times_itself=True)
 
     def exported(runtime_in: Callable[[Exports, str], Runtime]) -> Callable[[int], Job]:
         runtime = runtime_in(_exports(key, tmp_path_factory.getbasetemp()), precision)

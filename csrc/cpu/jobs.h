@@ -45,6 +45,14 @@ struct ColumnSum {
   float* sums;
 };
 
+// Run s has the rows from boundaries[s] to boundaries[s + 1].
+struct SegmentMeans {
+  Shape shape;  // of the means
+  Matrix values;
+  const int32_t* boundaries;
+  Matrix means;
+};
+
 struct AddRows {
   Shape shape;  // of the values
   Matrix values;
@@ -220,6 +228,7 @@ using Kernel = void (*)(const Job& job, int threads);
 struct Kernels {
   Kernel<CopyRows> copy_rows;
   Kernel<ColumnSum> column_sum;
+  Kernel<SegmentMeans> segment_means;
   Kernel<AddRows> add_rows;
   Kernel<Embeddings> embeddings;
   Kernel<ResidualNorm> residual_norm;

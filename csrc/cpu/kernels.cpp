@@ -17,6 +17,7 @@ namespace mlmfast::cpu {
 constexpr Kernels MLMFAST_TABLE = {
     copy_rows,
     column_sum,
+    segment_means,
     add_rows,
     embeddings,
     residual_norm,

@@ -29,6 +29,16 @@ ColumnSum read_column_sum(const Arguments& given) {
   return {shape, given.matrix("values", shape), given.floats("sums", shape.width)};
 }
 
+SegmentMeans read_segment_means(const Arguments& given) {
+  SegmentMeans job{};
+  job.shape = given.shape("means");
+  const int64_t rows = given.shape("values").rows;
+  job.values = given.matrix("values", {rows, job.shape.width});
+  job.boundaries = given.indices("boundaries", job.shape.rows + 1, 0, rows + 1);
+  job.means = given.matrix("means", job.shape);
+  return job;
+}
+
 AddRows read_add_rows(const Arguments& given) {
   AddRows job{};
   job.shape = given.shape("values");
@@ -277,6 +287,7 @@ Launcher launcher_of(const std::string& kernel) {
   static const std::map<std::string, Launcher> launchers = {
       {"copy_rows", launch<&Kernels::copy_rows, read_copy_rows>},
       {"column_sum", launch<&Kernels::column_sum, read_column_sum>},
+      {"segment_means", launch<&Kernels::segment_means, read_segment_means>},
       {"add_rows", launch<&Kernels::add_rows, read_add_rows>},
       {"embeddings", launch<&Kernels::embeddings, read_embeddings>},
       {"residual_norm", launch<&Kernels::residual_norm, read_residual_norm>},

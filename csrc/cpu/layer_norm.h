@@ -52,6 +52,10 @@ void residual_norm(const ResidualNorm& job, int threads) {
   for_each_row(job.shape, threads, whole_vectors(width), [&](int64_t row, float* total) {
     const Row values(job.values, row), bias(job.bias, 0), residual(job.residual, row), kept_total(job.total, row);
     const RowDropout drop(job.dropout, row);
+    if (row + 1 < job.shape.rows) {  // Another core has just written a part of the one, or read the other.
+      Row(job.values, row + 1).prefetch(width);
+      Row(job.norm.output, row + 1).prefetch(width);
+    }
     for_each_span(width, [&](Span span) {
       Floats sum = values.load(span);
       if (bias) sum += bias.load(span);

@@ -86,6 +86,7 @@ class Band {
       values_ = words;
       for (int64_t row = 0; row < rows; ++row) {
         float* values = floats(job.values, row);
+        if (row + 1 < rows) Row(floats(job.values, row + 1)).prefetch(job.weight.depth);
         if (job.weight.outlier_count > 0) {
           float* const outliers = scratch + (row + 1) * stride_ - job.weight.outlier_count;
           values = without_outliers(values, outliers, scratch + kMostBandRows * stride_);
@@ -97,6 +98,8 @@ class Band {
 
   void multiply(int64_t first_column, int64_t end_column) const {
     const int64_t columns = job_.weight.padded_columns, groups = ceil_div(rows_, Math::kRows);
+    // The groups are about equal, because one of a row or two would wait for its own sums.
+    const int64_t even_rows = rows_ / groups, larger_groups = rows_ % groups;
     for (int64_t done = 0; done < depth_; done += kStretchWords) {
       const int64_t steps = smaller(kStretchWords, depth_ - done);
       const uint32_t* const stretch = job_.weight.words + done * columns;
@@ -108,14 +111,14 @@ class Band {
         const uint32_t* const next = job_.weight.words + smaller(done * columns + (panel + span) * steps, last_ahead);
         const uint32_t* const weights = stretch + panel * steps + column % kPanelColumns;
         WordBlock block{values_ + done, stride_, weights, steps, reinterpret_cast<const char*>(next), ahead_bytes};
-        for (int64_t row = 0; row < rows_; row += Math::kRows) {
-          const int64_t rows = smaller(Math::kRows, rows_ - row);
+        for (int64_t row = 0, group = 0, rows = 0; row < rows_; row += rows, ++group) {
+          rows = group < larger_groups ? even_rows + 1 : even_rows;
           prefetch_ends(row, rows, column);
           Block sums;
           multiply_words_of<Math>(rows, block, sums);
           if (done > 0) add_earlier(sums, row, rows, column);
           done + steps == depth_ ? finish(sums, row, rows, column) : keep(sums, row, rows, column);
-          block.values += Math::kRows * stride_;
+          block.values += rows * stride_;
           block.ahead += steps * ahead_bytes;
         }
       }
@@ -233,6 +236,13 @@ class Band {
   RowScale scales_[kMostBandRows];
 };
 
+// Every later one is fetched while the one before it is multiplied.
+inline void prefetch_first_panel(const PreparedWeight& weight, int64_t column, int numbers_in_word) {
+  const int64_t steps = smaller(kStretchWords, ceil_div(weight.depth, numbers_in_word));
+  const uint32_t* const panel = weight.words + (column - column % kPanelColumns) * steps;
+  for (int64_t step = 0; step < steps; ++step) __builtin_prefetch(panel + step * kPanelColumns, 0, 2);
+}
+
 // Each thread gets as many equal tasks. Where bands are too few for that, several tasks share a band's columns.
 template <class Math>
 void multiply_prepared(const PreparedProduct& job, int threads) {
@@ -248,6 +258,7 @@ void multiply_prepared(const PreparedProduct& job, int threads) {
     const int64_t first_column = blocks * share / shares * kBlockColumns;
     const int64_t end_column = blocks * (share + 1) / shares * kBlockColumns;
     if (first_row >= end_row || first_column == end_column) return;
+    prefetch_first_panel(job.weight, first_column, Math::kNumbers);
     Band<Math>(job, first_row, end_row - first_row, scratch).multiply(first_column, end_column);
   });
 }

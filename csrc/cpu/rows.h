@@ -1,4 +1,4 @@
-// Moving and summing whole rows: gathers, casts, a bias's gradient and an embedding table's.
+// Moving and summing whole rows: gathers, casts, pooling, a bias's gradient and an embedding table's.
 #pragma once
 
 #include "tasks.h"
@@ -24,6 +24,22 @@ void column_sum(const ColumnSum& job, int threads) {
   sum_over_rows(job.shape, 1, job.sums, threads, 0, [&](int64_t row, float* partial, float*) {
     const Row values(job.values, row);
     for_each_span(job.shape.width, [&](Span span) { add_to(partial + span.column, values.load(span)); });
+  });
+}
+
+// Each run's mean, summed in fp32 in the order of its rows. An empty run gives zeros.
+void segment_means(const SegmentMeans& job, int threads) {
+  const int64_t width = job.shape.width;
+  for_each_task(job.shape.rows, threads, whole_vectors(width), [&](int64_t run, float* sums) {
+    const int64_t first = job.boundaries[run], end = job.boundaries[run + 1];
+    Row(sums).clear(whole_vectors(width));
+    for (int64_t row = first; row < end; ++row) {
+      const Row values(job.values, row);
+      for_each_span(width, [&](Span span) { add_to(sums + span.column, values.load(span)); });
+    }
+    const Row means(job.means, run);
+    const float count = float(larger(end - first, 1));
+    for_each_span(width, [&](Span span) { means.store(span, load(sums + span.column) / count); });
   });
 }
 

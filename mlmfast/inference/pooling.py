@@ -12,6 +12,8 @@ from mlmfast.models.owned.model import OwnedModel, PackedTexts
 def pooled_last_layer(model: OwnedModel, texts: PackedTexts, modes: Sequence[str], skipped: int = 0) -> Tensor:
     if list(modes) == ["cls"] and not skipped:
         return model.first_rows(texts).float()
+    if list(modes) == ["mean"] and not skipped:
+        return model.mean_rows(texts)
     return pooled(texts.boundaries, model.layer_rows(texts, [-1])[0].float(), modes, skipped)
 
 
@@ -23,7 +25,7 @@ def pooled(boundaries: Tensor, rows: Tensor, modes: Sequence[str], skipped: int)
 
 def _in_one_mode(boundaries: Tensor, rows: Tensor, mode: str, skipped: int) -> Tensor:
     if mode == "mean" and not skipped:
-        return segment_means(rows, boundaries)
+        return segment_means(rows, boundaries=boundaries)
     lengths = boundaries.diff()
     if mode in ("cls", "lasttoken"):
         offsets = lengths - 1 if mode == "lasttoken" else torch.where(lengths > skipped, skipped, 0)

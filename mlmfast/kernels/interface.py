@@ -151,6 +151,9 @@ class Kernels(Protocol):
     def column_sum(self, values: Tensor) -> Tensor:
         """The sum of all rows."""
 
+    def segment_means(self, values: Tensor, *, boundaries: Tensor) -> Tensor:
+        """The mean of each run of rows between two int32 boundaries, in fp32. An empty run gives zeros."""
+
     def embeddings(
         self,
         tables: list[Tensor],

@@ -1,9 +1,9 @@
-"""Sums and maxima over runs of rows, on any device."""
+"""Sums, means and maxima over runs of rows, on any device."""
 
 import torch
 from torch import Tensor
 
-_MEAN = 1  # embedding_bag's mode
+from mlmfast.recording.slots import Slot
 
 
 def owners_of_rows(boundaries: Tensor, rows: int) -> Tensor:
@@ -20,12 +20,12 @@ def segment_sums(rows: Tensor, boundaries: Tensor) -> Tensor:
     return sums.index_add(0, owners_of_rows(boundaries, len(rows)), rows)[:-1]
 
 
-def segment_means(rows: Tensor, boundaries: Tensor) -> Tensor:
-    """Zeros for an empty run. Of rows without a gradient, the CPU takes them in one op."""
-    if rows.is_cpu and not rows.requires_grad:
-        places = torch.arange(boundaries.tolist()[-1], dtype=boundaries.dtype, device="cpu")
-        return torch.embedding_bag(rows, places, boundaries, mode=_MEAN, include_last_offset=True)[0]
-    return segment_sums(rows, boundaries) / boundaries.diff().clamp(min=1)[:, None]
+def segment_means(values: Tensor, *, boundaries: Tensor) -> Tensor:
+    """In fp32, with zeros for an empty run."""
+    if isinstance(values, Slot):
+        means = values.new_empty((boundaries.shape[0] - 1, values.shape[1]), torch.float32)
+        return means.filled_by(segment_means, values, boundaries=boundaries)
+    return segment_sums(values.float(), boundaries) / boundaries.diff().clamp(min=1)[:, None]
 
 
 def segment_maxima(rows: Tensor, boundaries: Tensor) -> Tensor:

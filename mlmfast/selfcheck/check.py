@@ -95,6 +95,7 @@ def _prove_kernels(prover: Prover, precision: str) -> Iterator[Verdict]:
         "gated GELU": partial(prover.gated_activation, 37, 300, rate=0.1),
         "rotary positions": partial(prover.rotary, 37, 3, 64),
         "gather": partial(prover.gather_rows, 37, 312),
+        "mean pooling": partial(prover.segment_means, 37, 312),
         "cast and join": partial(prover.cast_and_join, 37, 312),
     }
     for kernel, proof in proofs.items():

@@ -306,6 +306,16 @@ class Prover:
         ours = self.kernels.column_sum(values)
         return {"output": share_of_tolerance(ours, values.float().sum(0), values.double().sum(0))}
 
+    def segment_means(self, rows: int, width: int) -> Shares:
+        """Of three runs, the second of which is empty, and with a spare row after them."""
+        values, cut = self.normal(rows + 1, width), rows // 3
+        ours = self.kernels.segment_means(values, boundaries=self.integers([0, cut, cut, rows]))
+
+        def means(wide: Tensor) -> Tensor:
+            return torch.stack([run.sum(0) / max(len(run), 1) for run in (wide[:cut], wide[:0], wide[cut:rows])])
+
+        return {"output": share_of_tolerance(ours, means(values.float()), means(values.double()))}
+
     def product(self, rows: int, depth: int, columns: int) -> Shares:
         """The CPU's own fp32 product, with each factor plain and transposed, and with a bias or a sum to add to."""
         left, right = self.normal(rows, depth), self.normal(depth, columns)

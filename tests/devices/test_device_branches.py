@@ -43,7 +43,6 @@ TAKEN_BY = {
         "ops/triton_support.py:_assembler_obstacle",
     ],
     "devices/test_card_commands.py::test_embed": [
-        "kernels/segments.py:segment_means",
         "kernels/segments.py:segment_sums",
         "models/owned/graphed.py:can_replay_graphs",
         "models/owned/preparation.py:_native_obstacle",

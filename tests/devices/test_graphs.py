@@ -52,7 +52,7 @@ def test_rounding_gives_few_shapes_and_wastes_little():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", [pytest.param("Bert", marks=pytest.mark.short), *FAMILIES[1:]])
-@pytest.mark.parametrize("pooling", ["mean", "cls"])
+@pytest.mark.parametrize("pooling", ["mean", "cls", "max"])
 def test_a_replayed_embedding_is_one_graph_and_the_eager_result(
     family, pooling, tmp_path, replays, launched, monkeypatch
 ):

@@ -60,6 +60,8 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, capsys, laun
                 with fast_path_only():
                     exec(code, names)
                 assert launched or "assert" in code
+            elif language == "py":  # a quotation
+                assert any(code in source.read_text() for source in (ROOT / "mlmfast").rglob("*.py"))
             else:
                 assert language == "sh"
                 for line in code.splitlines():

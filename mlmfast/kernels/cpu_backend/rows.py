@@ -35,3 +35,9 @@ def column_sum(values: Tensor) -> Tensor:
     sums = empty(values, values.shape[1:], torch.float32)
     calls.run("column_sum", {"values": values}, {"sums": sums})
     return sums
+
+
+def segment_means(values: Tensor, *, boundaries: Tensor) -> Tensor:
+    means = empty(values, (boundaries.shape[0] - 1, values.shape[1]), torch.float32)
+    calls.run("segment_means", {"values": values, "boundaries": boundaries}, {"means": means})
+    return means

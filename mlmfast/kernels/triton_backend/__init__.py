@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mlmfast.kernels.casting import cast_and_join
+from mlmfast.kernels.segments import segment_means
 from mlmfast.kernels.triton_backend.activations import (
     bias_activation,
     bias_activation_backward,
@@ -41,6 +42,7 @@ __all__ = [
     "norm_backward",
     "residual_norm",
     "rotate_",
+    "segment_means",
     "table_gradients",
     "variant",
 ]

@@ -32,6 +32,11 @@ class GraphedModel(PackedModel):
         states = self._replayed(tuple(layers), lambda rounded: compute(rounded, layers), texts)
         return [rows[: texts.input_ids.shape[1]] for rows in states]
 
+    def mean_rows(self, texts: PackedTexts) -> Tensor:
+        compute = super().mean_rows
+        (rows,) = self._replayed("means", lambda rounded: [compute(rounded)], texts)
+        return rows[: texts.number]
+
     def first_rows(self, texts: PackedTexts) -> Tensor:
         compute = super().first_rows
         (rows,) = self._replayed("first rows", lambda rounded: [compute(rounded)], texts)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mlmfast.kernels.segments import segment_means
 from mlmfast.models.engine.family import Stock
 
 
@@ -47,6 +48,10 @@ class OwnedModel(ABC):
     @abstractmethod
     def layer_rows(self, texts: PackedTexts, layers: Sequence[int]) -> list[Tensor]:
         """[tokens, width] for each of these `hidden_states`."""
+
+    def mean_rows(self, texts: PackedTexts) -> Tensor:
+        """The mean of each text's rows in the last layer, in fp32."""
+        return segment_means(self.layer_rows(texts, [-1])[0], boundaries=texts.boundaries)
 
     @abstractmethod
     def first_rows(self, texts: PackedTexts) -> Tensor:

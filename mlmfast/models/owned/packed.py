@@ -45,9 +45,13 @@ class PackedModel(OwnedModel):
 
     def layer_rows(self, texts: PackedTexts, layers: Sequence[int]) -> list[Tensor]:
         assert self._prepared is not None, "only a model for inference gives its layers' rows"
-        states = self._prepared.run(self._plan(texts, Reads()), layers, selected_only=False)
+        states = self._prepared.run(self._plan(texts, Reads()), layers)
         tokens = texts.input_ids.shape[1]
         return [rows if rows.shape[0] == tokens else rows[:tokens] for rows in states]
+
+    def mean_rows(self, texts: PackedTexts) -> Tensor:
+        assert self._prepared is not None, "only a model for inference gives its layers' rows"
+        return self._prepared.run(self._plan(texts, Reads()), [-1], as_means=True)[0]
 
     def first_rows(self, texts: PackedTexts) -> Tensor:
         batch, encoded = self.encode(texts, Reads(pooling=PooledRows.FIRST))

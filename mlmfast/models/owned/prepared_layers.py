@@ -19,7 +19,7 @@ from mlmfast.models.engine.survey import Survey
 from mlmfast.models.engine.traits import traits_of
 from mlmfast.ops.passes.embedding_tables import embed_for_inference
 from mlmfast.ops.passes.layer_norm import normalize
-from mlmfast.ops.passes.rows import RowMap, gather
+from mlmfast.ops.passes.rows import RowMap, gather, mean_of_each
 from mlmfast.ops.passes.runner import Rows, Runner, Tensors, present
 from mlmfast.ops.programs.native import Workspaces
 from mlmfast.ops.programs.replays import Operands, Replays, Setting
@@ -58,8 +58,13 @@ class PreparedLayers:
         """Copies of the layers: multiprocessing moves what it pickles, and the programs here hold their addresses."""
         return PreparedLayers, (self._base, copy.deepcopy(self._layers), self._dtype, self._is_native)
 
-    def run(self, batch: Batch, states: Sequence[int], selected_only: bool) -> list[Tensor]:
-        """The rows of these `hidden_states`. With `selected_only`, the last has the selected rows alone."""
+    def run(
+        self, batch: Batch, states: Sequence[int], selected_only: bool = False, as_means: bool = False
+    ) -> list[Tensor]:
+        """The rows of these `hidden_states`, or their means by sequence.
+
+        With `selected_only`, the last state has the selected rows alone.
+        """
         packed, place = batch.packed, Place(0, selected_only)
         if self._tables is None:
             like_the_stream = first_inputs(self._base, batch).values.float()
@@ -74,12 +79,14 @@ class PreparedLayers:
         def on_operands(run: Runner, by_rows: Tensors, fixed: Tensors) -> Tensors:
             bias, buckets, *tables = fixed
             stream = self._embedded(run, by_rows[: len(first)], tables)
-            return self._states(run, stream, inputs.like(by_rows[len(first) :]), bias, buckets, batch, place, states)
+            given = inputs.like(by_rows[len(first) :])
+            found = self._states(run, stream, given, bias, buckets, batch, place, states)
+            return [mean_of_each(run, rows, given.cu_seqlens) for rows in found] if as_means else found
 
         bias = positions.table if positions.buckets is None else None
         results = self._replays.run(
             on_operands,
-            (choices_for(batch, place, self._windows), tuple(states)),
+            (choices_for(batch, place, self._windows), tuple(states), as_means),
             Setting(batch.backend, self._dtype, self._is_native),
             Operands(
                 (*first, *inputs.flat()),
@@ -105,7 +112,7 @@ class PreparedLayers:
         batch: Batch,
         place: Place,
         states: Sequence[int],
-    ) -> Tensors:
+    ) -> list[Tensor]:
         layers = [LayerToRun(own.blocks, self._dtype, partial(_distances, own, bias, buckets)) for own in self._layers]
         numbers = [state % (len(layers) + 1) for state in states]
         found = layers_in_turn(run, layers, stream, inputs, None, batch, place, numbers)

@@ -1,4 +1,4 @@
-"""Gathering rows."""
+"""Gathering rows, and pooling them."""
 
 from typing import NamedTuple
 
@@ -29,3 +29,18 @@ class _Gather(NamedTuple):
 
     def backward(self, run: Pass, upstream: Tensors, saved: Tensors) -> Tensors:
         return [run.kernels.gather_rows(present(upstream[0]), index=self.rows.inverse, dtype=self.given_dtype)]
+
+
+def mean_of_each(run: Runner, values: Tensor, boundaries: Tensor) -> Tensor:
+    """Of each sequence's rows, for inference."""
+    return present(run.apply(_MeanOfEach(boundaries), values)[0])
+
+
+class _MeanOfEach(NamedTuple):
+    boundaries: Tensor
+
+    def forward(self, run: Pass, tensors: Tensors) -> Forward:
+        return Forward([run.kernels.segment_means(present(tensors[0]), boundaries=self.boundaries)])
+
+    def backward(self, run: Pass, upstream: Tensors, saved: Tensors) -> Tensors:
+        raise RuntimeError("this mean is only for inference")
