@@ -105,7 +105,8 @@ def python_calls(work):
 
     def note(frame, event, argument):
         nonlocal count
-        count += event == "call"
+        # In `Function.apply`, torch 2.11 resumes a generator of its own for every argument. Later versions do not.
+        count += event == "call" and frame.f_back.f_code.co_name != "unwrap_dead_wrappers"
 
     sys.setprofile(note)
     try:
