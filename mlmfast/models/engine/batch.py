@@ -82,9 +82,6 @@ class Batch:
         reach = (max(longest, 1) + _REACH_STEP - 1) // _REACH_STEP * _REACH_STEP
         return torch.arange(-reach, reach, device=boundaries.device)
 
-    def autocast_dtype(self) -> torch.dtype | None:
-        return autocast_dtype(self.device)
-
     def stream_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Of a residual stream that starts from values in `dtype`.
 

@@ -19,6 +19,7 @@ from mlmfast.models.engine.family import Stock, family_of
 from mlmfast.models.engine.layer_loop import LayerInputs, LayerToRun, Place, choices_for, layers_in_turn
 from mlmfast.models.engine.submodules import norm_of, working_dtype
 from mlmfast.models.engine.survey import Survey, survey_of
+from mlmfast.models.engine.traits import LayerFacts, facts_of
 from mlmfast.ops.backend import compute_dtype
 from mlmfast.ops.passes.runner import Eager, Rows, Runner, Tensors, present
 from mlmfast.ops.programs.replays import Operands, Replays, Setting
@@ -32,9 +33,7 @@ class Results(NamedTuple):
 class Outline(NamedTuple):
     """What a survey remembers of some adjacent layers."""
 
-    windows: list[int]
-    has_distance_terms: bool
-    masked_attend_evenly: bool
+    facts: LayerFacts
     has_plain_numbers: bool  # A rate that is a tensor could change unseen.
     weights: slice  # of the survey's tensors
     largest_weight: int
@@ -61,7 +60,7 @@ def run_layer(module: Stock, stream: Rows, batch: Batch, place: Place, positions
     survey = survey_of(module)
     outline = None if survey.findings is None else survey.remembered(outline_of, [module], survey)
     distances = NO_DISTANCES
-    if outline is None or outline.has_distance_terms:
+    if outline is None or outline.facts.has_distance_terms:
         blocks = family_of(module).blocks(module)
         distances = distances_of(batch.backend, blocks.attention, positions, _dtype_of(blocks, batch))
     return run_layers([module], survey, outline, stream, batch, place, positions, distances).stream
@@ -108,7 +107,7 @@ def run_layers(
         is_native = is_small(stream.values.shape[0] * outline.largest_weight)
         values, copy, last_inputs = outline.replays.run(
             on_operands,
-            (choices_for(batch, place, outline.windows), batch.norm_first),
+            (choices_for(batch, place, outline.facts.windows), batch.norm_first),
             Setting(batch.backend, batch.parameter_dtype, is_native),
             operands,
         )
@@ -117,7 +116,7 @@ def run_layers(
 
 def _is_worth_recording(outline: Outline, batch: Batch) -> bool:
     """It follows from the batch, so a checkpointed layer runs the same way both times."""
-    attends_evenly = outline.masked_attend_evenly and batch.has_fillers
+    attends_evenly = outline.facts.masked_attend_evenly and batch.has_fillers
     return outline.has_plain_numbers and not attends_evenly and not batch.survey.is_restless
 
 
@@ -132,9 +131,7 @@ def outline_of(modules: Sequence[Stock], survey: Survey) -> Outline:
         numbers += [attention.scale, attention.weights_dropout, attention.output_dropout, feed_forward.dropout]
     weights = survey.span_of(modules)
     return Outline(
-        windows=sorted({layer.attention.window for layer in layers if layer.attention.window is not None}),
-        has_distance_terms=any(layer.attention.has_distance_terms for layer in layers),
-        masked_attend_evenly=any(layer.attention.masked_attend_evenly for layer in layers),
+        facts=facts_of(layers),
         has_plain_numbers=not any(isinstance(number, Tensor) for number in numbers),
         weights=weights,
         largest_weight=max([tensor.numel() for tensor in survey.tensors[weights]], default=0),

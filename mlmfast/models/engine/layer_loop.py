@@ -10,6 +10,7 @@ from mlmfast.kernels.interface import Distances, Rotation, Sequences
 from mlmfast.models.engine.batch import Batch
 from mlmfast.models.engine.blocks import Layer, Positions, Rotary
 from mlmfast.models.engine.layer import Context, Selection, layer
+from mlmfast.ops.backend import autocast_dtype
 from mlmfast.ops.passes.rows import RowMap
 from mlmfast.ops.passes.runner import Rows, Runner, Tensors
 
@@ -59,7 +60,7 @@ class LayerToRun(NamedTuple):
 def choices_for(batch: Batch, place: Place, windows: Sequence[int]) -> tuple[Any, ...]:
     """All that `layers_in_turn` reads of a batch, beside its tensors. Calls with equal choices share a recording."""
     cuts = tuple([batch.is_cut_by(window) for window in windows])
-    return place, cuts, batch.autocast_dtype(), batch.backend.variant(batch.longest)
+    return place, cuts, autocast_dtype(batch.device), batch.backend.variant(batch.longest)
 
 
 def layers_in_turn(

@@ -165,7 +165,7 @@ def _reaches_padding(traits: Traits, packed: Packed, summary: Summary, pooled: T
 
 
 def _batch_obstacle(base: Stock, layers: LayerFacts, packed: Packed, summary: Summary) -> str | None:
-    if summary.displaced and (layers.least_window is not None or layers.has_distance_terms):
+    if summary.displaced and (layers.windows or layers.has_distance_terms):
         return "a masked position comes before a token, and packing would change the distances that its attention reads"
     if not summary.fillers:
         return None
@@ -179,7 +179,7 @@ def _batch_obstacle(base: Stock, layers: LayerFacts, packed: Packed, summary: Su
 
 def _has_blind_fillers(layers: LayerFacts, packed: Packed) -> bool:
     """Under a window, a sequence's fillers follow its keys."""
-    reach = INT32_MAX if layers.least_window is None else layers.least_window
+    reach = layers.windows[0] if layers.windows else INT32_MAX
     fillers = packed.cu_seqlens.diff() - packed.key_counts
     return bool((fillers > torch.where(packed.key_counts > 0, reach, 0)).any())
 

@@ -81,7 +81,8 @@ def _outline_unless_interrupted(base: Stock, survey: Survey) -> Outline | None:
     if not (is_fast(layers[0]) and all(map(has_a_bare_call, layers))):
         return None
     outline = outline_of(layers, survey)
-    return None if outline.has_distance_terms else outline  # Those terms are made before each layer, under autograd.
+    # Those terms are made before each layer, under autograd.
+    return None if outline.facts.has_distance_terms else outline
 
 
 def _one_by_one(

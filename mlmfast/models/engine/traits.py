@@ -1,5 +1,6 @@
 """All that planning reads of an encoder."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 from mlmfast.checks import INT32_MAX
 from mlmfast.kernels.interface import Kernels
+from mlmfast.models.engine.blocks import Layer
 from mlmfast.models.engine.family import Stock, family_of
 from mlmfast.models.engine.plain import unwrapped
 from mlmfast.models.engine.submodules import working_dtype
@@ -16,7 +18,7 @@ from mlmfast.ops.backend import load_backend, select_backend
 
 class LayerFacts(NamedTuple):
     drops: bool
-    least_window: int | None
+    windows: list[int]  # each once, the narrowest first
     has_distance_terms: bool
     masked_attend_evenly: bool
 
@@ -85,11 +87,13 @@ def _padding_id(config: Stock, first_position: int) -> int:
 
 def _layer_facts(base: Stock) -> LayerFacts:
     family = family_of(base)
-    layers = [family.blocks(unwrapped(layer)) for layer in family.layers(base)]
-    windows = [layer.attention.window for layer in layers if layer.attention.window is not None]
+    return facts_of([family.blocks(unwrapped(layer)) for layer in family.layers(base)])
+
+
+def facts_of(layers: Sequence[Layer]) -> LayerFacts:
     return LayerFacts(
         drops=any(layer.drops for layer in layers),
-        least_window=min(windows) if windows else None,
+        windows=sorted({layer.attention.window for layer in layers if layer.attention.window is not None}),
         has_distance_terms=any(layer.attention.has_distance_terms for layer in layers),
         masked_attend_evenly=any(layer.attention.masked_attend_evenly for layer in layers),
     )

@@ -48,8 +48,6 @@ class PreparedLayers:
         self.traits = traits._replace(takes_spare_rows=False) if is_native else traits
         self._base, self._layers, self._family = base, layers, family_of(base)
         self._dtype, self._is_native = dtype, is_native
-        windows = [own.blocks.attention.window for own in layers]
-        self._windows = sorted({window for window in windows if window is not None})
         self._tables, self._replays = _tables_of(base), Replays(Workspaces())
         final_norm = self._family.final_norm(base)
         self._final_norm = None if final_norm is None else norm_of(copy.deepcopy(final_norm))
@@ -86,7 +84,7 @@ class PreparedLayers:
         bias = positions.table if positions.buckets is None else None
         results = self._replays.run(
             on_operands,
-            (choices_for(batch, place, self._windows), tuple(states), as_means),
+            (choices_for(batch, place, self.traits.layers.windows), tuple(states), as_means),
             Setting(batch.backend, self._dtype, self._is_native),
             Operands(
                 (*first, *inputs.flat()),
