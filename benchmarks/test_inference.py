@@ -38,8 +38,8 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
 _COUNTS = {"sentences": 1000, "paragraphs": 100, "single": 100}  # on a CPU; bert-base gets a fifth
 _MAX_LENGTH, _QUERY = 256, "What happened after the war ended?"
 _LEAST_PARAGRAPH_WORDS = 30
-# Below this mean cosine to fp32, a contender computes something else. Its least cosine is reported.
 _PAUSE_SECONDS = 0.2
+# Below this mean cosine to fp32, a contender computes something else. Its least cosine is reported.
 _AGREEMENT = 0.9
 Job = Callable[[list[str]], np.ndarray]  # a row for each text, or one row of scores
 

@@ -152,7 +152,8 @@ class Walk {
 
 }  // namespace
 
-py::tuple survey(const py::sequence& roots, const py::tuple& tensor_types, const py::str& ignored, py::handle by_identity) {
+py::tuple survey(const py::sequence& roots, const py::tuple& tensor_types, const py::str& ignored,
+                 py::handle by_identity) {
   Walk walk(tensor_types, ignored, by_identity);
   for (const py::handle root : roots) walk.add_module(root.ptr());
   return py::make_tuple(walk.digest, walk.modules, walk.tensors);

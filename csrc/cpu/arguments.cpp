@@ -73,7 +73,8 @@ Matrix Arguments::checked(Name name, Shape expected) const {
   const Field& tensor = field(name, Field::Kind::kTensor);
   const Shape found{tensor.rows.in(registers_), tensor.width.in(registers_)};
   if (found.rows != expected.rows || found.width != expected.width) {
-    throw py::value_error(std::string(name.text) + " has " + text(found) + " elements, but must have " + text(expected));
+    throw py::value_error(std::string(name.text) + " has " + text(found) + " elements, but must have " +
+                          text(expected));
   }
   char* const data = reinterpret_cast<char*>(tensor.address.in(registers_));
   if (!data && found.rows > 0 && found.width > 0) throw py::value_error(std::string(name.text) + " has no memory");

@@ -12,7 +12,8 @@ namespace {
 // Writes finish(norm(total)) for one row, and what the backward pass needs. `total` ends in zeros.
 template <class Finish>
 inline void normalize(const float* total, int64_t width, const Norm& norm, int64_t row, const Finish& finish) {
-  const float mean = norm.centered ? sum_over_spans(width, [&](Span span) { return load(total + span.column); }) / width : 0;
+  const float mean =
+      norm.centered ? sum_over_spans(width, [&](Span span) { return load(total + span.column); }) / width : 0;
   const float squares = sum_over_spans(width, [&](Span span) {  // Around the mean: E[x²] - E[x]² would cancel.
     const Floats centered = span.only(load(total + span.column) - mean);
     return centered * centered;

@@ -172,7 +172,9 @@ class Band {
   void prefetch_ends(int64_t row, int64_t rows, int64_t column) const {
     for (int64_t offset = 0; offset < rows; ++offset) {
       __builtin_prefetch(floats(job_.result, row + offset) + column, 1);
-      if (job_.addend.data) __builtin_prefetch(floats(job_.addend, row + offset) + smaller(column, job_.weight.columns));
+      if (job_.addend.data) {
+        __builtin_prefetch(floats(job_.addend, row + offset) + smaller(column, job_.weight.columns));
+      }
     }
   }
 
@@ -184,7 +186,9 @@ class Band {
 
   void add_earlier(Block& sums, int64_t row, int64_t rows, int64_t column) const {
     const Tile result = result_at(row, column);
-    for_each_vector(rows, [&](int64_t at, int vector) { sums[at][vector] += read<Sums>(result.row(at) + vector * kLanes); });
+    for_each_vector(rows, [&](int64_t at, int vector) {
+      sums[at][vector] += read<Sums>(result.row(at) + vector * kLanes);
+    });
   }
 
   // Each stage passes over the whole block, so that its vectors overlap and no choice is made for each of them.
@@ -194,7 +198,9 @@ class Band {
     Floats* const values = run.x;  // by row, and then by vector
     widen(sums, row, rows, column, values);
     const float* const bias = job_.weight.bias + column;
-    for_each_vector(rows, [&](int64_t at, int vector) { values[place_of(at, vector)] += load(bias + vector * kLanes); });
+    for_each_vector(rows, [&](int64_t at, int vector) {
+      values[place_of(at, vector)] += load(bias + vector * kLanes);
+    });
     if (job_.activates) {
       const int count = int(rows) * kBlockVectors;
       find_gates(run, count, job_.function);
@@ -203,11 +209,14 @@ class Band {
     if (job_.addend.data) {
       const int64_t width = job_.weight.columns;
       for_each_vector(rows, [&](int64_t at, int vector) {
-        values[place_of(at, vector)] += load_or_zeros(Row(floats(job_.addend, row + at)), column + vector * kLanes, width);
+        values[place_of(at, vector)] +=
+            load_or_zeros(Row(floats(job_.addend, row + at)), column + vector * kLanes, width);
       });
     }
     const Tile result = result_at(row, column);
-    for_each_vector(rows, [&](int64_t at, int vector) { store(result.row(at) + vector * kLanes, values[place_of(at, vector)]); });
+    for_each_vector(rows, [&](int64_t at, int vector) {
+      store(result.row(at) + vector * kLanes, values[place_of(at, vector)]);
+    });
   }
 
   void widen(const Block& sums, int64_t row, int64_t rows, int64_t column, Floats* values) const {
@@ -217,7 +226,8 @@ class Band {
       for_each_vector(rows, [&](int64_t at, int vector) {
         const auto [scale, zero] = scales_[row + at];
         const Ints centered = sums[at][vector] - zero * read<Ints>(byte_sums + vector * kLanes);
-        values[place_of(at, vector)] = __builtin_convertvector(centered, Floats) * (scale * load(scales + vector * kLanes));
+        values[place_of(at, vector)] =
+            __builtin_convertvector(centered, Floats) * (scale * load(scales + vector * kLanes));
       });
       if (job_.weight.outlier_count == 0) return;
       Floats of_outliers[Math::kRows][kBlockVectors];

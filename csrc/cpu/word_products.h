@@ -81,7 +81,8 @@ struct Int8Words {
       magnitude = bits > magnitude ? bits : magnitude;
     });
     const float least = greatest_lane(-smallest);
-    const float spoiled = sum_of_lanes(Floats(magnitude) * 0.0f);  // NaN if any value is not finite, as is then the scale
+    // NaN if any value is not finite, as is then the scale.
+    const float spoiled = sum_of_lanes(Floats(magnitude) * 0.0f);
     const float scale = (greatest_lane(greatest) + least) / 255 + spoiled;
     const float inverse = scale >= 0x1p-126f ? 1 / scale : 0;
     const Words zero = nearest_bytes(broadcast(least * inverse));
