@@ -221,6 +221,13 @@ def noted_dropouts(monkeypatch):
     return seen
 
 
+def saved_with_gaps():
+    """Each tensor that is saved inside comes back to the backward pass with a zero after every element."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        torch.Tensor.detach, lambda tensor: torch.stack([tensor, torch.zeros_like(tensor)], dim=-1)[..., 0]
+    )
+
+
 def use_libraries_for_products(monkeypatch):
     """As at real sizes. A tiny model's products would otherwise be our own, inside a native program."""
     monkeypatch.setattr(cpu_products, "_MOST_SMALL_WORK", 0)

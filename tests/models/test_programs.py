@@ -25,6 +25,7 @@ from tests.helpers.support import (
     gradients,
     loss_after_backward,
     ragged_batch,
+    saved_with_gaps,
     shares_in_low_precision,
     tiny_config,
     tiny_stock,
@@ -372,6 +373,24 @@ def test_saved_tensors_may_come_back_with_other_strides(each_replay):
     model.zero_grad()
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), restrided):
         loss = model(**batch, return_logits=False).loss
+    loss.backward()
+    torch.testing.assert_close(gradients(model), expected)
+
+
+@pytest.mark.parametrize("family", ["Bert", "ModernBert", "DebertaV2"])
+@pytest.mark.parametrize("is_recorded", [True, False], ids=["recorded", "one by one"])
+def test_every_saved_tensor_may_come_back_with_gaps(family, is_recorded, backend, monkeypatch):
+    if not is_recorded:
+        monkeypatch.setattr(f"mlmfast.kernels.{backend}_backend.RECORDS", False)
+    # DeBERTa's table would pass through torch's own layer_norm, which misreads such tensors in stock too.
+    changes = {"norm_rel_ebd": "none"} if family == "DebertaV2" else {}
+    model, batch = with_ours(masked_lm(family, **changes))[1], batch_of(9, 4) | {"return_logits": False}
+    loss_after_backward(model, batch)
+    expected = copy.deepcopy(gradients(model))
+
+    model.zero_grad()
+    with saved_with_gaps():
+        loss = model(**batch).loss
     loss.backward()
     torch.testing.assert_close(gradients(model), expected)
 

@@ -9,7 +9,7 @@ from mlmfast.ops import loss as loss_module
 from mlmfast.reference.loss import masked_linear_cross_entropy as reference
 from mlmfast.reference.tolerance import share_of_tolerance
 from mlmfast.selfcheck.proofs import Prover
-from tests.helpers.support import DEVICE, DTYPES, assert_within_tolerance
+from tests.helpers.support import DEVICE, DTYPES, assert_within_tolerance, saved_with_gaps
 
 CLASSES, WIDTH = 203, 24
 
@@ -129,6 +129,15 @@ def test_twice_the_gradient(backend, how, reduction):
         loss.sum().backward(retain_graph=True)
     loss.sum().backward()
     assert all(torch.equal(tensor.grad, 2 * gradient) for tensor, gradient in zip(tensors, once, strict=True))
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_saved_tensors_may_come_back_with_gaps(backend, reduction):
+    (hidden, weight, bias), labels = (tensors := leaves()), some_labels()
+    expected = ops.masked_linear_cross_entropy(hidden, weight, labels, bias, reduction=reduction).sum()
+    with saved_with_gaps():
+        found = ops.masked_linear_cross_entropy(hidden, weight, labels, bias, reduction=reduction).sum()
+    torch.testing.assert_close(torch.autograd.grad(found, tensors), torch.autograd.grad(expected, tensors))
 
 
 def test_float64_passes_gradcheck():

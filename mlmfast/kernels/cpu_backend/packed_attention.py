@@ -34,7 +34,7 @@ def _sizes(heads: Heads, sequences: Sequences, distances: Distances) -> dict[str
 
 
 def _by_name(attended: Attended) -> dict[str, Tensor | None]:
-    return {"output": attended.output.flatten(1), "log_sum_exp": attended.log_sum_exp.view(-1)}
+    return {"output": attended.output.flatten(1), "log_sum_exp": attended.log_sum_exp.flatten(0)}
 
 
 @opaque

@@ -284,8 +284,8 @@ def attention_backward(
     launch(
         attention_query_gradient_kernel,
         tiles.tile_count(problem.rows_q, problem.sequences, constants["BLOCK_Q"]) * heads.q.shape[1],
-        attended.output,
-        attended.log_sum_exp,
+        attended.output.contiguous(),
+        attended.log_sum_exp.contiguous(),
         grad_q,
         grad_q.stride(0),
         grad_output,

@@ -96,7 +96,7 @@ def cross_entropy_rows(
         cross_entropy_kernel,
         rows,
         logits,
-        labels,
+        labels.contiguous(),
         upstream,
         losses,
         predictions,

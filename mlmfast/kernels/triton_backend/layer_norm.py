@@ -242,6 +242,7 @@ def norm_backward(
     total_dtype: torch.dtype,
     branch_dtype: torch.dtype | None,
 ) -> NormGradients:
+    state = NormState(state.normalized.contiguous(), state.inverse_deviation.contiguous())
     rows, width = state.normalized.shape
     entry = "norm_backward" if grad_kept_total is None else "pre_norm_backward"
     constants = whole_row_constants(entry, state.normalized)
