@@ -28,6 +28,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """A file's bytes stay out of a test's id. They may hold a time, and every worker must collect the same ids."""
+    return argname if isinstance(val, bytes) else None
+
+
 def asks_for_triton(item):
     return hasattr(item, "callspec") and "triton" in item.callspec.id.split("-")
 

@@ -127,7 +127,7 @@ def test_prose_is_taken_for_no_other_format(tmp_path, content):
     ("name", "content", "message"),
     [
         ("a.txt", b"%PDF-1.7\n\xe2", "is a PDF document"),
-        ("a.csv", gzip.compress(b"text\na"), r"is compressed; add \.gz"),
+        ("a.csv", gzip.compress(b"text\na", mtime=0), r"is compressed; add \.gz"),
         ("a.data", pickle.dumps(ROWS), "is a pickle"),
         ("a.db", b"SQLite format 3\0", "is an SQLite database"),
         ("a.html", b"<p>a</p>", "is HTML or XML"),
