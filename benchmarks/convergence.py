@@ -77,7 +77,7 @@ def compare(
     config = transformers.AutoConfig.from_pretrained(output)
     model = kind.from_config(config) if options.from_scratch else kind.from_pretrained(MODEL)
     plain_loop(model.train(), examples, masking, options.steps, options.lr)
-    sampler = make_sampler(framer.tokenizer, store, masking, 0.15, seed=0)
+    sampler = make_sampler(framer.tokenizer, store.counts, masking, 0.15, seed=0)
     loss = MaskedLoss(owned(mlmfast.optimize(model).eval()), LENGTH, sampler, objective)
     stock = masked_scores(loss, held_out, sampler, Ranks(torch.device("cpu")), torch.float32)["loss"]
     return before, ours, stock

@@ -22,10 +22,10 @@ from benchmarks.workloads import spread_lengths
 from mlmfast.models.engine.vocabulary import decode
 from mlmfast.models.families import family_of_class
 from mlmfast.models.owned.packed import owned
-from mlmfast.settings import FitSettings
 from mlmfast.training.objectives import MaskedLoss
 from mlmfast.training.optimizer import make_optimizer
 from mlmfast.training.ranks import Ranks
+from mlmfast.training.recipes import Recipe
 from mlmfast.training.step import GraphedStep, TrainingStep
 
 _RAGGED_DRAWS = 1000
@@ -118,7 +118,7 @@ class Steps:
 
     def packed(self, graph: bool) -> Contender:
         model, setup = mlmfast.optimize(copy.deepcopy(self.weights)), self.setup
-        optimizer = make_optimizer(model, FitSettings(model="", data="", output="", lr=1e-5), setup.device)
+        optimizer = make_optimizer(model, Recipe(lr=1e-5), 0.01, Ranks(setup.device), setup.dtype)
         step = TrainingStep(
             MaskedLoss(owned(model), setup.length, self.sampler), optimizer, Ranks(setup.device), setup.dtype
         )

@@ -1,9 +1,10 @@
 """The options of the commands and of their Python functions, with their defaults. Importing this needs no torch."""
 
 import io
+import json
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from enum import StrEnum
 from numbers import Integral, Real
@@ -15,6 +16,8 @@ PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 Data = Paths | Iterable[Any]  # or a table in memory: a list of dicts, a DataFrame or a `datasets.Dataset`
 Labels = Sequence[str]
+Numbers = Sequence[float]  # or in one text, with commas between
+ConfigChanges = Mapping[str, Any]  # or texts of the form KEY=VALUE
 
 
 class Precision(StrEnum):
@@ -51,12 +54,31 @@ class Objective(StrEnum):
     MLM = "mlm"
     NSP = "mlm+nsp"
     SBO = "mlm+sbo"
+    RTD = "rtd"
 
 
 class Schedule(StrEnum):
     LINEAR = "linear"
     COSINE = "cosine"
     CONSTANT = "constant"
+    WSD = "wsd"
+
+
+class Optimizer(StrEnum):
+    ADAMW = "adamw"
+    MUON = "muon"
+
+
+class Size(StrEnum):
+    TINY = "tiny"
+    SMALL = "small"
+    BASE = "base"
+    LARGE = "large"
+
+
+class TokenizerRules(StrEnum):
+    BYTES = "bytes"
+    MODEL = "model"
 
 
 class Task(StrEnum):
@@ -89,7 +111,7 @@ class Combine(StrEnum):
 # Each number's least and greatest value, where they are not the usual ones.
 _USUAL_RANGE = (1, 10**9)
 _RANGES = {
-    **dict.fromkeys(("lr", "warmup", "weight_decay", "clip"), (0, math.inf)),
+    **dict.fromkeys(("lr", "warmup", "decay", "weight_decay", "clip"), (0, math.inf)),
     **dict.fromkeys(("batch_size", "max_length"), (1, 10**6)),
     **dict.fromkeys(("batch_tokens", "micro_batch_tokens"), (1, 10**8)),
     "vocab_size": (1, 10**7),
@@ -158,7 +180,49 @@ def _checked(name: str, value: Any, kinds: tuple[Any, ...]) -> Any:
         return kinds[0](value)
     if kinds[0] == Labels:
         return tuple(map(str, [value] if isinstance(value, str | Real) else value)) or None
+    if kinds[0] == Numbers:
+        return _numbers(name, value)
+    if kinds[0] == ConfigChanges:
+        return _config_changes(value) or None
     return str(value) if kinds in ((str,), (str, type(None))) else value
+
+
+def _numbers(name: str, value: Any) -> tuple[float, ...]:
+    try:
+        return tuple(float(own) for own in (value.split(",") if isinstance(value, str) else value))
+    except (TypeError, ValueError):
+        raise UsageError(f"{option_name(name)} is {value!r}, but must be numbers with commas between") from None
+
+
+def _listed(numbers: Numbers) -> str:
+    return ",".join(f"{number:g}" for number in numbers)
+
+
+def _config_changes(value: Any) -> dict[str, Any]:
+    """A value in a text is JSON, or else the text itself."""
+    if isinstance(value, Mapping):
+        try:
+            return json.loads(json.dumps(dict(value)))
+        except TypeError as error:
+            raise UsageError(f"--config must hold what a config.json can: {error}") from None
+    changes = {}
+    for text in value if isinstance(value, list | tuple) else [value]:
+        key, is_pair, given = (part.strip() for part in str(text).partition("="))
+        if not (key and is_pair):
+            raise UsageError(f"--config is {text!r}, but must be KEY=VALUE, such as num_hidden_layers=6")
+        try:
+            changes[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(given, given))
+        except ValueError:
+            changes[key] = given
+    return changes
+
+
+def _check_mask_shares(shares: Numbers | None) -> None:
+    if shares is not None and not (len(shares) == 3 and min(shares) >= 0 and round(sum(shares), 6) in (1, 100)):
+        raise UsageError(
+            f"--mask-shares is {_listed(shares)}, but must be the three shares of [MASK], of random and of unchanged "
+            "tokens, which add up to 1 or to 100"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -221,6 +285,11 @@ class EvaluateSettings(ModelSettings, LabelOptions):
     seed: int = 0
     masking: Masking = Masking.TOKEN
     mask_rate: float = 0.15
+    mask_shares: Numbers | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_mask_shares(self.mask_shares)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,11 +302,14 @@ class FitSettings(ModelSettings):
     batch_tokens: int | None = None
     batch_size: int | None = None
     micro_batch_tokens: int | None = None
-    lr: float = 1e-4
-    warmup: float = 0.1
+    lr: float | None = None  # training/recipes.py has the defaults of these six.
+    optimizer: Optimizer | None = None
+    betas: Numbers | None = None
+    schedule: Schedule | None = None
+    warmup: float | None = None
+    decay: float | None = None
     weight_decay: float = 0.01
     clip: float = 1.0
-    schedule: Schedule = Schedule.LINEAR
     dropout: float | None = None
     seed: int = 0
     eval_every: int | None = None
@@ -248,29 +320,68 @@ class FitSettings(ModelSettings):
     log_every: int = 10
     resume: bool = False
     tensorboard: bool = False
+    report_to: Labels | None = None
+    shard_optimizer: bool = False
+    gradient_checkpointing: bool = False
     graph: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.precision.check_trainable()
         self._check_exclusive(("steps", "epochs"), ("batch_tokens", "batch_size"))
+        if self.betas is not None and not (len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)):
+            raise UsageError(f"--betas is {_listed(self.betas)}, but must be two numbers from 0 to below 1")
         if self.best_metric is not None or self.patience is not None:
             object.__setattr__(self, "keep_best", True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(FitSettings):
+    model: str | None = None  # type: ignore[assignment]
+    data_weights: Numbers | None = None
     objective: Objective = Objective.MLM
+    generator: str | None = None
     masking: Masking | None = None
     mask_rate: float = 0.15
+    mask_shares: Numbers | None = None
     from_scratch: bool = False
+    size: Size | None = None
+    config: ConfigChanges | None = None
     vocab_size: int | None = None
+    tokenizer_rules: TokenizerRules | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_mask_shares(self.mask_shares)
+        if self.data_weights is not None and not all(0 < weight < math.inf for weight in self.data_weights):
+            raise UsageError(f"--data-weights is {_listed(self.data_weights)}, but each must be a number above 0")
+        if self.generator is not None and self.objective is not Objective.RTD:
+            raise UsageError("--generator is for --objective rtd")
+        self._check_the_start()
+
+    def _check_the_start(self) -> None:
+        self._check_exclusive(("model", "size"), ("revision", "size"))
+        if self.model is None and self.size is None:
+            raise UsageError(f"give --model, or for a new one --from-scratch and a --size: {', '.join(Size)}")
+        if self.size is not None and not self.from_scratch:
+            raise UsageError("--size makes a new model, which needs --from-scratch")
+        if self.vocab_size is not None and not self.from_scratch:
+            raise UsageError("--vocab-size trains a new tokenizer, which needs --from-scratch")
+        if self.tokenizer_rules is not None and not self.trains_a_tokenizer:
+            raise UsageError("--tokenizer-rules is for a new tokenizer, which needs --from-scratch and --vocab-size")
+        if self.tokenizer_rules is TokenizerRules.MODEL and self.model is None:
+            raise UsageError("--tokenizer-rules model needs a --model to take them from")
+        if self.trains_a_tokenizer and "vocab_size" in (self.config or {}):
+            raise UsageError("--config sets vocab_size, which the new tokenizer decides; give --vocab-size")
+
+    @property
+    def trains_a_tokenizer(self) -> bool:
+        return self.vocab_size is not None or self.size is not None
 
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneSettings(FitSettings, LabelOptions):
     task: Task
-    lr: float = 5e-5
     class_weights: ClassWeights | None = None
 
     def __post_init__(self) -> None:

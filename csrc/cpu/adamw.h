@@ -16,8 +16,7 @@ inline Floats square_root(Floats values) {
 // The moments of a word that has stopped occurring decay into subnormal numbers, and rounding would hold them there.
 inline Floats without_subnormals(Floats values) { return absolute(values) < 0x1p-126f ? Floats{} : values; }
 
-// What `torch.nn.utils.clip_grad_norm_` multiplies by. A NaN stays one.
-inline float clipping_factor(const AdamW& job, int threads) {
+inline double gradient_norm(const AdamW& job, int threads) {
   const Buffer squares(job.count);
   for_each_task(job.count, threads, 0, [&](int64_t index, float*) {
     const Row gradient(job.pieces[index].gradient);
@@ -27,12 +26,18 @@ inline float clipping_factor(const AdamW& job, int threads) {
   });
   double total = 0;
   for (int64_t index = 0; index < job.count; ++index) total += squares.data[index];
-  const double factor = job.max_norm / (__builtin_sqrt(total) + 1e-6);
+  return __builtin_sqrt(total);
+}
+
+// What `torch.nn.utils.clip_grad_norm_` multiplies by. A NaN stays one.
+inline float clipping_factor(double norm, double max_norm) {
+  const double factor = max_norm / (norm + 1e-6);
   return factor > 1 ? 1.0f : float(factor);
 }
 
 void adamw(const AdamW& job, int threads) {
-  const float clip = job.max_norm > 0 ? clipping_factor(job, threads) : 1.0f;
+  *job.norm = gradient_norm(job, threads);
+  const float clip = job.max_norm > 0 ? clipping_factor(*job.norm, job.max_norm) : 1.0f;
   for_each_task(job.count, threads, 0, [&](int64_t index, float*) {
     const ParameterPiece piece = job.pieces[index];
     const Row values(piece.values), gradients(piece.gradient), means(piece.mean), squares(piece.square);

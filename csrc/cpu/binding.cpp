@@ -50,7 +50,7 @@ void run_kernel(const std::string& kernel, const py::dict& arguments, size_t ins
 // Four addresses, a size, and the learning rate, the weight decay and the step.
 using Parameter = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, int64_t, double, double, double>;
 
-void run_adamw(const py::dict& arguments, size_t instruction_set, int threads) {
+double run_adamw(const py::dict& arguments, size_t instruction_set, int threads) {
   constexpr int64_t kPieceSize = 16384;
   std::vector<ParameterPiece> pieces;
   for (const auto& [values, gradient, mean, square, size, learning_rate, weight_decay, step] :
@@ -61,7 +61,9 @@ void run_adamw(const py::dict& arguments, size_t instruction_set, int threads) {
       pieces.push_back({at(values), at(gradient), at(mean), at(square), count, learning_rate, weight_decay, step});
     }
   }
+  double norm = 0;
   AdamW job{};
+  job.norm = &norm;
   job.pieces = pieces.data();
   job.count = int64_t(pieces.size());
   std::tie(job.beta1, job.beta2) = arguments["betas"].cast<std::pair<double, double>>();
@@ -69,6 +71,7 @@ void run_adamw(const py::dict& arguments, size_t instruction_set, int threads) {
   job.max_norm = arguments["max_norm"].cast<double>();
   const py::gil_scoped_release release;
   kernels_of(instruction_set).adamw(job, threads);
+  return norm;
 }
 
 }  // namespace

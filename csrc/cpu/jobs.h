@@ -219,6 +219,7 @@ struct AdamW {
   int64_t count;
   double beta1, beta2, eps;
   double max_norm;  // of all gradients together; 0 for no clipping
+  double* norm;     // receives theirs, from before the clipping
 };
 
 // `threads` is the most that a kernel may use. No result depends on it.

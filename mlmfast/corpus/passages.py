@@ -31,11 +31,12 @@ class Passage(NamedTuple):
     place: str
     is_protein: bool = False
 
-    def text_for(self, backend: Tokenizer | None) -> str:
-        """Ready-made ids have none."""
+    def as_stored(self, backend: Tokenizer | None) -> str:
+        """Its text; ready-made ids have none. A line inside a document follows a space, which byte-level BPE keeps."""
         if not isinstance(self.content, str):
             return ""
-        return spelled(self.content, backend) if self.is_protein else self.content
+        text = spelled(self.content, backend) if self.is_protein else self.content
+        return text if self.starts_document else f" {text}"
 
 
 def read_passages(given: Input, options: TableOptions, of_proteins: bool = False) -> Iterator[Passage]:

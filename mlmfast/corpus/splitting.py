@@ -1,7 +1,7 @@
 """A corpus's examples to train on and to evaluate on, with no text on both sides."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -43,20 +43,33 @@ def _split_by_place(store: TokenStore, framer: Framer, pairs: bool, table: np.nd
     return kept, held if len(held) else None
 
 
-def apart_from(training: Chunks, store: TokenStore, pairs: bool, name: object) -> Chunks:
+def apart_from(training: Sequence[Chunks], store: TokenStore, pairs: bool, name: object) -> Chunks:
     """The examples of the evaluation text, which messages call `name`, that training does not repeat."""
-    framer, everything = training.framer, whole(store, training.framer, pairs)
+    framer = training[0].framer
+    everything = whole(store, framer, pairs)
     if reads_as_before():
         return everything
-    watched = Watched(store, everything.table, run_length(training.store))
-    watched.see(training.store, training.table)
-    rows = _table(store, (block.rows[~are_copies] for block, are_copies in watched.copies()))
+    rows = _rows_not_in(training, everything)
     if not len(rows):
         raise nothing_new(name)
     if len(rows) < len(everything):
         message = "%s: %s of its %s sequences repeat the training text, so they are not scored"
         _log.warning(message, name, f"{len(everything) - len(rows):,}", f"{len(everything):,}")
     return _examples(store, framer, pairs, rows)
+
+
+def apart_from_others(held_out: Chunks, others: Sequence[Chunks], pairs: bool) -> Chunks | None:
+    """What is held out of one source of a mix, less what the other sources train on."""
+    rows = _rows_not_in(others, held_out)
+    is_enough = has_two_documents(held_out.store, rows) if pairs else len(rows) > 0
+    return _examples(held_out.store, held_out.framer, pairs, rows) if is_enough else None
+
+
+def _rows_not_in(training: Sequence[Chunks], examples: Chunks) -> np.ndarray:
+    watched = Watched(examples.store, examples.table, max(run_length(own.store) for own in training))
+    for own in training:
+        watched.see(own.store, own.table)
+    return _table(examples.store, (block.rows[~are_copies] for block, are_copies in watched.copies()))
 
 
 def _examples(store: TokenStore, framer: Framer, pairs: bool, table: np.ndarray) -> Chunks:

@@ -28,8 +28,8 @@ class Start(IntEnum):
 
 
 def tokenised(batch: list[Passage], framer: Framer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each passage's ids and starts. A line inside a document follows a space, which byte-level BPE keeps."""
-    texts = [("" if passage.starts_document else " ") + passage.text_for(framer.backend) for passage in batch]
+    """Each passage's ids and starts."""
+    texts = [passage.as_stored(framer.backend) for passage in batch]
     encoded = [None] * len(texts) if framer.backend is None else framer.encode(texts)
     for passage, text, tokens in zip(batch, texts, encoded, strict=True):
         if isinstance(passage.content, list):

@@ -1,18 +1,19 @@
 """A new tokenizer for a corpus, and a config that fits it."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise
 from typing import Any
 
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from mlmfast.corpus.passages import Passage, read_passages
 from mlmfast.errors import UsageError
 from mlmfast.models.loading.checkpoints import embedding_layout
 from mlmfast.readers.inputs import Input
-from mlmfast.settings import TableOptions
+from mlmfast.settings import TableOptions, TokenizerRules
 from mlmfast.text.backends import backend_of, between_ends, has_backend
 from mlmfast.text.pieces import pieces_of
 from mlmfast.text.residues import reads_residues
@@ -21,10 +22,15 @@ _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _RESIDUE_SPECIAL_TOKENS = {"cls": "<cls>", "pad": "<pad>", "eos": "<eos>", "unk": "<unk>", "mask": "<mask>"}
 # An email address, or a word with five digits that are at most a mark apart
 _PERSONAL = re.compile(r"(?<!\S)(?=\S{0,64}(?:\w@\w|\d(?:[-./]?\d){4}))\S+")
+_log = logging.getLogger("mlmfast")
 
 
-def new_tokenizer(like: Any | None, inputs: Sequence[Input], options: TableOptions, size: int, config: Any) -> Any:
-    """For a model of this config. Ready-made ids keep their numbers, and special ones follow them."""
+def new_tokenizer(
+    like: Any | None, inputs: Sequence[Input], options: TableOptions, size: int, config: Any, rules: TokenizerRules
+) -> Any:
+    """For a model of this config, whose own tokenizer is `like`. Ready-made ids keep their numbers, and special ones
+    follow them.
+    """
     of_proteins = like is not None and reads_residues(like, backend_of(like))
     passages = (passage for given in inputs for passage in read_passages(given, options, of_proteins))
     first = next(passages, None)
@@ -34,14 +40,14 @@ def new_tokenizer(like: Any | None, inputs: Sequence[Input], options: TableOptio
     if isinstance(first.content, list):
         tokenizer = _for_given_ids(chain([first], passages), size)
     else:
-        rules = _rules(like, first.is_protein, layout.fixed_padding_id or 0)
-        tokenizer = _trained(rules, chain([first], passages), size)
+        untrained = _untrained(like, rules, first.is_protein, layout.fixed_padding_id or 0)
+        tokenizer = _trained(untrained, chain([first], passages), size)
     if layout.fixed_padding_id not in (None, tokenizer.pad_token_id):
         raise UsageError(
             f"the model always takes id {layout.fixed_padding_id} for padding, but the new tokenizer pads with "
             f"{tokenizer.pad_token_id}; leave out --vocab-size, or choose another family"
         )
-    if layout.type_count == 1:  # The second text of a pair would get a type that the model has no row for.
+    if layout.type_count < 2:  # The second text of a pair would get a type that the model has no row for.
         names = [name for name in tokenizer.model_input_names if name != "token_type_ids"]
         tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
     return tokenizer
@@ -58,15 +64,37 @@ def _numbered(tokens: Iterable[str]) -> dict[str, int]:
     return {token: index for index, token in enumerate(tokens)}
 
 
-def _rules(like: Any | None, of_proteins: bool, padding_id: int) -> Any:
-    """Those of `like`, if it can be trained. Otherwise BPE for residues, which form no words, and cased WordPiece."""
-    if like is not None and has_backend(like):
+def _untrained(like: Any | None, rules: TokenizerRules, of_proteins: bool, padding_id: int) -> Any:
+    """Residues form no words and have no accents, so they keep a protein model's rules, or else get plain BPE."""
+    can_be_trained = like is not None and has_backend(like)
+    if can_be_trained and (rules is TokenizerRules.MODEL or reads_residues(like, backend_of(like))):
         return like
     if of_proteins or isinstance(like, transformers.EsmTokenizer):
         return _residue_pairs()
-    padding, *others = _SPECIAL_TOKENS
-    others.insert(padding_id, padding)
-    return transformers.BertTokenizer(_numbered(others), do_lower_case=False)
+    if rules is TokenizerRules.MODEL:
+        raise UsageError("--tokenizer-rules model needs a --model whose tokenizer is built on the tokenizers library")
+    return _byte_pairs(padding_id)
+
+
+def _byte_pairs(padding_id: int) -> Any:
+    """Untrained BPE over bytes, with nothing normalised: any text is decoded to itself."""
+    padding, *tokens = _SPECIAL_TOKENS
+    tokens.insert(padding_id, padding)
+    ids = _numbered(tokens)
+    backend = Tokenizer(models.BPE(ids, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    ends = [(token, ids[token]) for token in ("[CLS]", "[SEP]")]
+    template = processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", ends)
+    backend.post_processor = processors.Sequence([processors.ByteLevel(add_prefix_space=False), template])
+    # A word's token holds the space before it, so a mask that stands for a word must take that space too.
+    backend.add_special_tokens([AddedToken(own, lstrip=own == "[MASK]", special=True) for own in tokens])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        model_input_names=["input_ids", "token_type_ids", "attention_mask"],
+        clean_up_tokenization_spaces=False,
+        **{f"{token.strip('[]').lower()}_token": token for token in tokens},
+    )
 
 
 def _residue_pairs() -> Any:
@@ -86,7 +114,7 @@ def _trained(rules: Any, passages: Iterable[Passage], size: int) -> Any:
         try:
             for passage in passages:
                 if isinstance(passage.content, str):
-                    pieces = pieces_of(passage.text_for(rules.backend_tokenizer))
+                    pieces = pieces_of(passage.as_stored(rules.backend_tokenizer))
                     yield from (_PERSONAL.sub(_in_fragments, piece) for _, piece in pieces)
         except UsageError as error:  # The trainer would wrap it in an error of its own.
             failures.append(error)
@@ -94,6 +122,10 @@ def _trained(rules: Any, passages: Iterable[Passage], size: int) -> Any:
     tokenizer = rules.train_new_from_iterator(texts(), size, show_progress=False)
     if failures:
         raise failures[0]
+    if len(tokenizer) > size:
+        _log.warning(
+            "The tokenizer has %d tokens and not %d, since it needs one for each letter or byte.", len(tokenizer), size
+        )
     return tokenizer
 
 

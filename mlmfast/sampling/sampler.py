@@ -67,6 +67,10 @@ class MaskSampler:
         self._host_tables = [is_special, torch.zeros_like(is_special), alias_table(is_special, token_counts)]
         self._device_tables: dict[torch.device, list[Tensor]] = {}
 
+    @property
+    def seed(self) -> int:
+        return self._seed
+
     @classmethod
     def from_tokenizer(cls, tokenizer: Any, **options: Any) -> Self:
         """Takes the vocabulary size, the mask token, the special tokens and the marks of words from a tokenizer."""

@@ -1,28 +1,21 @@
 """Choosing each step's examples, and packing them. A step's examples do not depend on how many ranks share it."""
 
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, islice
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mlmfast.graphs import rounded_length, rounded_rows
+from mlmfast.text.order import Cursor, Examples, Order
 from mlmfast.text.tokens import Example, LabelSet
 
 PackedExamples = dict[str, Tensor]
 Item = TypeVar("Item")
 _COUNTED_EXAMPLES = 200_000
 _SAMPLED_EXAMPLES = 2000
-
-
-class Examples(Protocol):
-    def __len__(self) -> int: ...
-
-    def example(self, index: int, draw: str) -> Example:
-        """`draw` seeds whatever is random in it."""
 
 
 class Shape(NamedTuple):
@@ -101,35 +94,12 @@ def in_order(examples: Examples, limit: int, draw: str) -> Iterator[PackedExampl
         yield pack([own for _, own in run], [index for index, _ in run])
 
 
-class Shuffle:
-    """A permutation of range(size) in constant memory: a Feistel network, repeated until it lands inside."""
-
-    def __init__(self, size: int, draw: str) -> None:
-        rng = random.Random(draw)
-        self._size, self._bits = size, max(2, -(-(size - 1).bit_length() // 2))
-        self._keys = [int(rng.random() * 2**53) for _ in range(6)]
-
-    def __call__(self, index: int) -> int:
-        while True:
-            left, right = divmod(index, 1 << self._bits)
-            for key in self._keys:
-                mixed = (right + key) * 0x9E3779B97F4A7C15 % 2**64
-                mixed = (mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 % 2**64
-                left, right = right, left ^ mixed >> 64 - self._bits
-            index = left << self._bits | right
-            if index < self._size:
-                return index
-
-
 class Batches:
-    """Epoch after epoch, each in a new order. A cursor counts the examples taken, and is all the state there is.
+    """A step takes `size` examples, or else as many as fit in `tokens`. With one source, it ends with the epoch."""
 
-    A step takes `size` examples, or else as many as fit in `tokens`. It never crosses the end of an epoch.
-    """
-
-    def __init__(self, examples: Examples, seed: int, max_length: int, tokens: int | None, size: int | None) -> None:
-        self.examples, self._seed, self._max_length, self.by_size = examples, seed, max_length, size is not None
-        self._epoch, self._shuffle = -1, Shuffle(0, "")
+    def __init__(self, order: Order, max_length: int, tokens: int | None, size: int | None) -> None:
+        self.order, self._max_length, self.by_size = order, max_length, size is not None
+        self.epoch_size = sum(order.sizes)  # in examples
         lengths = [len(own.input_ids) for own in self.first(_SAMPLED_EXAMPLES)]
         self._mean_length = sum(lengths) / len(lengths)
         self._tokens = size * max_length if size else tokens or max_length
@@ -137,27 +107,21 @@ class Batches:
         usual = self._tokens / self._mean_length
         self._most = size or round(usual + 6 * usual**0.5) + 2
 
-    def _from(self, cursor: int) -> Iterator[Example]:
-        epoch, first = divmod(cursor, len(self.examples))
-        draw = f"{self._seed} {epoch}"
-        if epoch != self._epoch:
-            self._epoch, self._shuffle = epoch, Shuffle(len(self.examples), draw)
-        return (self.examples.example(self._shuffle(index), draw) for index in range(first, len(self.examples)))
-
     def first(self, count: int) -> Iterator[Example]:
-        return islice(self._from(0), count)
+        return islice(self.order.following(self.order.start), count)
 
-    def take(self, cursor: int) -> list[Example]:
-        return next(by_tokens(islice(self._from(cursor), self._most), lambda own: len(own.input_ids), self._tokens))
+    def take(self, cursor: Cursor) -> list[Example]:
+        examples = islice(self.order.following(cursor), self._most)
+        return next(by_tokens(examples, lambda own: len(own.input_ids), self._tokens))
 
     def steps_in(self, epochs: float) -> int:
         """Exact for a fixed `size` and for up to 200,000 examples in all; beyond that, estimated from as many."""
         if self.by_size:
-            return max(1, round(epochs * -(-len(self.examples) // self._most)))
-        wanted, cursor, steps = epochs * len(self.examples), 0, 0
-        while cursor < min(wanted, _COUNTED_EXAMPLES):
-            cursor, steps = cursor + len(self.take(cursor)), steps + 1
-        return max(steps, round(steps * wanted / cursor))
+            return max(1, round(epochs * -(-self.epoch_size // self._most)))
+        wanted, cursor, steps = epochs * self.epoch_size, self.order.start, 0
+        while sum(cursor.examples) < min(wanted, _COUNTED_EXAMPLES):
+            cursor, steps = cursor.after(self.take(cursor)), steps + 1
+        return max(steps, round(steps * wanted / sum(cursor.examples)))
 
     def accumulation(self, ranks: int, limit: int) -> int:
         """How many micro-batches of about `limit` tokens each rank needs."""

@@ -44,6 +44,7 @@ class Example(NamedTuple):
     tags: np.ndarray | None = None
     label: int | float | LabelSet | None = None
     is_cut: bool = False
+    source: int = 0  # in a mix
 
 
 class Framer:

@@ -22,9 +22,9 @@ from mlmfast.settings import EvaluateSettings, Precision, Task
 from mlmfast.text.tokens import Framer
 from mlmfast.training.masked_scores import make_sampler, masked_scores
 from mlmfast.training.objectives import MaskedLoss
-from mlmfast.training.pretraining import USUAL_LENGTH
 from mlmfast.training.ranks import joined
 from mlmfast.training.run import Source
+from mlmfast.training.start import USUAL_LENGTH
 
 
 def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
@@ -47,7 +47,9 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     tokenizer = load_tokenizer(checkpoint, config)
     framer = Framer(tokenizer, length_limit(model, tokenizer, settings.max_length, USUAL_LENGTH))
     store = open_store(data.inputs, settings, framer, data.fingerprint)
-    sampler = make_sampler(tokenizer, store, settings.masking, settings.mask_rate, settings.seed)
+    sampler = make_sampler(
+        tokenizer, store.counts, settings.masking, settings.mask_rate, settings.seed, settings.mask_shares
+    )
     with joined(inference_device(settings.device, settings.precision is Precision.INT8)) as ranks:
         dtype = dtype_of(settings.precision, ranks.device)
         prepared = prepare_for_inference(model.to(ranks.device), dtype, framer.sample_ids())

@@ -16,7 +16,15 @@ from mlmfast.inference.task_model import TaskModel
 from mlmfast.labels import held_out
 from mlmfast.labels.classes import class_names, in_order_of_head
 from mlmfast.labels.labelled import read_labelled
-from mlmfast.models.loading.checkpoints import Use, load_config, load_model, load_tokenizer, set_dropout, writer_of
+from mlmfast.models.loading.checkpoints import (
+    Use,
+    fit_to_tokenizer,
+    load_config,
+    load_model,
+    load_tokenizer,
+    set_dropout,
+    writer_of,
+)
 from mlmfast.models.loading.lengths import length_limit
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.owned.packed import owned
@@ -25,13 +33,16 @@ from mlmfast.readers.doubts import reads_as_before
 from mlmfast.readers.records import Record
 from mlmfast.settings import Data, FinetuneSettings, PathLike, Split, Task
 from mlmfast.text.backends import backend_of
+from mlmfast.text.order import Epochs
 from mlmfast.text.residues import reads_residues
 from mlmfast.text.tags import are_one_scheme
 from mlmfast.text.tokens import Example, Framer
 from mlmfast.text.word_rules import WordRules
 from mlmfast.training.constant_answers import sample_of, why_useless
-from mlmfast.training.loop import Job, Loop
+from mlmfast.training.job import Job
+from mlmfast.training.loop import Loop
 from mlmfast.training.objectives import TaskLoss
+from mlmfast.training.recipes import FINETUNING
 from mlmfast.training.run import Run, opened
 
 _EPOCHS, _BATCH_SIZE = 3, 32
@@ -55,7 +66,11 @@ def _job(settings: FinetuneSettings, run: Run) -> Job:
     task, checkpoint = settings.task, Checkpoint.of(settings, is_resumed=run.has_state)
     config = load_config(checkpoint)
     # A run that is resumed keeps the tokenizer and the length that it began with, whichever release chose them.
-    tokenizer = load_tokenizer(Checkpoint(str(settings.output)) if run.has_state else checkpoint, config)
+    if run.has_state:
+        tokenizer = run.ranks.on_first(lambda: load_tokenizer(Checkpoint(str(settings.output))))
+        fit_to_tokenizer(checkpoint, config, tokenizer)
+    else:
+        tokenizer = load_tokenizer(checkpoint, config)
     by_character = settings.split is Split.CHARACTERS or reads_residues(tokenizer, backend_of(tokenizer))
     records, labels = _records_and_labels(settings, run, checkpoint, WordRules.plain(by_character))
     learner, has_head = _learner(settings, run, checkpoint, config, tokenizer, labels)
@@ -87,10 +102,11 @@ def _job(settings: FinetuneSettings, run: Run) -> Job:
     names = score_names(learner)
     return Job(
         loss,
-        examples,
+        Epochs(examples, settings.seed),
         evaluate,
         export,
         names,
+        recipe=FINETUNING,
         best_metric=names[0],
         epochs=_EPOCHS,
         batch_size=_BATCH_SIZE,
@@ -133,7 +149,7 @@ def _records_and_labels(
     settings: FinetuneSettings, run: Run, checkpoint: Checkpoint, word_rules: WordRules
 ) -> tuple[list[Record], list[str]]:
     """A run that is resumed keeps the labels that it began with, whichever release read them."""
-    saved = _labels_of(Checkpoint(str(settings.output))) if run.has_state else []
+    saved = run.ranks.on_first(lambda: _labels_of(Checkpoint(str(settings.output)))) if run.has_state else []
     data = read_labelled(run.data.inputs, settings, settings.task, saved, word_rules)
     if saved or settings.task is Task.REGRESS:
         return data.records, saved or ["score"]

@@ -14,27 +14,47 @@ from safetensors import SafetensorError, safe_open
 
 from mlmfast.errors import UsageError, first_line
 from mlmfast.settings import Precision
+from mlmfast.training.recipes import RECIPE_OPTIONS, Recipe
+from mlmfast.training.schedule import can_be_lengthened
 from mlmfast.training.state import State, check_version, read_state, write_state
 from mlmfast.writing import copy_permissions, move_into_place, partial_name, whole_file
 
-RUN_VERSION = 3
+RUN_VERSION = 4
 FIRST_VERSION_THAT_ASKS = 3  # about input with two readings. From it on, run.json also says under which a run began.
 RUN, STATE, METRICS, _LOCK = "run.json", "training_state.safetensors", "metrics.jsonl", ".lock"
+STABLE_STATE = "stable_state.safetensors"  # from before the rate's decay. It stays when the run ends.
 COMMAND = "the command"  # in a run's identity
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+_LENGTH = ("--steps", "--epochs")
+# Runs had no choice of these.
+_BEFORE_VERSION_4: dict[str, Any] = {"--optimizer": "adamw", "--betas": [0.9, 0.999], "--decay": 0.2}
 _log = logging.getLogger("mlmfast")
+
+
+class Length(NamedTuple):
+    """As it was given."""
+
+    steps: int | None
+    epochs: float | None
 
 
 class EarlierRun(NamedTuple):
     precision: Precision | None  # what it computes in, which version 1 did not record
-    results: dict[str, Any] | None  # once it has ended
+    results: dict[str, Any] | None  # once it has ended, unless it is to be lengthened
+    recipe: Recipe
+    warmup_steps: int | None  # which versions 1 to 3 did not record
+    other_length: Length | None  # its own, if that is not the one now asked for
+
+
+def holds_state(path: Path) -> bool:
+    return (path / STATE).exists() or (path / STABLE_STATE).exists()
 
 
 def began_under(path: Path) -> int:
     """The version of run.json under which a run began, if it has got anywhere. That says how it reads its data."""
     with suppress(OSError, ValueError, KeyError, TypeError):  # `inspect` names what is wrong.
         run = json.loads((path / RUN).read_bytes())
-        if (path / STATE).exists() or run.get("results") is not None:
+        if holds_state(path) or run.get("results") is not None:
             return int(
                 run["began_under"] if run["format_version"] >= FIRST_VERSION_THAT_ASKS else run["format_version"]
             )
@@ -42,12 +62,16 @@ def began_under(path: Path) -> int:
 
 
 class RunFolder:
-    """`identity` is what must not change between the start of a run and its end, by the name a user knows it by."""
+    """`identity` is what must not change between the start of a run and its end, by the name a user knows it by.
+
+    Until `begin`, it has None for the parts of the recipe that were not given. A run that goes on keeps its own.
+    """
 
     def __init__(self, path: Path, identity: dict[str, Any], resume: bool) -> None:
         self.path, self.identity, self._resume = path, json.loads(json.dumps(identity)), resume
         self._lock = FileLock(path / _LOCK, timeout=0)
         self.precision: Precision | None = None  # Set before `begin`, from what `inspect` finds. Never `auto`.
+        self._warmup_steps: int | None = None
 
     def inspect(self) -> EarlierRun | None:
         """Refuses a folder that is not this run's. Returns None if the run has not begun. Writes nothing."""
@@ -60,49 +84,85 @@ class RunFolder:
         try:
             run = json.loads((self.path / RUN).read_text())
             check_version(self.path / RUN, run["format_version"], RUN_VERSION)
-            before = dict(run["identity"])
+            before: dict[str, Any] = (_BEFORE_VERSION_4 if run["format_version"] < 4 else {}) | dict(run["identity"])
+            recipe = Recipe.from_options(before)
             precision = None if run["format_version"] == 1 else Precision(run["precision"])
         except UsageError:
             raise
         except (ValueError, KeyError, TypeError) as error:
             cause = f"holds something else ({RUN}), or that file is damaged"
             raise UsageError(f"--output {self.path} {cause}; choose an empty folder") from error
-        # A setting that is newer than the run was not given to it. Of another command's, only that fact matters.
-        names = [name for name in self.identity if name in before or before.get(COMMAND) == self.identity.get(COMMAND)]
-        changes = [
-            _difference(name, before.get(name), self.identity[name])
-            for name in names
-            if before.get(name) != self.identity[name]
-        ]
-        if changes:
+        changed = self._changed_since(before)
+        is_lengthened = self._resume and bool(changed) and set(changed).issubset(_LENGTH)
+        if changed and not (is_lengthened and can_be_lengthened(recipe.schedule)):
+            changes = "; ".join(_difference(name, before.get(name), self.identity[name]) for name in changed)
             remedy = "resume with the same settings, or choose" if self._resume else "choose"
-            raise UsageError(f"--output {self.path} holds another run: {'; '.join(changes)}; {remedy} another folder")
+            if is_lengthened:
+                remedy = f"only a wsd or constant run can be lengthened, and it is {recipe.schedule}, so {remedy}"
+            raise UsageError(f"--output {self.path} holds another run: {changes}; {remedy} another folder")
         if not self._resume:
             raise UsageError(f"--output {self.path} already holds this run; add --resume, or choose another folder")
-        if run.get("results") is not None:
-            self._check_checkpoint()
-        return EarlierRun(precision, run.get("results"))
+        results, warmup_steps = run.get("results"), run.get("warmup_steps")
+        if not is_lengthened:
+            if results is not None:
+                self._check_checkpoint()
+            return EarlierRun(precision, results, recipe, warmup_steps, None)
+        if results is not None:
+            self._check_stable_state()
+        return EarlierRun(precision, None, recipe, warmup_steps, Length(*map(before.get, _LENGTH)))
 
-    def begin(self) -> State | None:
-        """Takes the folder. Returns the saved state, if there is one."""
+    def _changed_since(self, before: dict[str, Any]) -> list[str]:
+        """A setting that is newer than the run was not given to it. Of another command's, only that fact matters."""
+        is_same_command = before.get(COMMAND) == self.identity.get(COMMAND)
+        return [
+            name
+            for name, now in self.identity.items()
+            if (name in before or is_same_command)
+            and not (name in RECIPE_OPTIONS and now is None)
+            and before.get(name) != now
+        ]
+
+    def _check_stable_state(self) -> None:
+        if not (self.path / STABLE_STATE).exists():
+            raise UsageError(
+                f"{self.path / STABLE_STATE} is missing, so the run cannot be lengthened; give its folder as --model, "
+                "with another --output"
+            )
+
+    def begin(self, recipe: Recipe, warmup_steps: int, last_usable_step: int | None = None) -> State | None:
+        """Takes the folder. Returns the latest saved state, if there is one.
+
+        A run that is lengthened gives `last_usable_step`, since the rate had begun to fall in any later state.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()
         except Timeout:
             raise UsageError(f"--output {self.path} is in use by another process") from None
-        earlier = self.inspect()
+        self.identity |= json.loads(json.dumps(recipe.by_option()))
+        self._warmup_steps, earlier = warmup_steps, self.inspect()
         if earlier is not None and earlier.results is not None:
             raise UsageError(f"--output {self.path} holds a run that has ended meanwhile")
         if earlier is not None and earlier.precision not in (None, self.precision):
             raise UsageError(f"--output {self.path} holds a run that has begun meanwhile in {earlier.precision}")
         for leftover in self.path.glob(".*.partial"):
             _remove(leftover)
+        state = self._latest_state(last_usable_step)
         self._write_run()
-        if (self.path / STATE).exists():
-            return read_state(self.path / STATE)
-        if (self.path / _CONFIG).exists():
+        if state is None and (self.path / _CONFIG).exists():
             _log.warning("%s is missing, so the run begins again at step 0", self.path / STATE)
-        return None
+        return state
+
+    def _latest_state(self, last_usable_step: int | None) -> State | None:
+        if (self.path / STATE).exists():
+            state = read_state(self.path / STATE)
+            if last_usable_step is None or state.progress.step <= last_usable_step:
+                return state
+            del state
+            self._check_stable_state()
+        stable = read_state(self.path / STABLE_STATE) if (self.path / STABLE_STATE).exists() else None
+        (self.path / STATE).unlink(missing_ok=True)
+        return stable
 
     def _check_checkpoint(self) -> None:
         """Of a run that has ended, which nothing can write again."""
@@ -115,7 +175,7 @@ class RunFolder:
         except SafetensorError as error:
             raise UsageError(f"{self.path / _WEIGHTS} is damaged ({first_line(error)})") from error
 
-    def save(self, export: Callable[[Path], None], state: State | None) -> None:
+    def save(self, export: Callable[[Path], None], state: State | None, is_stable: bool = False) -> None:
         """Every file is written aside first, so a full disk changes nothing. Each then takes its place whole.
 
         config.json marks a checkpoint, so it follows the weights. The state, which alone says where a run is, is last.
@@ -125,14 +185,16 @@ class RunFolder:
             aside.mkdir(0o700)
             export(aside)
             if state is not None:
-                write_state(state, aside / STATE)
-            last = {aside / _CONFIG: 1, aside / STATE: 2}
+                write_state(state, aside / (STABLE_STATE if is_stable else STATE))
+            last = {aside / _CONFIG: 1, aside / STATE: 2, aside / STABLE_STATE: 2}
             for path in sorted(filter(Path.is_file, aside.rglob("*")), key=lambda own: last.get(own, 0)):
                 target = self.path / path.relative_to(aside)
                 target.parent.mkdir(exist_ok=True)
                 copy_permissions(target if target.exists() else self.path / RUN, path)
                 move_into_place(path, target)
             _flush_names(self.path)
+            if is_stable:
+                (self.path / STATE).unlink(missing_ok=True)
         except Exception as error:  # safetensors and tokenizers each report a full disk in a class of their own.
             message = f"could not save to {self.path} ({first_line(error)}); what was saved before is whole"
             raise OSError(f"{message}, and --resume goes on from it") from error
@@ -151,7 +213,7 @@ class RunFolder:
 
     def _write_run(self, **more: Any) -> None:
         run: dict[str, Any] = {"format_version": RUN_VERSION, "began_under": began_under(self.path)}
-        run |= {"identity": self.identity, "precision": self.precision}
+        run |= {"identity": self.identity, "precision": self.precision, "warmup_steps": self._warmup_steps}
         with whole_file(self.path / RUN, "w") as file:
             json.dump(run | more, file, indent=2)
 

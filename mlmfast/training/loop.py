@@ -6,9 +6,7 @@ import random
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,54 +17,24 @@ from mlmfast.errors import NotFinite, UsageError
 from mlmfast.kernels import native
 from mlmfast.models.engine.plain import is_fast
 from mlmfast.ops.backend import backend_name, describe_backend
-from mlmfast.readers.doubts import reads_as_before
-from mlmfast.settings import FitSettings
+from mlmfast.settings import FitSettings, Optimizer
 from mlmfast.signals import deferred_signals
-from mlmfast.text.batches import Batches, Examples, PackedExamples, to_device
+from mlmfast.text.batches import PackedExamples, to_device
 from mlmfast.text.tokens import Example
+from mlmfast.training.best import note_merit
 from mlmfast.training.divergence import Trial
 from mlmfast.training.folder import METRICS
+from mlmfast.training.job import Job
 from mlmfast.training.metrics import MetricsFile
-from mlmfast.training.objectives import Loss
-from mlmfast.training.optimizer import learning_rate, load_named_state, make_optimizer, named_state, set_learning_rate
+from mlmfast.training.optimizer import load_named_state, make_optimizer, named_state, set_learning_rate
 from mlmfast.training.run import Run
-from mlmfast.training.state import State
+from mlmfast.training.schedule import learning_rate
+from mlmfast.training.state import Progress, Scores, State
 from mlmfast.training.step import GraphedStep, TrainingStep
+from mlmfast.training.trackers import Trackers
 
-Scores = dict[str, Any]
+_NAMES = {Optimizer.ADAMW: "AdamW", Optimizer.MUON: "Muon"}
 _log = logging.getLogger("mlmfast")
-
-
-@dataclass(frozen=True)
-class Job:
-    loss: Loss
-    examples: Examples
-    evaluate: Callable[[], Scores] | None
-    export: Callable[[Path], None]  # writes the plain checkpoint
-    score_names: tuple[str, ...]  # The first is the one that is shown.
-    best_metric: str  # These four apply where the settings are silent.
-    epochs: float
-    batch_tokens: int | None = None
-    batch_size: int | None = None
-    has_new_weights: bool = False
-    loss_unit: float = 1.0  # what a loss of 1 is in the user's units
-    why_useless: Callable[[int], str | None] = lambda steps: None  # of the trained model
-
-
-@dataclass
-class Progress:
-    """All that a run remembers, but for its tensors."""
-
-    step: int = 0
-    cursor: int = 0
-    tokens: int = 0
-    unlogged: list[list[float]] = field(default_factory=list)  # each step's terms
-    metrics_bytes: int = 0
-    scores: Scores | None = None
-    best: Scores | None = None
-    scaler: dict[str, Any] = field(default_factory=dict)
-    eval_every: int | None = None  # Version 1 of the state lacks these two.
-    stale: int = 0  # evaluations since the best one
 
 
 class Loop:
@@ -86,28 +54,29 @@ class Loop:
             _log.warning(
                 "There is too little different text to hold any out, so evaluation is skipped; --eval-data gives some."
             )
-        tokens = settings.batch_tokens or job.batch_tokens
-        size = settings.batch_size or (None if settings.batch_tokens else job.batch_size)
-        if size is None and tokens is not None and tokens < loss.max_length:
-            raise UsageError(f"--batch-tokens is {tokens}, less than --max-length, which is {loss.max_length}")
-        if not reads_as_before():  # A step ends with its epoch, so more room than that would stay empty.
-            size = size and min(size, len(job.examples))
-            tokens = tokens and min(tokens, len(job.examples) * loss.max_length)
-        self.batches = Batches(job.examples, settings.seed, loss.max_length, tokens, size)
-        self.steps = settings.steps or self.batches.steps_in(settings.epochs or job.epochs)
+        self.batches = job.batches(settings)
+        self.recipe = job.recipe.under(settings) if run.earlier is None else run.earlier.recipe
+        self.plan, self._shorter_plan = job.plans(settings, self.recipe, self.batches, run.earlier)
+        self.steps = self.plan.steps
         limit = settings.micro_batch_tokens or (16_384 if device.type == "cuda" else 4096)
         self.accumulation = self.batches.accumulation(run.ranks.count, limit)
-        self.step = TrainingStep(loss, make_optimizer(loss, settings, device), run.ranks, run.dtype, settings.clip)
+        if settings.gradient_checkpointing:
+            loss.recompute_activations()
+        optimizer = make_optimizer(
+            loss, self.recipe, settings.weight_decay, run.ranks, run.dtype, settings.shard_optimizer
+        )
+        self.step = TrainingStep(loss, optimizer, run.ranks, run.dtype, settings.clip)
         self.graphed = device.type == "cuda" and self._may_capture()
-        self.progress, self._best_weights = Progress(), dict[str, Tensor]()
+        self.progress, self._best_weights = Progress(job.order.start), dict[str, Tensor]()
         self._unread: list[Tensor] = []
         self._metrics: MetricsFile | None = None
         self._trial, self._saved_step = Trial(loss, self.batches, run.ranks, run.dtype), 0
 
     def _may_capture(self) -> bool:
+        is_packed = all(is_fast(model.module) for model in self.job.loss.owned_models)
         obstacles = {
             "--no-graph was given": not self.settings.graph,
-            "stock's forward pass gives each step other shapes": not is_fast(self.step.loss.model),
+            "stock's forward pass gives each step other shapes": not is_packed,
             "there are several ranks": self.ranks.count > 1,
             "fp16 needs a gradient scaler": self.run.dtype == torch.float16,
             "sampling and packing run on the host here": not native.asserts_on(self.ranks.device),
@@ -120,7 +89,8 @@ class Loop:
 
     def fit(self) -> Scores:
         """Returns `step` and the scores of the checkpoint that was kept."""
-        state = self.ranks.on_first(self.run.folder.begin)
+        last_usable_step = None if self._shorter_plan is None else self._shorter_plan.last_stable_step
+        state = self.ranks.on_first(partial(self.run.folder.begin, self.recipe, self.plan.warmup, last_usable_step))
         if state is not None:
             self._restore(state)
         del state
@@ -129,8 +99,14 @@ class Loop:
         _log.info(
             "%s %s steps on %s examples, on %s in %s with %s; %d rank(s) × %d micro-batch(es).",
             f"Resuming after step {self.progress.step:,} of" if self.progress.step else "Training for",
-            *(f"{self.steps:,}", f"{len(self.job.examples):,}", device, precision),
+            *(f"{self.steps:,}", f"{self.batches.epoch_size:,}", device, precision),
             *(describe_backend(device, self.run.dtype), self.ranks.count, self.accumulation),
+        )
+        _log.info(
+            "%s, at a rate of %.3g under the %s schedule.",
+            _NAMES[self.recipe.optimizer],
+            self.recipe.lr,
+            self.recipe.schedule,
         )
         try:
             with deferred_signals() as received:
@@ -145,8 +121,9 @@ class Loop:
                 self._metrics.close()
 
     def _open_metrics(self) -> None:
-        path, progress = self.run.folder.path / METRICS, self.progress
-        self._metrics = MetricsFile(path, progress.metrics_bytes, progress.step, self.settings.tensorboard)
+        folder, progress = self.run.folder, self.progress
+        trackers = Trackers(self.settings, folder.identity, progress.step)
+        self._metrics = MetricsFile(folder.path / METRICS, progress.metrics_bytes, trackers)
 
     def _take_steps(self, received: list[int]) -> int:
         """Returns the signal that stopped them, or 0."""
@@ -156,29 +133,33 @@ class Loop:
         if progress.step == 0:
             self._evaluate()
         if self.ranks.count > 1:
-            self.step.rehearse(self._own_parts(self.batches.take(0))[0])
-        self._mark = time.perf_counter(), progress.tokens
+            self.step.rehearse(self._own_parts(self.batches.take(self.job.order.start))[0])
+        self._mark = time.perf_counter(), sum(progress.cursor.tokens)
         while progress.step < self.steps:
             examples = self.batches.take(progress.cursor)
-            progress.step, progress.cursor = progress.step + 1, progress.cursor + len(examples)
-            progress.tokens += sum(len(example.input_ids) for example in examples)
-            set_learning_rate(self.step.optimizer, learning_rate(settings, progress.step, self.steps))
+            progress.step, progress.cursor = progress.step + 1, progress.cursor.after(examples)
+            set_learning_rate(self.step.optimizer, learning_rate(self.plan, progress.step))
             # Seeded afresh, so that no generator's state has to be saved.
             seed = int(random.Random(f"{settings.seed} {progress.step} {self.ranks.rank}").random() * 2**53)
             seed_generators(self.ranks.device, seed)
             self._unread.append(take(self._own_parts(examples)))
-            last = progress.step == self.steps
-            if last or progress.step % settings.log_every == 0:
+            last, is_stable = progress.step == self.steps, progress.step == self.plan.last_stable_step
+            if progress.step % settings.log_every == 0:
                 self._log_losses()
-            if last or progress.step % progress.eval_every == 0:
+            if progress.step % progress.eval_every == 0:
                 self._off_the_clock(self._evaluate)
                 if not last and self._is_out_of_patience():
                     return 0
-            stopped_by = self.ranks.greatest(max(received, default=0))
-            if not last and (stopped_by or progress.step % settings.save_every == 0):
-                self._off_the_clock(partial(self._save, is_last_chance=bool(stopped_by)))
+            stopped_by = 0 if last else self.ranks.greatest(max(received, default=0))
+            if is_stable or stopped_by or (not last and progress.step % settings.save_every == 0):
+                self._off_the_clock(partial(self._save, bool(stopped_by), is_stable))
                 if stopped_by:
                     return stopped_by
+        # A longer run would not do these two here, so they follow the save from which this one can be lengthened.
+        if self._unread or progress.unlogged:
+            self._log_losses()
+        if progress.step % progress.eval_every:
+            self._evaluate()
         return 0
 
     def _steps_between_evaluations(self) -> int:
@@ -212,6 +193,8 @@ class Loop:
             if not math.isfinite(sum(terms)):
                 raise self._diverged(f"the loss is {sum(terms)} at step {step}")
         self.progress.unlogged += losses
+        if losses:
+            self.progress.gradient_norm = self.step.gradient_norm.item()
 
     def _diverged(self, what: str) -> UsageError:
         return self._failure(f"{what}, so the run has diverged", "a lower --lr")
@@ -230,15 +213,24 @@ class Loop:
         self._read_losses()
         progress, now, names = self.progress, time.perf_counter(), self.job.loss.terms
         means = [self.job.loss_unit * sum(own) / len(own) for own in zip(*progress.unlogged, strict=True)]
-        rate = (progress.tokens - self._mark[1]) / (now - self._mark[0])
-        progress.unlogged, self._mark = [], (now, progress.tokens)
-        record = {"step": progress.step, "loss": sum(means)}
+        loss, tokens = self.job.loss.total(means), sum(progress.cursor.tokens)
+        rate = (tokens - self._mark[1]) / (now - self._mark[0])
+        progress.unlogged, self._mark = [], (now, tokens)
+        record: dict[str, Any] = {"step": progress.step, "loss": loss}
         record |= {f"{name}_loss": mean for name, mean in zip(names, means, strict=True) if len(names) > 1}
-        record["lr"] = learning_rate(self.settings, progress.step, self.steps)
-        self._record(record | {"epoch": progress.cursor / len(self.job.examples), "tokens_per_second": round(rate)})
+        record |= {"lr": learning_rate(self.plan, progress.step), "grad_norm": progress.gradient_norm}
+        record |= {"epoch": sum(progress.cursor.examples) / self.batches.epoch_size, "tokens_per_second": round(rate)}
+        self._record(record | self._use_of_sources())
         score = "" if progress.scores is None else f"  eval {self._headline(progress.scores)}"
         extra = {"activity": "step", "done": progress.step, "total": self.steps}
-        _log.info("loss %.3f%s  %s tokens/s", sum(means), score, f"{rate:,.0f}", extra=extra)
+        _log.info("loss %.3f%s  %s tokens/s", loss, score, f"{rate:,.0f}", extra=extra)
+
+    def _use_of_sources(self) -> dict[str, float]:
+        cursor, sizes, use = self.progress.cursor, self.job.order.sizes, dict[str, float]()
+        for index, size in enumerate(sizes if len(sizes) > 1 else []):
+            use[f"source_{index + 1}_tokens"] = cursor.tokens[index]
+            use[f"source_{index + 1}_epoch"] = cursor.examples[index] / size
+        return use
 
     def _headline(self, scores: Scores) -> str:
         name = self.job.score_names[0]
@@ -263,28 +255,8 @@ class Loop:
             raise self._diverged(f"the held-out loss is {scores['loss']} at step {progress.step}")
         self._record({name if name == "step" else f"eval_{name}": value for name, value in scores.items()})
         _log.info("step %s: held-out loss %.4f, %s", f"{progress.step:,}", scores["loss"], self._headline(scores))
-        if self.settings.keep_best:
-            self._note_merit(scores, previous)
-
-    def _note_merit(self, scores: Scores, previous: Scores | None) -> None:
-        progress = self.progress
-        if progress.best is None or self._is_better(scores, progress.best):
-            progress.best, progress.stale = scores, 0
+        if self.settings.keep_best and note_merit(progress, scores, previous, self._best_metric):
             self._best_weights = {name: weight.to("cpu", copy=True) for name, weight in self._weights().items()}
-            return
-        # A new head's guesses often score better than the first things it learns, such as that most words are O.
-        is_setting_out = progress.best["step"] == 0 and previous is not None and scores["loss"] < previous["loss"]
-        progress.stale += not is_setting_out
-
-    def _is_better(self, scores: Scores, best: Scores) -> bool:
-        was_guessed = best["step"] == 0 and self._merit(best) == 1  # A new head can guess a few rows right.
-        if was_guessed and self._merit(scores) == 1:
-            return scores["loss"] < best["loss"]
-        return self._merit(scores) > self._merit(best)
-
-    def _merit(self, scores: Scores) -> float:
-        value = scores[self._best_metric]
-        return -math.inf if value is None else -value if self._best_metric.endswith("loss") else value
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: parameter.detach() for name, parameter in self.job.loss.named_parameters()}
@@ -298,24 +270,23 @@ class Loop:
             raise self._diverged(f"the loss is {loss} after step {self.progress.step}")
         return loss
 
-    def _save(self, is_last_chance: bool) -> None:
-        def save() -> None:
+    def _save(self, is_last_chance: bool, is_stable: bool) -> None:
+        def save(tensors: dict[str, Tensor]) -> None:
             assert self._metrics is not None
             self.progress.metrics_bytes = self._metrics.size_on_disk()
             self.progress.scaler = self.step.scaler.state_dict()
-            tensors = named_state(self.step.optimizer, self.job.loss)
             for kind, weights in (("weight", self._weights()), ("best", self._best_weights)):
                 tensors |= {f"{kind}/{name}": own for name, own in weights.items()}
-            self.run.folder.save(self.job.export, State(tensors, {"progress": asdict(self.progress)}))
+            self.run.folder.save(self.job.export, State(tensors, self.progress), is_stable)
 
         if self._failed_loss() is not None and not is_last_chance:
             _log.info("Step %s is not saved, because its loss is far above the first.", f"{self.progress.step:,}")
             return
-        self.ranks.on_first(save)
+        self.ranks.on_first(partial(save, named_state(self.step.optimizer, self.job.loss, self.ranks)))
         self._saved_step = self.progress.step
 
     def _restore(self, state: State) -> None:
-        self.progress, tensors = Progress(**state.facts["progress"]), state.tensors
+        self.progress, tensors = state.progress, state.tensors
         for name, weight in self._weights().items():
             if f"weight/{name}" not in tensors or tensors[f"weight/{name}"].shape != weight.shape:
                 raise UsageError(f"--model has changed since the run began: its {name} does not fit the saved state")

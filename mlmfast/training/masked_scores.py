@@ -7,21 +7,24 @@ import numpy as np
 import torch
 
 from mlmfast.corpus.chunks import Chunks
-from mlmfast.corpus.store import TokenStore
 from mlmfast.devices import autocast, inference_tokens
 from mlmfast.errors import UsageError
 from mlmfast.sampling.sampler import MaskSampler
-from mlmfast.settings import Masking
+from mlmfast.settings import Masking, Numbers
 from mlmfast.text.batches import in_order, to_device
 from mlmfast.training.objectives import MaskedLoss
 from mlmfast.training.ranks import Ranks
 
 
-def make_sampler(tokenizer: Any, store: TokenStore, masking: Masking, rate: float, seed: int) -> MaskSampler:
-    """Span masking draws its random tokens by the corpus's counts, as SpanBERT does."""
-    counts = store.counts if masking is Masking.SPAN else None
+def make_sampler(
+    tokenizer: Any, counts: np.ndarray, masking: Masking, rate: float, seed: int, shares: Numbers | None = None
+) -> MaskSampler:
+    """Span masking draws its random tokens by the corpus's `counts`, as SpanBERT does."""
+    options: dict[str, Any] = {"token_counts": counts} if masking is Masking.SPAN else {}
+    if shares is not None:
+        options |= {"mask_prob": shares[0] / sum(shares), "random_prob": shares[1] / sum(shares)}
     try:
-        return MaskSampler.from_tokenizer(tokenizer, strategy=masking, rate=rate, token_counts=counts, seed=seed)
+        return MaskSampler.from_tokenizer(tokenizer, strategy=masking, rate=rate, seed=seed, **options)
     except ValueError as error:
         raise UsageError(str(error)) from error
 
@@ -44,5 +47,5 @@ def masked_scores(
             "no token of the evaluation text could be masked; it is too short, or all unknown to the model"
         )
     means = {f"{name}_loss": total / max(count, 1) for name, total, count in zip(loss.terms, sums, items, strict=True)}
-    scores = {"loss": sum(means.values()), "accuracy": right / items[0], "tokens": int(items[0])}
+    scores = {"loss": loss.total(list(means.values())), "accuracy": right / items[0], "tokens": int(items[0])}
     return scores | (means if terms > 1 else {})

@@ -1,4 +1,4 @@
-"""metrics.jsonl, its plot, and TensorBoard's copy of it."""
+"""metrics.jsonl, and its plot."""
 
 import json
 import logging
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mlmfast.errors import UsageError
+from mlmfast.training.trackers import Trackers
 from mlmfast.writing import whole_file, writing_to
 
 _log = logging.getLogger("mlmfast")
@@ -29,26 +30,20 @@ def _records_in(path: Path, size: int | None = None) -> list[dict[str, Any]]:
 
 
 class MetricsFile:
-    def __init__(self, path: Path, size: int, step: int, tensorboard: bool) -> None:
+    def __init__(self, path: Path, size: int, trackers: Trackers) -> None:
         """What follows the first `size` bytes was logged after the last checkpoint, and will be logged again."""
         if path.exists():
             _records_in(path, size)
-        self._path, self._board = path, None
+        self._path, self._trackers = path, trackers
         with path.open("ab") as file:
             file.truncate(min(size, path.stat().st_size))
-        if tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._board = SummaryWriter(path.parent / "tensorboard", purge_step=step + 1 if step else None)
 
     def write(self, record: dict[str, Any]) -> None:
         record = {name: value for name, value in record.items() if isinstance(value, int | float)}
         valid = {name: value if math.isfinite(value) else None for name, value in record.items()}
         with writing_to(self._path), self._path.open("ab") as file:
             file.write(f"{json.dumps(valid)}\n".encode())
-        for name, value in record.items():
-            if self._board is not None and name != "step":
-                self._board.add_scalar(name, value, record["step"])
+        self._trackers.log({name: value for name, value in record.items() if name != "step"}, record["step"])
 
     def size_on_disk(self) -> int:
         with writing_to(self._path), self._path.open("ab") as file:
@@ -56,8 +51,7 @@ class MetricsFile:
         return self._path.stat().st_size
 
     def close(self) -> None:
-        if self._board is not None:
-            self._board.close()
+        self._trackers.close()
 
     def plot(self) -> None:
         if find_spec("matplotlib") is None:

@@ -1,11 +1,14 @@
 """What a step minimises. Each term is a sum over a micro-batch, which the step divides by the whole step's count."""
 
-from typing import Any
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mlmfast.errors import UsageError
 from mlmfast.models.compat.losses import summed_cross_entropy
 from mlmfast.models.compat.masked_lm import relation_logits
 from mlmfast.models.engine.batch import Batch, PooledRows
@@ -23,6 +26,7 @@ from mlmfast.text.batches import PackedExamples, pack, to_device
 from mlmfast.text.tokens import Example
 
 Inputs = dict[str, Any]
+Number = TypeVar("Number", float, Tensor)
 
 
 class Loss(nn.Module):
@@ -38,6 +42,27 @@ class Loss(nn.Module):
     def prepare(self, part: PackedExamples, step: Tensor | int) -> tuple[Inputs, Tensor]:
         """The inputs, and how many items each term has in them."""
         raise NotImplementedError
+
+    def total(self, means: Sequence[Number]) -> Number:
+        """What is minimised, from each term's mean."""
+        return sum(means[1:], means[0])
+
+    def being_updated(self) -> AbstractContextManager[None]:
+        """Around the optimiser's step."""
+        return nullcontext()
+
+    @property
+    def owned_models(self) -> list[OwnedModel]:
+        return [self.owned]
+
+    def recompute_activations(self) -> None:
+        for model in self.owned_models:
+            if not model.module.supports_gradient_checkpointing:
+                raise UsageError(f"transformers has no --gradient-checkpointing for {model.config.model_type}")
+            # The packed path draws one seed before its layers. A generator's state could not be read in a CUDA graph.
+            options = {"use_reentrant": False, "preserve_rng_state": not isinstance(model, PackedModel)}
+            model.module.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
+            model.module.disable_input_require_grads()
 
     def freeze_unused(self, example: Example, device: torch.device) -> None:
         """DDP waits for a gradient from every parameter that may have one, so one trial finds those that get none.

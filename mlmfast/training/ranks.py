@@ -40,6 +40,14 @@ class Ranks:
         dist.all_reduce(values, dist.ReduceOp.MAX, self.host_group)
         return int(values)
 
+    def gathered_on_first(self, value: Result) -> list[Result]:
+        """Every rank's value for rank 0, and none for the others."""
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count if self.rank == 0 else []
+        dist.gather_object(value, values or None, dst=0, group=self.host_group)
+        return values
+
     def on_first(self, action: Callable[[], Result]) -> Result:
         """Rank 0 acts. Every rank gets the result, or the error."""
         if self.count == 1:

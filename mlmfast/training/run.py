@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +22,17 @@ from mlmfast.readers.inputs import (
     stamps_of,
     text_fingerprint,
 )
-from mlmfast.settings import FitSettings, Precision, TableOptions, option_name
-from mlmfast.training.folder import COMMAND, FIRST_VERSION_THAT_ASKS, STATE, EarlierRun, RunFolder, began_under
+from mlmfast.settings import FitSettings, Precision, TableOptions, TrainSettings, option_name
+from mlmfast.training.folder import COMMAND, FIRST_VERSION_THAT_ASKS, EarlierRun, RunFolder, began_under, holds_state
 from mlmfast.training.ranks import Ranks, joined
+from mlmfast.training.trackers import check_trackers
 
 # A run may be resumed with other values of these. The files that --files finds count through their fingerprint.
-_FREE = {"output", "resume", "device", "graph", "micro_batch_tokens", "save_every", "log_every", "tensorboard", "files"}
+_FREE = {
+    *("output", "resume", "files"),
+    *("device", "graph", "micro_batch_tokens", "shard_optimizer", "gradient_checkpointing"),
+    *("save_every", "log_every", "tensorboard", "report_to"),
+}
 _log = logging.getLogger("mlmfast")
 
 
@@ -37,6 +41,13 @@ class Source:
     inputs: list[Input]
     stamps: Stamps  # from before the fingerprint was taken
     fingerprint: str
+    parts: tuple["Source", ...] = ()  # of a weighted mix
+
+    @classmethod
+    def mixed(cls, parts: Sequence["Source"]) -> "Source":
+        inputs = [given for part in parts for given in part.inputs]
+        stamps = {path: stamp for part in parts for path, stamp in part.stamps.items()}
+        return cls(inputs, stamps, " ".join(part.fingerprint for part in parts), tuple(parts))
 
     @classmethod
     def of(cls, given: list[Input], options: TableOptions, held_out: Sequence[Input] = ()) -> "Source":
@@ -56,7 +67,12 @@ class Run:
     data: Source
     eval_data: Source | None
     has_state: bool
-    results: dict[str, Any] | None  # of a run that has already ended
+    earlier: EarlierRun | None  # what the folder holds, if the run has begun before
+
+    @property
+    def results(self) -> dict[str, Any] | None:
+        """Of a run that has already ended."""
+        return None if self.earlier is None else self.earlier.results
 
     def check_data_unchanged(self) -> None:
         """Once it has been read, since run.json will record its fingerprint."""
@@ -65,8 +81,7 @@ class Run:
 
 @contextmanager
 def opened(settings: FitSettings, command: str) -> Iterator[Run]:
-    if settings.tensorboard and find_spec("tensorboard") is None:
-        raise UsageError("--tensorboard needs the tensorboard package; install it")
+    check_trackers(settings)
     output = Path(settings.output)
     with (
         joined(settings.device) as ranks,
@@ -79,7 +94,7 @@ def opened(settings: FitSettings, command: str) -> Iterator[Run]:
         folder = RunFolder(output, identity, settings.resume)
         if ranks.greatest(ranks.on_first(lambda: folder.identity) != folder.identity):
             raise UsageError("the ranks were given different data or settings")
-        earlier, has_state = ranks.on_first(lambda: (folder.inspect(), (output / STATE).exists()))
+        earlier, has_state = ranks.on_first(lambda: (folder.inspect(), holds_state(output)))
         folder.precision = _agreed_precision(settings.precision, earlier, ranks)
         dtype, results = dtype_of(folder.precision, ranks.device), earlier.results if earlier else None
         if results is not None:
@@ -88,7 +103,7 @@ def opened(settings: FitSettings, command: str) -> Iterator[Run]:
             _log.warning("The run began in bf16 and keeps to it, which is slow on this device.")
         torch.manual_seed(settings.seed)  # for new weights
         try:
-            yield Run(ranks, dtype, folder, data, eval_data, has_state, results)
+            yield Run(ranks, dtype, folder, data, eval_data, has_state, earlier)
         finally:
             folder.close()
 
@@ -99,7 +114,13 @@ def _sources(settings: FitSettings) -> tuple[Source, Source | None]:
     if any(output.resolve().is_relative_to(path.resolve()) for path in files_among([*given, *given_for_eval])):
         raise UsageError(f"--output {output} is inside the data, where its logs would be read as text")
     eval_data = Source.of(given_for_eval, settings) if given_for_eval else None
-    return Source.of(given, settings, eval_data.inputs if eval_data else []), eval_data
+    held_out = eval_data.inputs if eval_data else []
+    weights = settings.data_weights if isinstance(settings, TrainSettings) else None
+    if weights is not None and len(weights) != len(given):
+        raise UsageError(f"--data-weights has {len(weights)} weight(s) for {len(given)} --data; give one for each")
+    if weights is None or len(given) == 1:
+        return Source.of(given, settings, held_out), eval_data
+    return Source.mixed([Source.of([own], settings, held_out) for own in given]), eval_data
 
 
 def _agreed_precision(asked: Precision, earlier: EarlierRun | None, ranks: Ranks) -> Precision:

@@ -1,5 +1,6 @@
 """One optimiser step on packed micro-batches, eagerly or as a CUDA graph."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -27,6 +28,7 @@ class TrainingStep:
     ) -> None:
         self.loss, self.optimizer, self.ranks, self.dtype, self.clip = loss, optimizer, ranks, dtype, clip
         self.number = torch.zeros((), dtype=torch.int64, device=ranks.device)
+        self.gradient_norm = torch.zeros((), device=ranks.device)  # of the latest step, before the clipping
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=dtype == torch.float16)
         self._module: Any = loss if ranks.count == 1 else DistributedDataParallel(loss)
 
@@ -41,19 +43,25 @@ class TrainingStep:
             with self._module.no_sync() if self.ranks.count > 1 and index < len(parts) else nullcontext():
                 with autocast(self.ranks.device, self.dtype):
                     share = self._module(inputs) / counts
-                self.scaler.scale(share.sum() * self.ranks.count).backward()  # DDP takes the mean over ranks.
+                total = self.loss.total(share.unbind())
+                self.scaler.scale(total * self.ranks.count).backward()  # DDP takes the mean over ranks.
             shares.append(share.detach())
-        self._update()
+        with self.loss.being_updated():
+            self._update()
         self.number += 1
         return self.ranks.sum_(torch.stack(shares).sum(0))
 
     def _update(self) -> None:
         if isinstance(self.optimizer, ClippedAdamW):
-            self.scaler.step(self.optimizer, max_norm=self.clip)
+            norm = self.scaler.step(self.optimizer, max_norm=self.clip)
+            self.gradient_norm.fill_(math.inf if norm is None else norm)  # The scaler skips a step that overflows.
         else:
+            self.scaler.unscale_(self.optimizer)
+            parameters = [own for own in self.loss.parameters() if own.grad is not None]
+            gradients: Any = [own.grad for own in parameters]
+            self.gradient_norm.copy_(torch.nn.utils.get_total_norm(gradients, foreach=True))
             if self.clip:
-                self.scaler.unscale_(self.optimizer)
-                torch.nn.utils.clip_grad_norm_(self.loss.parameters(), self.clip, foreach=True)
+                torch.nn.utils.clip_grads_with_norm_(parameters, self.clip, self.gradient_norm, foreach=True)
             self.scaler.step(self.optimizer)
         self.scaler.update()
 

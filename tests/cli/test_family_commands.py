@@ -127,17 +127,20 @@ def test_from_scratch_with_a_new_tokenizer_keeps_the_length_and_agrees_on_specia
     tiny_config(masked_lm(family), **changes).save_pretrained(tmp_path / "config")
     texts, output = texts_for(family), tmp_path / "out"
     data = corpora.fasta(tmp_path / "a.fa", corpora.proteins()) if family == "Esm" else corpora.corpus(tmp_path / "a")
-    options = QUICK | {"steps": 1, "from_scratch": True, "vocab_size": 50, "masking": "word", "dropout": 0.25}
+    size = 50 if family == "Esm" else 280
+    options = QUICK | {"steps": 1, "from_scratch": True, "vocab_size": size, "masking": "word", "dropout": 0.25}
     mlmfast.train(tmp_path / "config", data, output, **options)
 
     stock, tokenizer = stock_of(output)
-    assert stock.config.vocab_size == len(tokenizer) == 50
+    assert stock.config.vocab_size == len(tokenizer) == size
     assert stock.get_input_embeddings().padding_idx == stock.config.pad_token_id == tokenizer.pad_token_id
     assert getattr(stock.config, "mask_token_id", tokenizer.mask_token_id) == tokenizer.mask_token_id
     assert {module.p for module in stock.modules() if isinstance(module, torch.nn.Dropout)} <= {0.25}
     assert getattr(stock.config, "token_dropout", True) is True
     pair = tokenizer(*texts[:2], return_tensors="pt")
     assert tokenizer.unk_token_id not in pair.input_ids and stock(**pair).logits.isfinite().all()
+    if family != "Esm":
+        assert tokenizer.decode(tokenizer("Ação  é 東京!").input_ids, skip_special_tokens=True) == "Ação  é 東京!"
     limit = 62 if family in ("Roberta", "Camembert", "MPNet") else 63 if family == "XLMRoberta" else 64
     with pytest.raises(UsageError, match=f"but the limit is {limit - 2};"):
         mlmfast.Encoder.from_pretrained(output).fill("[MASK] " * 70)

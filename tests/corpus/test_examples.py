@@ -13,7 +13,8 @@ from mlmfast.corpus import splitting
 from mlmfast.corpus import store as stores
 from mlmfast.corpus.chunks import lone_documents
 from mlmfast.errors import UsageError
-from mlmfast.text.batches import Batches, Shuffle
+from mlmfast.text.batches import Batches
+from mlmfast.text.order import Cursor, Epochs, Shuffle
 from mlmfast.text.subsets import Subset
 from mlmfast.text.tokens import Framer
 from tests.helpers import corpora
@@ -154,27 +155,28 @@ def test_a_shuffle_is_a_permutation_that_favours_no_place():
 def test_an_epoch_takes_each_example_once_in_parts_of_one_shape(tmp_path, count):
     corpora.corpus(tmp_path / "a.txt")
     chunks = splitting.whole(*store_of(tmp_path, (tmp_path / "a.txt").read_text()), pairs=False)
-    batches, cursor, seen, shapes, steps = Batches(chunks, 0, 24, 200, None), 0, [], set(), 0
-    while cursor < len(chunks):
+    batches, cursor, seen, shapes, steps = Batches(Epochs(chunks, 0), 24, 200, None), Cursor(), [], set(), 0
+    while cursor.examples[0] < len(chunks):
         examples = batches.take(cursor)
-        cursor, steps = cursor + len(examples), steps + 1
+        cursor, steps = cursor.after(examples), steps + 1
         assert sum(len(own.input_ids) for own in examples) <= 200
         for part in batches.parts(examples, count, range(count), fixed=True):
             shapes.add(tuple(own.shape for own in part.values()))
             seen += [part["input_ids"][0, a:b].tolist() for a, b in pairwise(part["cu_seqlens"]) if a < b]
     assert sorted(seen) == sorted(chunks.example(at, "").input_ids.tolist() for at in range(len(chunks)))
     assert len(shapes) == 1 and steps == batches.steps_in(1)
-    assert [len(own.input_ids) for own in batches.take(cursor)] != [len(own.input_ids) for own in batches.take(0)]
+    second, first = ([len(own.input_ids) for own in batches.take(start)] for start in (cursor, Cursor()))
+    assert second != first
 
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_batches_of_a_size_are_rounded_to_few_shapes_and_lose_nothing(tmp_path, count):
     corpora.corpus(tmp_path / "a.txt", count=200)
     chunks = splitting.whole(*store_of(tmp_path, (tmp_path / "a.txt").read_text()), pairs=False)
-    batches, cursor, seen, shapes = Batches(chunks, 0, 24, None, 12), 0, [], set()
-    while cursor < len(chunks):
+    batches, cursor, seen, shapes = Batches(Epochs(chunks, 0), 24, None, 12), Cursor(), [], set()
+    while cursor.examples[0] < len(chunks):
         examples = batches.take(cursor)
-        cursor += len(examples)
+        cursor = cursor.after(examples)
         parts = batches.parts(examples, count, range(count), fixed=True)
         shapes.add(tuple((part["input_ids"].shape, part["cu_seqlens"].shape, int(part["longest"])) for part in parts))
         for part in parts:

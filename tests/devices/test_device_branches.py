@@ -36,6 +36,7 @@ TAKEN_BY = {
         "training/loop.py:__init__",
         "training/loop.py:_may_capture",
         "training/objectives.py:label_bound",
+        "training/optimizer.py:_for_groups",
         "training/optimizer.py:make_optimizer",
         "training/ranks.py:joined",
     ],
@@ -72,6 +73,9 @@ TAKEN_BY = {
     ],
     "devices/test_card_defaults.py::test_without_our_kernels_packed_input_needs_no_bound_on_its_lengths": [
         "models/engine/planning.py:_packs_on_a_copy"
+    ],
+    "training/test_muon.py::test_muon_is_replayed_inside_the_graph_and_follows_the_rate": [
+        "training/muon.py:_batches_of_one_shape"
     ],
     "devices/test_card.py::test_a_model_runs_where_its_tensors_are": ["kernels/triton_backend/launch.py:launch"],
     "devices/test_card.py::test_a_build_without_nvcc_gives_the_same_results_and_says_so": [

@@ -97,7 +97,11 @@ def weights(folder):
 
 
 def arguments(command, *texts, **options):
-    flags = [f"--{name.replace('_', '-')}" + ("" if own is True else f"={own}") for name, own in options.items()]
+    """An option whose value is a list is given once for each item, and one whose value is None is left out."""
+    pairs = [(name, item) for name, own in options.items() for item in (own if isinstance(own, list) else [own])]
+    flags = [
+        f"--{name.replace('_', '-')}" + ("" if own is True else f"={own}") for name, own in pairs if own is not None
+    ]
     return [command, *flags, *texts]
 
 

@@ -1,5 +1,6 @@
 """Stopping a run at a chosen step, and comparing two runs."""
 
+import pytest
 import torch
 
 from tests.helpers.corpora import metrics, weights
@@ -26,13 +27,20 @@ def at_step(monkeypatch, number, action):
 
     rate = loop.learning_rate
 
-    def watched(settings, step, steps):
+    def watched(plan, step):
         if step == number:
             monkeypatch.setattr(loop, "learning_rate", rate)
             action()
-        return rate(settings, step, steps)
+        return rate(plan, step)
 
     monkeypatch.setattr(loop, "learning_rate", watched)
+
+
+def stopped_at(monkeypatch, number, command, **options):
+    """As by a kill before that step: nothing more is saved."""
+    at_step(monkeypatch, number, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        command(**options)
 
 
 def assert_same_run(first, second):

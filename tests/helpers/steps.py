@@ -3,9 +3,16 @@
 import torch
 
 from mlmfast import MaskSampler
+from mlmfast.models.owned.packed import owned
+from mlmfast.training.replaced_tokens import ReplacedTokenLoss, share_embeddings
 from tests.helpers.support import DEVICE, MASK_ID, VOCAB, integers
 
 SAMPLER = MaskSampler(VOCAB, MASK_ID, [0])
+
+
+def detection_loss(model, generator, head=None):
+    share_embeddings(model, generator, is_new=False)
+    return ReplacedTokenLoss(owned(model), owned(generator), head, 40, SAMPLER)
 
 
 def packed_batches():

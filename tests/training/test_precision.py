@@ -130,13 +130,16 @@ def test_a_version_1_run_stays_in_fp32_and_a_newer_version_is_refused(options, t
     assert step_dtypes == [torch.float32] * 8
     assert_same_run(options["output"], tmp_path / "whole")
     newer_options = ("--revision", "--encoding", "--best-metric", "--patience", "--sheet", "--quoting", "--gaps")
-    added = {"identity": version_1["identity"] | dict.fromkeys(newer_options), "precision": "fp32", "results": results}
-    assert json.loads(path.read_text()) == version_1 | added | {"format_version": 3, "began_under": 1}
+    newer_options += ("--data-weights", "--generator", "--mask-shares", "--size", "--config", "--tokenizer-rules")
+    recipe = {"--optimizer": "adamw", "--betas": [0.9, 0.999], "--decay": 0.2}
+    added = {"identity": version_1["identity"] | dict.fromkeys(newer_options) | recipe, "results": results}
+    added |= {"precision": "fp32", "warmup_steps": 1, "format_version": 4, "began_under": 1}
+    assert json.loads(path.read_text()) == version_1 | added
 
     path.write_text(json.dumps(version_1 | {"results": {"step": 4, "loss": 1.5}}))
     assert mlmfast.train(**options, resume=True) == {"step": 4, "loss": 1.5}
-    path.write_text(json.dumps(version_1 | {"format_version": 4}))
-    with pytest.raises(UsageError, match="its format is version 4"):
+    path.write_text(json.dumps(version_1 | {"format_version": 5}))
+    with pytest.raises(UsageError, match="its format is version 5"):
         mlmfast.train(**options, resume=True)
 
 

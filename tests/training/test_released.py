@@ -41,7 +41,7 @@ def test_a_stopped_run_resumes_to_the_same_losses_even_if_it_stops_again(name, e
     at_step(monkeypatch, 8, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run(name, resume=True)
-    assert json.loads(Path(name, "run.json").read_text())["format_version"] == 3
+    assert json.loads(Path(name, "run.json").read_text())["format_version"] == 4
     results = run(name, resume=True)
     for kind in ("loss", "eval_loss"):
         assert [own for _, own in metrics(name, kind)] == pytest.approx(expected[name][kind], rel=1e-5, abs=1e-5)

@@ -7,14 +7,15 @@ import torch
 import torch.distributed as dist
 import transformers
 
+import mlmfast
 from mlmfast import MaskSampler
 from mlmfast.models.owned.packed import owned
 from mlmfast.settings import Objective
 from mlmfast.training import ranks
-from mlmfast.training.objectives import MaskedLoss
+from mlmfast.training.objectives import Loss, MaskedLoss
 from mlmfast.training.ranks import Ranks
 from mlmfast.training.step import GraphedStep, TrainingStep
-from tests.helpers.steps import SAMPLER, packed_batches
+from tests.helpers.steps import SAMPLER, detection_loss, packed_batches
 from tests.helpers.support import (
     DEVICE,
     FAMILIES,
@@ -31,13 +32,17 @@ from tests.helpers.support import (
 def make_step(model, lr=1e-3, dtype=torch.float32, objective="mlm"):
     sampler = MaskSampler(VOCAB, MASK_ID, [0], strategy="span") if objective == "mlm+sbo" else SAMPLER
     torch.manual_seed(0)
-    loss = MaskedLoss(owned(model), 40, sampler, Objective(objective)).to(DEVICE)
+    if objective == "rtd":
+        loss = detection_loss(model, mlmfast.optimize(tiny_stock(transformers.ElectraForMaskedLM))).to(DEVICE)
+    else:
+        loss = MaskedLoss(owned(model), 40, sampler, Objective(objective)).to(DEVICE)
     optimizer = torch.optim.AdamW(loss.parameters(), lr, fused=True, capturable=DEVICE.type == "cuda")
     return TrainingStep(loss, optimizer, Ranks(DEVICE), dtype, clip=1.0)
 
 
 def model_for(objective):
-    kind = transformers.BertForPreTraining if objective == "mlm+nsp" else transformers.BertForMaskedLM
+    kinds = {"mlm+nsp": transformers.BertForPreTraining, "rtd": transformers.ElectraForPreTraining}
+    kind = kinds.get(objective, transformers.BertForMaskedLM)
     return with_ours(tiny_stock(kind, hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1))[1]
 
 
@@ -63,6 +68,8 @@ class Weighted(torch.nn.Module):
 
     def forward(self, weight):
         return weight * self.value
+
+    total, being_updated = Loss.total, Loss.being_updated
 
 
 @pytest.mark.parametrize(
@@ -112,11 +119,12 @@ def test_no_objective_reads_from_the_device(objective, launched):
     """Meta tensors have no values, so any read raises."""
     step = make_step(model_for(objective), objective=objective)
     loss, part = step.loss.to("meta"), {name: own.to("meta") for name, own in packed_batches()[0][0].items()}
-    loss.model.tie_weights()  # Moving to meta unties them.
+    for model in loss.owned_models:
+        model.module.tie_weights()  # Moving to meta unties them.
     inputs, counts = loss.prepare(part, step.number.to("meta"))
     (loss(inputs) / counts).sum().backward()
     assert all(own.grad is not None for own in loss.parameters())
-    assert launched["sample"] == launched["pack"] == 1
+    assert launched["sample"] == 1 and launched["pack"] == len(loss.owned_models)
 
 
 def assert_replays_equal_eager_steps(eager, dtype, objective):

@@ -22,22 +22,10 @@ from mlmfast.training import folder as folders
 from mlmfast.training.step import TrainingStep
 from tests.helpers import corpora
 from tests.helpers.corpora import command, metrics, weights
-from tests.helpers.runs import DROPOUT, KILLER, assert_same_run, at_step
+from tests.helpers.runs import KILLER, assert_same_run, at_step
 from tests.helpers.support import DEVICE, fast_path_only, output_of
 
 TRIALS = 2  # of the weights, before the first step and after the last
-
-
-@pytest.fixture
-def options(tmp_path):
-    given = {"model": corpora.checkpoint(tmp_path / "model", **DROPOUT), "data": corpora.corpus(tmp_path / "a.txt")}
-    sizes = {"steps": 8, "batch_tokens": 160, "max_length": 32, "log_every": 2}
-    return given | sizes | {"output": tmp_path / "out", "lr": 1e-3, "precision": "fp32"}
-
-
-@pytest.fixture
-def held_out(tmp_path):
-    return corpora.other_corpus(tmp_path)
 
 
 @pytest.mark.parametrize(("objective", "masking"), [("mlm", "word"), ("mlm+nsp", "token"), ("mlm+sbo", "span")])
@@ -57,6 +45,7 @@ def test_each_objective_learns_and_ends_as_a_plain_checkpoint(options, held_out,
         "metrics.jsonl",
         "loss.png",
         "run.json",
+        "stable_state.safetensors",
         *["span_boundary_head.safetensors"] * ("sbo" in objective),
     }
 
@@ -71,17 +60,18 @@ def test_the_weights_are_those_of_a_plain_stock_loop(options, monkeypatch):
     rest = [own for own in stock.parameters() if all(own is not other for other in free)]
     optimizer = torch.optim.AdamW([{"params": rest, "weight_decay": 0.5}, {"params": free, "weight_decay": 0}], 1e-3)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: min((at + 1) / 2, (8 - at) / 6, 1))
-    sampler, losses = mlmfast.MaskSampler.from_tokenizer(corpora.tokenizer(), seed=3), []
+    sampler, losses, norms = mlmfast.MaskSampler.from_tokenizer(corpora.tokenizer(), seed=3), [], []
     for step, part in enumerate(seen):
         ids = torch.nn.utils.rnn.pad_sequence(part["input_ids"][0].split(part["cu_seqlens"].diff().tolist()), True)
         masked = sampler(ids, step=step, example_ids=part["example_ids"])
         losses.append(stock(masked.input_ids, ids != 0, labels=masked.labels).loss)
         optimizer.zero_grad()
         losses[-1].backward()
-        torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.5)
+        norms.append(torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.5).item())
         optimizer.step()
         schedule.step()
     assert [own for _, own in metrics(options["output"])] == pytest.approx([own.item() for own in losses], abs=1e-4)
+    assert [own for _, own in metrics(options["output"], "grad_norm")] == pytest.approx(norms, rel=1e-4)
     name = "bert.encoder.layer.0.output.dense.weight"
     torch.testing.assert_close(weights(options["output"])[name], stock.state_dict()[name].cpu(), atol=1e-5, rtol=0)
 
@@ -167,7 +157,7 @@ def test_a_signal_during_the_last_save_lets_the_run_end(options, monkeypatch):
 
 
 @pytest.mark.host
-def test_the_stored_state_is_format_version_2_and_a_newer_one_is_refused(options, monkeypatch):
+def test_the_stored_state_is_format_version_3_and_a_newer_one_is_refused(options, monkeypatch):
     """docs/formats.md describes it. Changing any of this needs a new version, and a way to read this one."""
     at_step(monkeypatch, 4, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -180,9 +170,8 @@ def test_the_stored_state_is_format_version_2_and_a_newer_one_is_refused(options
     kinds = {name.partition("/")[0] for name in tensors if name.endswith("/model.bert.embeddings.LayerNorm.bias")}
     assert kinds == {"weight", "best", "step", "exp_avg", "exp_avg_sq"}
     assert list(facts["progress"]) == [
-        "step",
         "cursor",
-        "tokens",
+        "step",
         "unlogged",
         "metrics_bytes",
         "scores",
@@ -190,10 +179,11 @@ def test_the_stored_state_is_format_version_2_and_a_newer_one_is_refused(options
         "scaler",
         "eval_every",
         "stale",
+        "gradient_norm",
     ]
-    assert facts["format_version"] == 2
-    save_file(tensors, path, {"mlmfast": json.dumps(facts | {"format_version": 3})})
-    with pytest.raises(UsageError, match="its format is version 3"):
+    assert facts["format_version"] == 3
+    save_file(tensors, path, {"mlmfast": json.dumps(facts | {"format_version": 4})})
+    with pytest.raises(UsageError, match="its format is version 4"):
         mlmfast.train(**options, keep_best=True, resume=True)
 
 
@@ -303,10 +293,10 @@ def test_from_scratch_with_a_new_tokenizer_and_a_config_alone(options, tmp_path,
     if kind == "ids":
         options["data"] = tmp_path / "a.jsonl"
         options["data"].write_text("".join(json.dumps({"input_ids": list(range(at, 80))}) + "\n" for at in range(30)))
-    mlmfast.train(**options | {"model": tmp_path / "config"}, from_scratch=True, vocab_size=80, masking="span")
+    mlmfast.train(**options | {"model": tmp_path / "config"}, from_scratch=True, vocab_size=320, masking="span")
     tokenizer, config = (own.from_pretrained(options["output"]) for own in (transformers.AutoTokenizer, type(config)))
     assert (config.vocab_size, config.pad_token_id) == (len(tokenizer), tokenizer.pad_token_id)
-    assert tokenizer.tokenize("7 79" if kind == "ids" else "ka ke") == (["7", "79"] if kind == "ids" else ["ka", "ke"])
+    assert tokenizer.tokenize("7 79" if kind == "ids" else "ka ke") == (["7", "79"] if kind == "ids" else ["ka", "Ġke"])
 
 
 @pytest.mark.host

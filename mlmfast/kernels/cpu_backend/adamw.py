@@ -8,20 +8,21 @@ from torch import Tensor
 from mlmfast.kernels.cpu_backend import calls
 from mlmfast.kernels.memory import empty
 
-_BETAS, _EPS = (0.9, 0.999), 1e-8  # torch's defaults
+_EPS = 1e-8  # torch's default
 
 
 class ClippedAdamW(torch.optim.Optimizer):
     """`clip_grad_norm_` and then `torch.optim.AdamW`, with the same state, for fp32 parameters on the CPU."""
 
-    def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
+    def __init__(self, groups: list[dict[str, Any]], lr: float, betas: tuple[float, float] = (0.9, 0.999)) -> None:
         super().__init__(groups, {"lr": lr, "weight_decay": 0.0})
+        self._betas = betas
         for group in self.param_groups:
             for parameter in group["params"]:  # Some converted checkpoints hold transposed views.
                 parameter.data = parameter.data.contiguous()
 
-    def step(self, max_norm: float = 0.0) -> None:  # type: ignore[override]
-        """A `max_norm` of 0 clips nothing. The gradients themselves stay as they are."""
+    def step(self, max_norm: float = 0.0) -> float:  # type: ignore[override]
+        """Returns the gradients' norm. A `max_norm` of 0 clips nothing. The gradients themselves stay as they are."""
         parameters, steps = [], []
         for group in self.param_groups:
             for parameter in group["params"]:
@@ -34,10 +35,11 @@ class ClippedAdamW(torch.optim.Optimizer):
                 settings = (group["lr"], group["weight_decay"], state["step"].item() + 1)
                 parameters.append((*addresses, parameter.numel(), *settings))
                 steps.append(state["step"])
-        if parameters:
-            arguments = {"parameters": parameters, "betas": _BETAS, "eps": _EPS, "max_norm": max_norm}
-            calls.call("adamw", arguments)
-            torch._foreach_add_(steps, 1)
+        if not parameters:
+            return 0.0
+        norm = calls.adamw({"parameters": parameters, "betas": self._betas, "eps": _EPS, "max_norm": max_norm})
+        torch._foreach_add_(steps, 1)
+        return norm
 
 
 def _new_state(parameter: Tensor) -> dict[str, Tensor]:

@@ -68,10 +68,13 @@ def run(kernel: str, inputs: dict[str, Tensor | None], outputs: dict[str, Tensor
 
 def call(kernel: str, arguments: dict[str, Any]) -> None:
     with torch._C._profiler._RecordFunctionFast(f"mlmfast::cpu::{kernel}"):
-        if kernel == "adamw":
-            module().adamw(arguments, *_machine())
-        else:
-            module().run(kernel, arguments, *_machine())
+        module().run(kernel, arguments, *_machine())
+
+
+def adamw(arguments: dict[str, Any]) -> float:
+    """Returns the gradients' norm."""
+    with torch._C._profiler._RecordFunctionFast("mlmfast::cpu::adamw"):
+        return module().adamw(arguments, *_machine())
 
 
 def replay(program: Any, given: tuple[int, ...], kernels: tuple[str, ...]) -> None:

@@ -76,8 +76,12 @@ def plain_decoder(model: Stock) -> DecoderWeights:
 
 def vocabulary_logits(model: Stock, batch: Batch, rows: Tensor) -> Iterator[Tensor]:
     """In fp32, for a few of the rows at a time."""
+    return decoded_in_parts(model, batch, transform(batch, family_of(model).head_parts(model), rows, model))
+
+
+def decoded_in_parts(model: Stock, batch: Batch, all_features: Tensor) -> Iterator[Tensor]:
+    """The same, from what the head's transform has given."""
     weight, bias = plain_decoder(model)
     dtype = compute_dtype(weight.device, weight.dtype)
-    all_features = transform(batch, family_of(model).head_parts(model), rows, model)
     for features in all_features.split(max(1, _LOGITS_AT_ONCE // len(weight))):
         yield differentiable.linear(batch.backend, features, weight, bias, dtype).float()

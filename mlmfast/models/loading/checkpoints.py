@@ -46,7 +46,6 @@ class Use(Enum):
     ENCODING = auto()
     ANSWERS = auto()  # from the head for a task that it was saved with
     TRAINING = auto()
-    FROM_SCRATCH = auto()
 
 
 class Loaded(NamedTuple):
@@ -138,8 +137,8 @@ def family_for(config: Any) -> Family:
     family = family_or_none(config.model_type)
     if family is None:
         raise UsageError(
-            f"{config.name_or_path}: its family is {config.model_type}, but for a new tokenizer or for mlm+nsp it must "
-            f"be one of {', '.join(MODEL_TYPES)}"
+            f"{config.name_or_path}: its family is {config.model_type}, but for a new tokenizer, rtd or mlm+nsp it "
+            f"must be one of {', '.join(MODEL_TYPES)}"
         )
     return family
 
@@ -165,7 +164,6 @@ def embedding_layout(config: Any) -> EmbeddingLayout:
 
 
 def load_tokenizer(checkpoint: Checkpoint, config: Any = None) -> Any:
-    """A config that has no padding id is given one, by which a decoder's classifier finds each text's end."""
     plain = _plain(checkpoint)
     with _loading(checkpoint, "tokenizer"):
         tokenizer = saved_tokenizer(plain)
@@ -173,12 +171,18 @@ def load_tokenizer(checkpoint: Checkpoint, config: Any = None) -> Any:
         raise UsageError(
             f"{checkpoint}: holds no tokenizer; save one there, or train one with --from-scratch --vocab-size"
         )
+    if config is not None:
+        fit_to_tokenizer(checkpoint, config, tokenizer)
+    return tokenizer
+
+
+def fit_to_tokenizer(checkpoint: Checkpoint, config: Any, tokenizer: Any) -> None:
+    """A config that has no padding id is given one, by which a decoder's classifier finds each text's end."""
     vocab_size = getattr(config, "vocab_size", None)
     if vocab_size is not None and len(tokenizer) > vocab_size:
         raise UsageError(f"{checkpoint}: its tokenizer has {len(tokenizer)} tokens, but its model only {vocab_size}")
-    if config is not None and config.model_type not in MODEL_TYPES and getattr(config, "pad_token_id", None) is None:
+    if config.model_type not in MODEL_TYPES and getattr(config, "pad_token_id", None) is None:
         config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    return tokenizer
 
 
 def encoder_class(checkpoint: Checkpoint, config: Any) -> Any:
@@ -195,21 +199,16 @@ def encoder_class(checkpoint: Checkpoint, config: Any) -> Any:
 
 def load_model(checkpoint: Checkpoint, kind: Any, config: Any, use: Use) -> Loaded:
     """In fp32, on the CPU. A head that is missing, or of another size, is made afresh."""
-    if use in (Use.TRAINING, Use.FROM_SCRATCH) and not checkpoint.is_resumed:
+    if use is Use.TRAINING and not checkpoint.is_resumed:
         refuse_setfit_head(checkpoint)
-    missing: list[str] = []
-    if use is Use.FROM_SCRATCH:
-        with _loading(checkpoint, "config"):
-            model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    else:
-        options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
-        options |= WITHOUT_HUB_KERNELS
-        plain = _plain(checkpoint)
-        with _loading(checkpoint, "weights"):
-            model, report = kind.from_pretrained(plain.name, config=config, **options, **plain.options)
-        buffers = dict(model.named_buffers())  # The config gives those that a checkpoint lacks.
-        missing = [key for key in report["missing_keys"] if key not in buffers]
-        missing += [key for key, *_ in report["mismatched_keys"]]
+    options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    options |= WITHOUT_HUB_KERNELS
+    plain = _plain(checkpoint)
+    with _loading(checkpoint, "weights"):
+        model, report = kind.from_pretrained(plain.name, config=config, **options, **plain.options)
+    buffers = dict(model.named_buffers())  # The config gives those that a checkpoint lacks.
+    missing = [key for key in report["missing_keys"] if key not in buffers]
+    missing += [key for key, *_ in report["mismatched_keys"]]
     encoder = "" if model.base_model is model else f"{model.base_model_prefix}."
     missing = [key for key in missing if not key.startswith(f"{encoder}{_CONTACT_HEAD}.")]
     inside = [key for key in missing if key.startswith(encoder) and not key.startswith(f"{encoder}{_POOLER}.")]
@@ -217,12 +216,19 @@ def load_model(checkpoint: Checkpoint, kind: Any, config: Any, use: Use) -> Load
         raise UsageError(
             f"{checkpoint}: its weights lack {min(inside)}, or hold it in another shape than its config gives"
         )
-    if use is not Use.FROM_SCRATCH:
-        family = family_or_none(config.model_type)
-        with checkpoint.unless_trained_here():
-            check_all_are_read(checkpoint.name, model, report["unexpected_keys"], family, runs_head=use is Use.ANSWERS)
-    _take_over(model, is_trained=use in (Use.TRAINING, Use.FROM_SCRATCH))
+    family = family_or_none(config.model_type)
+    with checkpoint.unless_trained_here():
+        check_all_are_read(checkpoint.name, model, report["unexpected_keys"], family, runs_head=use is Use.ANSWERS)
+    _take_over(model, is_trained=use is Use.TRAINING)
     return Loaded(model, not missing and model.base_model is not model)
+
+
+def new_model(name: str, kind: Any, config: Any) -> Any:
+    """With random weights, in fp32 on the CPU. An error calls its config's source `name`."""
+    with _loading(name, "config"):
+        model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    _take_over(model, is_trained=True)
+    return model
 
 
 def _take_over(model: Any, is_trained: bool) -> None:
@@ -266,9 +272,9 @@ def set_dropout(config: Any, rate: float | None) -> None:
         )
 
 
-def writer_of(checkpoint: Checkpoint, model: Any, tokenizer: Any) -> Callable[[Path], None]:
+def writer_of(checkpoint: Checkpoint | None, model: Any, tokenizer: Any) -> Callable[[Path], None]:
     """What writes the model as a plain checkpoint, with the sentence-transformers files that its source has."""
-    files = sentence_files(checkpoint)
+    files = {} if checkpoint is None else sentence_files(checkpoint)
 
     def write(folder: Path) -> None:
         with quietly():

@@ -67,3 +67,5 @@ def record_length(model: Any, tokenizer: Any, length: int, usual: int) -> None:
     if length > length_limit(model, tokenizer, None, usual):
         setattr(model.config, _TRAINED_LENGTH, length)
         tokenizer.model_max_length = max(tokenizer.model_max_length, length)
+        if length > _configured_length(model):  # Only a model without a table of positions gets here.
+            model.config.max_position_embeddings = length

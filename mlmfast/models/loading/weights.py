@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 from mlmfast.errors import UsageError
 from mlmfast.models.engine.family import Family
@@ -61,6 +62,15 @@ def weight_names(checkpoint: Checkpoint) -> set[str]:
         with safe_open(path, "pt") as file:
             return set(file.keys())
     return set(torch.load(path, map_location="meta", weights_only=True))
+
+
+def weights_under(checkpoint: Checkpoint, prefix: str) -> dict[str, torch.Tensor]:
+    """By the rest of their names. Of a checkpoint in shards, none."""
+    names, path = [name for name in weight_names(checkpoint) if name.startswith(prefix)], checkpoint.own_weights
+    if not names or path is None or path.endswith(".json"):
+        return {}
+    weights = load_file(path) if path.endswith(".safetensors") else torch.load(path, "cpu", weights_only=True)
+    return {name.removeprefix(prefix): weights[name] for name in names}
 
 
 def head_by_weights(name: str, config: Any, weights: set[str]) -> str | None:
