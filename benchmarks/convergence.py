@@ -65,7 +65,9 @@ def compare(
     """The loss before, after mlmfast, and after the plain loop."""
     settings = {"objective": objective, "masking": masking, "steps": options.steps, "lr": options.lr, "device": "cpu"}
     settings["precision"] = "fp32"  # as the plain loop's
-    settings |= {"from_scratch": True, "vocab_size": VOCAB_SIZE} if options.from_scratch else {}
+    if options.from_scratch:  # with the plain loop's recipe, and not the defaults
+        settings |= {"from_scratch": True, "vocab_size": VOCAB_SIZE, "tokenizer_rules": "model"}
+        settings |= {"optimizer": "adamw", "betas": (0.9, 0.999), "schedule": "linear", "warmup": 0.1}
     ours = mlmfast.train(MODEL, text, output, batch_size=BATCH, max_length=LENGTH, seed=seed, **settings)["loss"]
     before = json.loads((output / "metrics.jsonl").read_text().splitlines()[0])["eval_loss"]
 

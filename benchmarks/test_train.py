@@ -36,6 +36,7 @@ def test_train(benchmark: Any, setup: Setup, tmp_path: Path, monkeypatch: pytest
                 eval_data=tmp_path / "held.jsonl",
                 from_scratch=True,
                 lr=1e-5,
+                optimizer="adamw",
                 batch_tokens=steps.tokens,
                 max_length=setup.length,
                 log_every=interval,

@@ -50,9 +50,19 @@ def start_of(settings: TrainSettings, run: Run) -> Start:
         return Start(checkpoint, model, tokenizer, weights_from=None, has_new_weights=True)
 
     model, has_head = load_model(checkpoint, kind, config, Use.TRAINING)
+    if "rope_theta" in (settings.config or {}):
+        _renew_saved_frequencies(model)
     if not has_head and model.base_model is not model:
         _log.warning("%s lacks a head for %s, so a new one starts from random weights", checkpoint, settings.objective)
     return Start(checkpoint, model, tokenizer, checkpoint, not has_head)
+
+
+def _renew_saved_frequencies(model: Any) -> None:
+    """ESM keeps its rotary frequencies among its weights, where they would outlast a change of their base."""
+    for name in model.state_dict():
+        if name.endswith(".inv_freq"):
+            rotary = model.get_submodule(name.removesuffix(".inv_freq"))
+            rotary.inv_freq.copy_(rotary.compute_default_rope_parameters(model.config)[0])
 
 
 def _checkpoint_and_config(settings: TrainSettings, run: Run) -> tuple[Checkpoint | None, Any]:

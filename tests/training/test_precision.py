@@ -10,6 +10,7 @@ from mlmfast import devices
 from mlmfast.errors import UsageError
 from mlmfast.kernels import processor
 from mlmfast.settings import Precision, TrainSettings
+from mlmfast.training.recipes import ADAPTING
 from mlmfast.training.run import opened
 from mlmfast.training.step import TrainingStep
 from tests.helpers import corpora
@@ -147,9 +148,9 @@ def test_a_run_that_began_meanwhile_in_another_precision_is_refused(options, mon
     with opened(TrainSettings(**options, resume=True), "train") as late:
         pretend(monkeypatch, has_bf16=True)
         with opened(TrainSettings(**options), "train") as early:
-            early.folder.begin()
+            early.folder.begin(ADAPTING, 1)
         with pytest.raises(UsageError, match="has begun meanwhile in bf16"):
-            late.folder.begin()
+            late.folder.begin(ADAPTING, 1)
 
 
 EACH_RANK = """
@@ -157,6 +158,7 @@ import sys
 import torch.distributed as dist
 from mlmfast import devices
 from mlmfast.settings import TrainSettings
+from mlmfast.training.recipes import ADAPTING
 from mlmfast.training.run import opened
 dist.init_process_group("gloo")
 for ranks_with_bf16 in ([0], [1], [0, 1]):

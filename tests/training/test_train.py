@@ -130,7 +130,7 @@ def test_a_run_killed_in_the_middle_of_a_save_resumes_bit_for_bit(options, tmp_p
 )
 def test_a_signal_saves_first(options, tmp_path, monkeypatch, number, changes):
     options |= changes
-    monkeypatch.setattr("mlmfast.training.pretraining.new_tokenizer", lambda like, *_: like)  # Training one is random.
+    monkeypatch.setattr("mlmfast.training.start.new_tokenizer", lambda like, *_: like)  # Training one is random.
     mlmfast.train(**options | {"output": tmp_path / "whole"})
     at_step(monkeypatch, 5, lambda: signal.raise_signal(number))
     before = signal.signal(number, signal.default_int_handler)
@@ -139,7 +139,7 @@ def test_a_signal_saves_first(options, tmp_path, monkeypatch, number, changes):
             mlmfast.train(**options)
     finally:
         signal.signal(number, before)
-    monkeypatch.setattr("mlmfast.training.pretraining.new_tokenizer", None)
+    monkeypatch.setattr("mlmfast.training.start.new_tokenizer", None)
     at_step(monkeypatch, 5, lambda: pytest.fail("the step was taken twice"))
     mlmfast.train(**options, resume=True)
     assert_same_run(options["output"], tmp_path / "whole")
@@ -296,7 +296,9 @@ def test_from_scratch_with_a_new_tokenizer_and_a_config_alone(options, tmp_path,
     mlmfast.train(**options | {"model": tmp_path / "config"}, from_scratch=True, vocab_size=320, masking="span")
     tokenizer, config = (own.from_pretrained(options["output"]) for own in (transformers.AutoTokenizer, type(config)))
     assert (config.vocab_size, config.pad_token_id) == (len(tokenizer), tokenizer.pad_token_id)
-    assert tokenizer.tokenize("7 79" if kind == "ids" else "ka ke") == (["7", "79"] if kind == "ids" else ["ka", "Ġke"])
+    assert tokenizer.tokenize("7 79" if kind == "ids" else " ka ke") == (
+        ["7", "79"] if kind == "ids" else ["Ġka", "Ġke"]
+    )
 
 
 @pytest.mark.host
