@@ -6,7 +6,6 @@ Each cell tries half, once and twice the default rate with one seed, and the bes
 """
 
 import argparse
-import json
 import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -41,15 +40,13 @@ def save_start(folder: Path, tokenizer_from: Path, family: str, width: int) -> N
     tokenizer.save_pretrained(folder)
 
 
-def trained(start: Path, text: Path, **options: object) -> tuple[float, float]:
-    """The held-out loss, and the tokens in a second."""
+def trained(start: Path, text: Path, **options: object) -> float:
+    """The held-out loss."""
     with tempfile.TemporaryDirectory() as output:
         try:
-            loss = mlmfast.train(start, text, output, **SETTING, eval_every=10**6, **options)["loss"]
+            return mlmfast.train(start, text, output, **SETTING, eval_every=10**6, **options)["loss"]
         except UsageError:  # It has diverged.
-            loss = float("inf")
-        records = map(json.loads, Path(output, "metrics.jsonl").read_text().splitlines())
-        return loss, statistics.median(own["tokens_per_second"] for own in records if "loss" in own)
+            return float("inf")
 
 
 def main() -> None:
@@ -68,7 +65,7 @@ def main() -> None:
         save_start(start, first, family, width)
         usual = recipes.from_scratch(width, family == "ModernBERT", SETTING["batch_tokens"], optimizer).lr
 
-        def results(*rates_and_seeds: tuple[float, int]) -> list[tuple[float, float]]:
+        def results(*rates_and_seeds: tuple[float, int]) -> list[float]:
             given = {"steps": options.steps, "optimizer": optimizer}
             pending = [
                 runs.submit(trained, start, options.text, lr=lr, seed=seed, **given) for lr, seed in rates_and_seeds
@@ -77,16 +74,16 @@ def main() -> None:
 
         tried = results(*((usual * factor, 0) for factor in FACTORS))
         best = usual * FACTORS[tried.index(min(tried))]
-        losses, speeds = zip(min(tried), *results(*((best, seed) for seed in MORE_SEEDS)), strict=True)
-        cells = [family, width, optimizer, f"{usual:.2g}", *(f"{loss:.2f}" for loss, _ in tried)]
-        cells += [f"{statistics.mean(losses):.2f} ± {statistics.stdev(losses):.2f}", f"{statistics.mean(speeds):,.0f}"]
+        losses = [min(tried), *results(*((best, seed) for seed in MORE_SEEDS))]
+        cells = [family, width, optimizer, f"{usual:.2g}", *(f"{loss:.2f}" for loss in tried)]
+        cells.append(f"{statistics.mean(losses):.2f} ± {statistics.stdev(losses):.2f}")
         return f"| {' | '.join(map(str, cells))} |"
 
     with runs, tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as rows:
         first = Path(folder, "first")
         mlmfast.train(None, options.text, first, **SETTING, size="tiny", vocab_size=VOCAB_SIZE, steps=1, lr=1e-4)
-        print("| Model | Width | Optimiser | Rate | At half | At it | At twice | The best, 3 seeds | Tokens/s |")
-        print("|---|--:|---|--:|--:|--:|--:|--:|--:|")
+        print("| Model | Width | Optimiser | Rate | At half | At it | At twice | The best, 3 seeds |")
+        print("|---|--:|---|--:|--:|--:|--:|--:|")
         for line in rows.map(lambda cell: row(*cell), product(options.families, options.widths, Optimizer)):
             print(line, flush=True)
 
