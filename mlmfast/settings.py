@@ -371,8 +371,11 @@ class TrainSettings(FitSettings):
             raise UsageError("--tokenizer-rules is for a new tokenizer, which needs --from-scratch and --vocab-size")
         if self.tokenizer_rules is TokenizerRules.MODEL and self.model is None:
             raise UsageError("--tokenizer-rules model needs a --model to take them from")
-        if self.trains_a_tokenizer and "vocab_size" in (self.config or {}):
-            raise UsageError("--config sets vocab_size, which the new tokenizer decides; give --vocab-size")
+        for key in self.config or {}:
+            if self.trains_a_tokenizer and (key == "vocab_size" or key.endswith("_token_id")):
+                raise UsageError(
+                    f"--config sets {key}, which the new tokenizer decides; for its size give --vocab-size"
+                )
 
     @property
     def trains_a_tokenizer(self) -> bool:

@@ -20,6 +20,7 @@ from mlmfast.text.residues import reads_residues
 
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _RESIDUE_SPECIAL_TOKENS = {"cls": "<cls>", "pad": "<pad>", "eos": "<eos>", "unk": "<unk>", "mask": "<mask>"}
+_RESIDUES_ALONE = re.compile(r"[A-Za-z]+\*?")
 # An email address, or a word with five digits that are at most a mark apart
 _PERSONAL = re.compile(r"(?<!\S)(?=\S{0,64}(?:\w@\w|\d(?:[-./]?\d){4}))\S+")
 _log = logging.getLogger("mlmfast")
@@ -36,12 +37,12 @@ def new_tokenizer(
     first = next(passages, None)
     if first is None:
         raise UsageError(f"{inputs[0]}: the corpus holds no text")
-    layout = embedding_layout(config)
+    layout, passages_of_one_kind = embedding_layout(config), _of_one_kind(first, passages)
     if isinstance(first.content, list):
-        tokenizer = _for_given_ids(chain([first], passages), size)
+        tokenizer = _for_given_ids(passages_of_one_kind, size)
     else:
         untrained = _untrained(like, rules, first.is_protein, layout.fixed_padding_id or 0)
-        tokenizer = _trained(untrained, chain([first], passages), size)
+        tokenizer = _trained(untrained, passages_of_one_kind, size)
     if layout.fixed_padding_id not in (None, tokenizer.pad_token_id):
         raise UsageError(
             f"the model always takes id {layout.fixed_padding_id} for padding, but the new tokenizer pads with "
@@ -51,6 +52,23 @@ def new_tokenizer(
         names = [name for name in tokenizer.model_input_names if name != "token_type_ids"]
         tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
     return tokenizer
+
+
+def _of_one_kind(first: Passage, others: Iterable[Passage]) -> Iterator[Passage]:
+    """The first decides the kind of tokenizer. One for ids or for residues would turn text into unknown tokens."""
+    for passage in chain([first], others):
+        content = passage.content
+        is_text = isinstance(content, str) and not (passage.is_protein or _RESIDUES_ALONE.fullmatch(content))
+        if isinstance(content, list) != isinstance(first.content, list) or (first.is_protein and is_text):
+            raise UsageError(
+                f"{passage.place}: it holds {_kind_of(passage)}, but {first.place} holds {_kind_of(first)}, and one "
+                "new tokenizer cannot be for both"
+            )
+        yield passage
+
+
+def _kind_of(passage: Passage) -> str:
+    return "token ids" if isinstance(passage.content, list) else "a protein" if passage.is_protein else "text"
 
 
 def _for_given_ids(passages: Iterable[Passage], size: int) -> Any:
@@ -77,7 +95,7 @@ def _untrained(like: Any | None, rules: TokenizerRules, of_proteins: bool, paddi
 
 
 def _byte_pairs(padding_id: int) -> Any:
-    """Untrained BPE over bytes, with nothing normalised: any text is decoded to itself."""
+    """Untrained BPE over bytes, with nothing normalised: a text is decoded to itself."""
     padding, *tokens = _SPECIAL_TOKENS
     tokens.insert(padding_id, padding)
     ids = _numbered(tokens)

@@ -17,6 +17,7 @@ from mlmfast.settings import Precision
 from mlmfast.training.recipes import RECIPE_OPTIONS, Recipe
 from mlmfast.training.schedule import can_be_lengthened
 from mlmfast.training.state import State, check_version, read_state, write_state
+from mlmfast.training.trackers import TRACKERS_FOLDERS
 from mlmfast.writing import copy_permissions, move_into_place, partial_name, whole_file
 
 RUN_VERSION = 4
@@ -40,10 +41,14 @@ class Length(NamedTuple):
 
 class EarlierRun(NamedTuple):
     precision: Precision | None  # what it computes in, which version 1 did not record
-    results: dict[str, Any] | None  # once it has ended, unless it is to be lengthened
+    results: dict[str, Any] | None  # once it has ended
     recipe: Recipe
     warmup_steps: int | None  # which versions 1 to 3 did not record
     other_length: Length | None  # its own, if that is not the one now asked for
+
+    @property
+    def is_done(self) -> bool:
+        return self.results is not None and self.other_length is None
 
 
 def holds_state(path: Path) -> bool:
@@ -64,14 +69,15 @@ def began_under(path: Path) -> int:
 class RunFolder:
     """`identity` is what must not change between the start of a run and its end, by the name a user knows it by.
 
-    Until `begin`, it has None for the parts of the recipe that were not given. A run that goes on keeps its own.
+    It has None for the parts of the recipe that were not given. A run that goes on keeps its own.
     """
 
     def __init__(self, path: Path, identity: dict[str, Any], resume: bool) -> None:
         self.path, self.identity, self._resume = path, json.loads(json.dumps(identity)), resume
         self._lock = FileLock(path / _LOCK, timeout=0)
-        self.precision: Precision | None = None  # Set before `begin`, from what `inspect` finds. Never `auto`.
-        self._warmup_steps: int | None = None
+        self.precision: Precision | None = None  # Set before `take`, from what `inspect` finds. Never `auto`.
+        self._passes_over_the_state = False  # for the stable one
+        self._settled: dict[str, Any] = {}  # by `begin`
 
     def inspect(self) -> EarlierRun | None:
         """Refuses a folder that is not this run's. Returns None if the run has not begun. Writes nothing."""
@@ -93,23 +99,23 @@ class RunFolder:
             cause = f"holds something else ({RUN}), or that file is damaged"
             raise UsageError(f"--output {self.path} {cause}; choose an empty folder") from error
         changed = self._changed_since(before)
-        is_lengthened = self._resume and bool(changed) and set(changed).issubset(_LENGTH)
-        if changed and not (is_lengthened and can_be_lengthened(recipe.schedule)):
+        asks_for_a_length = self._resume and any(self.identity.get(name) is not None for name in _LENGTH)
+        only_length_differs = asks_for_a_length and bool(changed) and set(changed).issubset(_LENGTH)
+        if changed and not (only_length_differs and can_be_lengthened(recipe.schedule)):
             changes = "; ".join(_difference(name, before.get(name), self.identity[name]) for name in changed)
             remedy = "resume with the same settings, or choose" if self._resume else "choose"
-            if is_lengthened:
+            if only_length_differs:
                 remedy = f"only a wsd or constant run can be lengthened, and it is {recipe.schedule}, so {remedy}"
             raise UsageError(f"--output {self.path} holds another run: {changes}; {remedy} another folder")
         if not self._resume:
             raise UsageError(f"--output {self.path} already holds this run; add --resume, or choose another folder")
-        results, warmup_steps = run.get("results"), run.get("warmup_steps")
-        if not is_lengthened:
-            if results is not None:
-                self._check_checkpoint()
-            return EarlierRun(precision, results, recipe, warmup_steps, None)
-        if results is not None:
+        other_length = Length(*map(before.get, _LENGTH)) if changed else None
+        earlier = EarlierRun(precision, run.get("results"), recipe, run.get("warmup_steps"), other_length)
+        if earlier.is_done:
+            self._check_checkpoint()
+        elif earlier.results is not None:
             self._check_stable_state()
-        return EarlierRun(precision, None, recipe, warmup_steps, Length(*map(before.get, _LENGTH)))
+        return earlier
 
     def _changed_since(self, before: dict[str, Any]) -> list[str]:
         """A setting that is newer than the run was not given to it. Of another command's, only that fact matters."""
@@ -129,40 +135,46 @@ class RunFolder:
                 "with another --output"
             )
 
-    def begin(self, recipe: Recipe, warmup_steps: int, last_usable_step: int | None = None) -> State | None:
-        """Takes the folder. Returns the latest saved state, if there is one.
+    def take(self, last_usable_step: int | None = None) -> State | None:
+        """Locks the folder, and changes nothing in it. Returns the latest saved state, if there is one.
 
-        A run that is lengthened gives `last_usable_step`, since the rate had begun to fall in any later state.
+        A run whose length changes gives `last_usable_step`. After it, the rates of the two lengths differ.
         """
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()
         except Timeout:
             raise UsageError(f"--output {self.path} is in use by another process") from None
-        self.identity |= json.loads(json.dumps(recipe.by_option()))
-        self._warmup_steps, earlier = warmup_steps, self.inspect()
-        if earlier is not None and earlier.results is not None:
+        earlier = self.inspect()
+        if earlier is not None and earlier.is_done:
             raise UsageError(f"--output {self.path} holds a run that has ended meanwhile")
         if earlier is not None and earlier.precision not in (None, self.precision):
             raise UsageError(f"--output {self.path} holds a run that has begun meanwhile in {earlier.precision}")
+        saved_steps: list[int] = []
+        for path in filter(Path.exists, (self.path / STATE, self.path / STABLE_STATE)):
+            state = read_state(path)
+            if last_usable_step is None or state.progress.step <= last_usable_step:
+                self._passes_over_the_state = bool(saved_steps)
+                return state
+            saved_steps.append(state.progress.step)
+            del state
+        if saved_steps:
+            raise UsageError(
+                f"--output {self.path} needs a state of step {last_usable_step:,} or before to take that length, but "
+                f"its earliest is of step {min(saved_steps):,}; give its own --steps or --epochs"
+            )
+        return None
+
+    def begin(self, recipe: Recipe, warmup_steps: int) -> None:
+        """Records the run as it now is. It comes after `take`, and after all else that may refuse the run."""
         for leftover in self.path.glob(".*.partial"):
             _remove(leftover)
-        state = self._latest_state(last_usable_step)
+        if self._passes_over_the_state:
+            (self.path / STATE).unlink()
+        self._settled = {"identity": self.identity | recipe.by_option(), "warmup_steps": warmup_steps}
         self._write_run()
-        if state is None and (self.path / _CONFIG).exists():
+        if not holds_state(self.path) and (self.path / _CONFIG).exists():
             _log.warning("%s is missing, so the run begins again at step 0", self.path / STATE)
-        return state
-
-    def _latest_state(self, last_usable_step: int | None) -> State | None:
-        if (self.path / STATE).exists():
-            state = read_state(self.path / STATE)
-            if last_usable_step is None or state.progress.step <= last_usable_step:
-                return state
-            del state
-            self._check_stable_state()
-        stable = read_state(self.path / STABLE_STATE) if (self.path / STABLE_STATE).exists() else None
-        (self.path / STATE).unlink(missing_ok=True)
-        return stable
 
     def _check_checkpoint(self) -> None:
         """Of a run that has ended, which nothing can write again."""
@@ -213,13 +225,13 @@ class RunFolder:
 
     def _write_run(self, **more: Any) -> None:
         run: dict[str, Any] = {"format_version": RUN_VERSION, "began_under": began_under(self.path)}
-        run |= {"identity": self.identity, "precision": self.precision, "warmup_steps": self._warmup_steps}
+        run |= self._settled | {"precision": self.precision}
         with whole_file(self.path / RUN, "w") as file:
             json.dump(run | more, file, indent=2)
 
 
 def _is_ours(path: Path) -> bool:
-    return path.name == _LOCK or path.match(".*.partial")
+    return path.name in (_LOCK, *TRACKERS_FOLDERS) or path.match(".*.partial")
 
 
 def _remove(path: Path) -> None:

@@ -10,16 +10,16 @@ import transformers
 from mlmfast.corpus.vocabulary import fit_config
 from mlmfast.errors import UsageError
 from mlmfast.models.engine.detection import DetectionHead
-from mlmfast.models.loading.checkpoints import Use, load_config, load_model, load_tokenizer, set_dropout
-from mlmfast.models.loading.config_changes import changed_config
-from mlmfast.models.loading.lengths import position_limit
-from mlmfast.models.loading.source import Checkpoint, HubFailure
+from mlmfast.models.loading.checkpoints import Use, load_config, load_model, set_dropout
+from mlmfast.models.loading.config_changes import changed_config, renew_saved_frequencies
+from mlmfast.models.loading.lengths import position_limit, record_length
+from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.loading.weights import weights_under
 from mlmfast.settings import TrainSettings
 from mlmfast.training.extra_heads import DETECTION_HEAD, load_head
 from mlmfast.training.new_models import untrained_model
 from mlmfast.training.replaced_tokens import holds_gradient_apart, share_embeddings
-from mlmfast.training.start import Start
+from mlmfast.training.start import USUAL_LENGTH, Start, tokenizer_if_any
 
 GENERATOR = "generator"  # a folder of the checkpoint
 _log = logging.getLogger("mlmfast")
@@ -28,18 +28,18 @@ _log = logging.getLogger("mlmfast")
 def generator_for(start: Start, settings: TrainSettings, max_length: int) -> Any:
     """That of `--generator`, or the one that was saved with the model, or a new one. It shares the embeddings."""
     source = Checkpoint(settings.generator) if settings.generator is not None else _saved_generator(start)
+    is_new = source is None or settings.from_scratch
     config = _smaller(start.model.config) if source is None else load_config(source, settings.from_scratch)
+    changes = _changes_for_both(settings) if config.model_type == start.model.config.model_type else {}
+    config = changed_config(config, changes) if changes else config
     if settings.trains_a_tokenizer:
         fit_config(config, start.tokenizer)
     set_dropout(config, settings.dropout)
-    is_new = source is None or settings.from_scratch
-    if source is None or settings.from_scratch:
+    if source is None or is_new:
         generator = untrained_model("the generator", transformers.AutoModelForMaskedLM, config)
     else:
-        generator, has_head = load_model(source, transformers.AutoModelForMaskedLM, config, Use.TRAINING)
-        if not has_head:
-            _log.warning("%s lacks a masked-LM head, so a new one starts from random weights", source)
-        _check_vocabulary(source, start.tokenizer)
+        generator = _trained(source, config, start.tokenizer)
+        renew_saved_frequencies(generator, changes)
     if is_new and not settings.from_scratch:
         _log.warning("The generator starts from random weights; --generator gives a trained one")
 
@@ -53,6 +53,7 @@ def generator_for(start: Start, settings: TrainSettings, max_length: int) -> Any
         raise UsageError(f"{source}: its limit is {position_limit(generator)} tokens; give that as --max-length")
     if not (is_new or holds_gradient_apart(start.model.config) or torch.equal(words, generators_words)):
         _log.warning("%s has other word embeddings than the model, and now takes the model's", source)
+    record_length(generator, start.tokenizer, max_length, USUAL_LENGTH)
     share_embeddings(start.model, generator, is_new)
     return generator
 
@@ -73,15 +74,19 @@ def _smaller(config: Any) -> Any:
     return changed_config(config, sizes | {"num_attention_heads": fewer})
 
 
-def _check_vocabulary(source: Checkpoint, tokenizer: Any) -> None:
-    try:
-        own = load_tokenizer(source)
-    except HubFailure:
-        raise
-    except UsageError:  # A generator may be saved without one.
-        return
-    if own.get_vocab() != tokenizer.get_vocab():
+def _changes_for_both(settings: TrainSettings) -> dict[str, Any]:
+    """Those of `--config` that change no weight's shape."""
+    return {key: value for key, value in (settings.config or {}).items() if "rope" in key or "dropout" in key}
+
+
+def _trained(source: Checkpoint, config: Any, tokenizer: Any) -> Any:
+    own = tokenizer_if_any(source)
+    if own is not None and own.get_vocab() != tokenizer.get_vocab():
         raise UsageError(f"{source}: its tokenizer has other tokens than the model's, so it cannot be the generator")
+    generator, has_head = load_model(source, transformers.AutoModelForMaskedLM, config, Use.TRAINING)
+    if not has_head:
+        _log.warning("%s lacks a masked-LM head, so a new one starts from random weights", source)
+    return generator
 
 
 def detection_head(start: Start) -> DetectionHead | None:

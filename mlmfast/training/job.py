@@ -43,10 +43,10 @@ class Job:
             size, tokens = size and min(size, examples), tokens and min(tokens, examples * max_length)
         return Batches(self.order, max_length, tokens, size)
 
-    def plans(
+    def plan(
         self, settings: FitSettings, recipe: Recipe, batches: Batches, earlier: EarlierRun | None
-    ) -> tuple[Plan, Plan | None]:
-        """This run's, and that of the shorter one which it lengthens. A run keeps the warm-up that it began with."""
+    ) -> tuple[Plan, int | None]:
+        """Also, where the run's length changes, the last step that has the same rate under both lengths."""
 
         def plan_for(length: Length) -> Plan:
             return Plan.of(recipe, length.steps or batches.steps_in(length.epochs or self.epochs))
@@ -56,11 +56,13 @@ class Job:
             if settings.warmup is None and self.most_warmup is not None:
                 plan = plan._replace(warmup=min(plan.warmup, self.most_warmup))
             return plan, None
-        shorter = None if earlier.other_length is None else plan_for(earlier.other_length)
-        if shorter is not None and plan.steps <= shorter.steps:
+
+        before = plan if earlier.other_length is None else plan_for(earlier.other_length)
+        if earlier.results is not None and plan.steps <= before.steps:
             raise UsageError(
-                f"--output {settings.output} holds a run of {shorter.steps:,} steps, which {plan.steps:,} would not "
-                "lengthen; give its own --steps or --epochs, or more"
+                f"--output {settings.output} holds a finished run of {before.steps:,} steps, which {plan.steps:,} "
+                "would not lengthen; give more, or its own --steps or --epochs"
             )
-        warmup = (shorter or plan).warmup if earlier.warmup_steps is None else earlier.warmup_steps
-        return plan._replace(warmup=warmup), shorter
+        # A run keeps the warm-up that it began with. Where that is not recorded, it follows from the length then.
+        plan = plan._replace(warmup=before.warmup if earlier.warmup_steps is None else earlier.warmup_steps)
+        return plan, None if plan.steps == before.steps else min(own.steps - own.decay for own in (before, plan))

@@ -14,9 +14,7 @@ from torch import Tensor
 
 from mlmfast.devices import seed_generators
 from mlmfast.errors import NotFinite, UsageError
-from mlmfast.kernels import native
-from mlmfast.models.engine.plain import is_fast
-from mlmfast.ops.backend import backend_name, describe_backend
+from mlmfast.ops.backend import describe_backend
 from mlmfast.settings import FitSettings, Optimizer
 from mlmfast.signals import deferred_signals
 from mlmfast.text.batches import PackedExamples, to_device
@@ -25,12 +23,12 @@ from mlmfast.training.best import note_merit
 from mlmfast.training.divergence import Trial
 from mlmfast.training.folder import METRICS
 from mlmfast.training.job import Job
-from mlmfast.training.metrics import MetricsFile
+from mlmfast.training.metrics import MetricsFile, use_of_sources
 from mlmfast.training.optimizer import load_named_state, make_optimizer, named_state, set_learning_rate
 from mlmfast.training.run import Run
 from mlmfast.training.schedule import learning_rate
 from mlmfast.training.state import Progress, Scores, State
-from mlmfast.training.step import GraphedStep, TrainingStep
+from mlmfast.training.step import GraphedStep, TrainingStep, may_capture
 from mlmfast.training.trackers import Trackers
 
 _NAMES = {Optimizer.ADAMW: "AdamW", Optimizer.MUON: "Muon"}
@@ -56,7 +54,7 @@ class Loop:
             )
         self.batches = job.batches(settings)
         self.recipe = job.recipe.under(settings) if run.earlier is None else run.earlier.recipe
-        self.plan, self._shorter_plan = job.plans(settings, self.recipe, self.batches, run.earlier)
+        self.plan, self._last_usable_step = job.plan(settings, self.recipe, self.batches, run.earlier)
         self.steps = self.plan.steps
         limit = settings.micro_batch_tokens or (16_384 if device.type == "cuda" else 4096)
         self.accumulation = self.batches.accumulation(run.ranks.count, limit)
@@ -66,35 +64,19 @@ class Loop:
             loss, self.recipe, settings.weight_decay, run.ranks, run.dtype, settings.shard_optimizer
         )
         self.step = TrainingStep(loss, optimizer, run.ranks, run.dtype, settings.clip)
-        self.graphed = device.type == "cuda" and self._may_capture()
+        self.graphed = device.type == "cuda" and may_capture(self.step, settings.graph)
         self.progress, self._best_weights = Progress(job.order.start), dict[str, Tensor]()
         self._unread: list[Tensor] = []
         self._metrics: MetricsFile | None = None
         self._trial, self._saved_step = Trial(loss, self.batches, run.ranks, run.dtype), 0
 
-    def _may_capture(self) -> bool:
-        is_packed = all(is_fast(model.module) for model in self.job.loss.owned_models)
-        obstacles = {
-            "--no-graph was given": not self.settings.graph,
-            "stock's forward pass gives each step other shapes": not is_packed,
-            "there are several ranks": self.ranks.count > 1,
-            "fp16 needs a gradient scaler": self.run.dtype == torch.float16,
-            "sampling and packing run on the host here": not native.asserts_on(self.ranks.device),
-            "the torch backend seeds dropout on the host": backend_name(self.ranks.device, self.run.dtype) == "torch",
-        }
-        reasons = [reason for reason, holds in obstacles.items() if holds]
-        if reasons:
-            _log.info("Steps run without a CUDA graph, because %s.", reasons[0])
-        return not reasons
-
     def fit(self) -> Scores:
         """Returns `step` and the scores of the checkpoint that was kept."""
-        last_usable_step = None if self._shorter_plan is None else self._shorter_plan.last_stable_step
-        state = self.ranks.on_first(partial(self.run.folder.begin, self.recipe, self.plan.warmup, last_usable_step))
+        state = self.ranks.on_first(partial(self.run.folder.take, self._last_usable_step))
         if state is not None:
             self._restore(state)
         del state
-        self.ranks.on_first(self._open_metrics)
+        self.ranks.on_first(self._begin)
         device, precision = self.ranks.device, str(self.run.dtype).removeprefix("torch.")
         _log.info(
             "%s %s steps on %s examples, on %s in %s with %s; %d rank(s) × %d micro-batch(es).",
@@ -120,9 +102,10 @@ class Loop:
             if self._metrics is not None:
                 self._metrics.close()
 
-    def _open_metrics(self) -> None:
+    def _begin(self) -> None:
         folder, progress = self.run.folder, self.progress
-        trackers = Trackers(self.settings, folder.identity, progress.step)
+        trackers = Trackers(self.settings, folder.identity | self.recipe.by_option(), progress.step)
+        folder.begin(self.recipe, self.plan.warmup)
         self._metrics = MetricsFile(folder.path / METRICS, progress.metrics_bytes, trackers)
 
     def _take_steps(self, received: list[int]) -> int:
@@ -132,6 +115,8 @@ class Loop:
         progress.eval_every = progress.eval_every or self._steps_between_evaluations()
         if progress.step == 0:
             self._evaluate()
+        elif progress.step == self.plan.last_stable_step:  # It may have been saved for another length.
+            self._save(is_stable=True)
         if self.ranks.count > 1:
             self.step.rehearse(self._own_parts(self.batches.take(self.job.order.start))[0])
         self._mark = time.perf_counter(), sum(progress.cursor.tokens)
@@ -152,7 +137,7 @@ class Loop:
                     return 0
             stopped_by = 0 if last else self.ranks.greatest(max(received, default=0))
             if is_stable or stopped_by or (not last and progress.step % settings.save_every == 0):
-                self._off_the_clock(partial(self._save, bool(stopped_by), is_stable))
+                self._off_the_clock(partial(self._save, is_stable=is_stable, is_last_chance=bool(stopped_by)))
                 if stopped_by:
                     return stopped_by
         # A longer run would not do these two here, so they follow the save from which this one can be lengthened.
@@ -220,17 +205,10 @@ class Loop:
         record |= {f"{name}_loss": mean for name, mean in zip(names, means, strict=True) if len(names) > 1}
         record |= {"lr": learning_rate(self.plan, progress.step), "grad_norm": progress.gradient_norm}
         record |= {"epoch": sum(progress.cursor.examples) / self.batches.epoch_size, "tokens_per_second": round(rate)}
-        self._record(record | self._use_of_sources())
+        self._record(record | use_of_sources(progress.cursor, self.job.order.sizes))
         score = "" if progress.scores is None else f"  eval {self._headline(progress.scores)}"
         extra = {"activity": "step", "done": progress.step, "total": self.steps}
         _log.info("loss %.3f%s  %s tokens/s", loss, score, f"{rate:,.0f}", extra=extra)
-
-    def _use_of_sources(self) -> dict[str, float]:
-        cursor, sizes, use = self.progress.cursor, self.job.order.sizes, dict[str, float]()
-        for index, size in enumerate(sizes if len(sizes) > 1 else []):
-            use[f"source_{index + 1}_tokens"] = cursor.tokens[index]
-            use[f"source_{index + 1}_epoch"] = cursor.examples[index] / size
-        return use
 
     def _headline(self, scores: Scores) -> str:
         name = self.job.score_names[0]
@@ -270,7 +248,7 @@ class Loop:
             raise self._diverged(f"the loss is {loss} after step {self.progress.step}")
         return loss
 
-    def _save(self, is_last_chance: bool, is_stable: bool) -> None:
+    def _save(self, *, is_stable: bool, is_last_chance: bool = False) -> None:
         def save(tensors: dict[str, Tensor]) -> None:
             assert self._metrics is not None
             self.progress.metrics_bytes = self._metrics.size_on_disk()

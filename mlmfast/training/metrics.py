@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mlmfast.errors import UsageError
+from mlmfast.text.order import Cursor
 from mlmfast.training.trackers import Trackers
 from mlmfast.writing import whole_file, writing_to
 
@@ -27,6 +28,15 @@ def _records_in(path: Path, size: int | None = None) -> list[dict[str, Any]]:
             raise UsageError(f"{path}:{number}: the line is damaged; delete the file, and --resume goes on without it")
         records.append(record)
     return records
+
+
+def use_of_sources(cursor: Cursor, sizes: list[int]) -> dict[str, float]:
+    """How much of each source of a mix has been taken."""
+    use: dict[str, float] = {}
+    for index, size in enumerate(sizes if len(sizes) > 1 else []):
+        use[f"source_{index + 1}_tokens"] = cursor.tokens[index]
+        use[f"source_{index + 1}_epoch"] = cursor.examples[index] / size
+    return use
 
 
 class MetricsFile:

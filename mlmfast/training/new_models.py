@@ -6,6 +6,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from mlmfast.errors import UsageError
 from mlmfast.models.loading.checkpoints import new_model
 from mlmfast.settings import Size
 
@@ -32,6 +33,7 @@ def config_of_size(size: Size, length: int) -> Any:
     """Narrow layers start with larger weights, so that they pass on as much as base's do with its 0.02."""
     shape = _SHAPES[size]
     return transformers.ModernBertConfig(
+        name_or_path=f"--size {size}",
         vocab_size=shape.vocab_size,
         num_hidden_layers=shape.layers,
         hidden_size=shape.width,
@@ -46,6 +48,10 @@ def config_of_size(size: Size, length: int) -> Any:
 def untrained_model(name: str, kind: Any, config: Any) -> Any:
     model = new_model(name, kind, config)
     if config.model_type == "modernbert":
+        if (head_dim := config.hidden_size // config.num_attention_heads) % 2:
+            raise UsageError(
+                f"{name}: its config gives heads of size {head_dim}, but rotary positions need an even one"
+            )
         _point_heads_at_neighbours(model.base_model)
     return model
 

@@ -61,7 +61,8 @@ class Loss(nn.Module):
                 raise UsageError(f"transformers has no --gradient-checkpointing for {model.config.model_type}")
             # The packed path draws one seed before its layers. A generator's state could not be read in a CUDA graph.
             options = {"use_reentrant": False, "preserve_rng_state": not isinstance(model, PackedModel)}
-            model.module.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
+            enable = getattr(model.module, "activation_checkpointing_enable", None)  # its name in newer releases
+            (enable or model.module.gradient_checkpointing_enable)(options)
             model.module.disable_input_require_grads()
 
     def freeze_unused(self, example: Example, device: torch.device) -> None:

@@ -16,6 +16,7 @@ from mlmfast.training.recipes import Recipe
 
 Groups = list[dict[str, Any]]
 _KINDS_OF_STATE = ("step", "exp_avg", "exp_avg_sq", "momentum_buffer")
+_FOR_MUON = "is_for_muon"  # a key that marks a group
 _HEADS_IN_AN_ENCODER = ("pooler", "contact_head")
 
 
@@ -31,7 +32,7 @@ def make_optimizer(
     ]
     if for_muon:
         matrices = [own for own in module.parameters() if own in for_muon]
-        groups.append({"params": matrices, "weight_decay": weight_decay, "muon": True})
+        groups.append({"params": matrices, "weight_decay": weight_decay, _FOR_MUON: True})
     rate = torch.tensor(recipe.lr, device=ranks.device) if ranks.device.type == "cuda" else recipe.lr
     make: Any = partial(_for_groups, betas=recipe.betas, device=ranks.device, dtype=dtype)
     if not is_sharded or ranks.count == 1:
@@ -47,7 +48,8 @@ def make_optimizer(
 def _for_groups(
     groups: Groups, lr: Any, betas: tuple[float, float], device: torch.device, dtype: torch.dtype
 ) -> torch.optim.Optimizer:
-    for_adamw, for_muon = [own for own in groups if "muon" not in own], [own for own in groups if "muon" in own]
+    for_adamw = [group for group in groups if not group.get(_FOR_MUON)]
+    for_muon = [group for group in groups if group.get(_FOR_MUON)]
     adamw: torch.optim.Optimizer
     if backend_name(device, torch.float32) == "cpu":
         adamw = ClippedAdamW(for_adamw, lr, betas)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 from mlmfast.devices import best_device, resolve_device
 
 Result = TypeVar("Result")
+_LONGEST_WAIT = timedelta(days=2)  # The others wait while rank 0 trains a tokenizer. One that dies is noticed at once.
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def joined(device_name: str | torch.device) -> Iterator[Ranks]:
         ours = not dist.is_initialized()
         if ours:
             dist.init_process_group(dist.get_default_backend_for_device(device))
-        host_group = dist.new_group(backend="gloo")
+        host_group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
         try:
             yield Ranks(device, dist.get_rank(), dist.get_world_size(), host_group)
         finally:

@@ -72,7 +72,7 @@ class Run:
     @property
     def results(self) -> dict[str, Any] | None:
         """Of a run that has already ended."""
-        return None if self.earlier is None else self.earlier.results
+        return self.earlier.results if self.earlier is not None and self.earlier.is_done else None
 
     def check_data_unchanged(self) -> None:
         """Once it has been read, since run.json will record its fingerprint."""
@@ -92,12 +92,13 @@ def opened(settings: FitSettings, command: str) -> Iterator[Run]:
         identity = {COMMAND: command} | {option_name(name): getattr(settings, name) for name in names}
         identity |= {"--data": data.fingerprint, "--eval-data": eval_data and eval_data.fingerprint}
         folder = RunFolder(output, identity, settings.resume)
-        if ranks.greatest(ranks.on_first(lambda: folder.identity) != folder.identity):
+        shared = (folder.identity, settings.micro_batch_tokens, settings.shard_optimizer, settings.save_every)
+        if ranks.greatest(ranks.on_first(lambda: shared) != shared):
             raise UsageError("the ranks were given different data or settings")
         earlier, has_state = ranks.on_first(lambda: (folder.inspect(), holds_state(output)))
         folder.precision = _agreed_precision(settings.precision, earlier, ranks)
-        dtype, results = dtype_of(folder.precision, ranks.device), earlier.results if earlier else None
-        if results is not None:
+        dtype = dtype_of(folder.precision, ranks.device)
+        if earlier is not None and earlier.is_done:
             _log.info("The run in %s has already ended.", output)
         elif earlier is not None and dtype == torch.bfloat16 and not multiplies_in_bf16(ranks.device):
             _log.warning("The run began in bf16 and keeps to it, which is slow on this device.")

@@ -16,7 +16,7 @@ from mlmfast.models.loading.checkpoints import (
     refuse_setfit_head,
     set_dropout,
 )
-from mlmfast.models.loading.config_changes import changed_config
+from mlmfast.models.loading.config_changes import changed_config, renew_saved_frequencies
 from mlmfast.models.loading.source import Checkpoint, HubFailure
 from mlmfast.settings import Objective, TokenizerRules, TrainSettings
 from mlmfast.training.new_models import config_of_size, untrained_model
@@ -37,7 +37,11 @@ class Start(NamedTuple):
 def start_of(settings: TrainSettings, run: Run) -> Start:
     checkpoint, config = _checkpoint_and_config(settings, run)
     if settings.config is not None:
-        config = changed_config(config, settings.config)
+        layers, config = config.num_hidden_layers, changed_config(config, settings.config)
+        if config.num_hidden_layers != layers and not settings.from_scratch:
+            raise UsageError(
+                f"--config changes the number of layers from {checkpoint}'s {layers}, which needs --from-scratch"
+            )
     kind = _model_class(settings, config)
     tokenizer = run.ranks.on_first(lambda: _tokenizer(checkpoint, settings, run, config))
     if settings.trains_a_tokenizer:
@@ -46,23 +50,14 @@ def start_of(settings: TrainSettings, run: Run) -> Start:
         complete_config(config, tokenizer)
     set_dropout(config, settings.dropout)
     if checkpoint is None or settings.from_scratch:
-        model = untrained_model(settings.model or "the new model", kind, config)
+        model = untrained_model(settings.model or config.name_or_path, kind, config)
         return Start(checkpoint, model, tokenizer, weights_from=None, has_new_weights=True)
 
     model, has_head = load_model(checkpoint, kind, config, Use.TRAINING)
-    if "rope_theta" in (settings.config or {}):
-        _renew_saved_frequencies(model)
+    renew_saved_frequencies(model, settings.config or {})
     if not has_head and model.base_model is not model:
         _log.warning("%s lacks a head for %s, so a new one starts from random weights", checkpoint, settings.objective)
     return Start(checkpoint, model, tokenizer, checkpoint, not has_head)
-
-
-def _renew_saved_frequencies(model: Any) -> None:
-    """ESM keeps its rotary frequencies among its weights, where they would outlast a change of their base."""
-    for name in model.state_dict():
-        if name.endswith(".inv_freq"):
-            rotary = model.get_submodule(name.removesuffix(".inv_freq"))
-            rotary.inv_freq.copy_(rotary.compute_default_rope_parameters(model.config)[0])
 
 
 def _checkpoint_and_config(settings: TrainSettings, run: Run) -> tuple[Checkpoint | None, Any]:
@@ -103,13 +98,13 @@ def _tokenizer(checkpoint: Checkpoint | None, settings: TrainSettings, run: Run,
         return load_tokenizer(checkpoint, config)
     _log.info("Training a tokenizer")
     size, rules = settings.vocab_size or config.vocab_size, settings.tokenizer_rules or TokenizerRules.BYTES
-    tokenizer = new_tokenizer(_own_tokenizer(checkpoint), run.data.inputs, settings, size, config, rules)
+    tokenizer = new_tokenizer(tokenizer_if_any(checkpoint), run.data.inputs, settings, size, config, rules)
     if checkpoint is None:
         tokenizer.model_max_length = config.max_position_embeddings
     return tokenizer
 
 
-def _own_tokenizer(checkpoint: Checkpoint | None) -> Any | None:
+def tokenizer_if_any(checkpoint: Checkpoint | None) -> Any | None:
     try:
         return None if checkpoint is None else load_tokenizer(checkpoint)
     except HubFailure:

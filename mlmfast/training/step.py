@@ -1,5 +1,6 @@
 """One optimiser step on packed micro-batches, eagerly or as a CUDA graph."""
 
+import logging
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -11,10 +12,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mlmfast.devices import autocast
 from mlmfast.graphs import Graphs
+from mlmfast.kernels import native
 from mlmfast.kernels.cpu_backend.adamw import ClippedAdamW
+from mlmfast.models.engine.plain import is_fast
+from mlmfast.ops.backend import backend_name
 from mlmfast.text.batches import PackedExamples
 from mlmfast.training.objectives import Loss
 from mlmfast.training.ranks import Ranks
+
+_log = logging.getLogger("mlmfast")
 
 
 class TrainingStep:
@@ -72,6 +78,23 @@ class TrainingStep:
         with autocast(self.ranks.device, self.dtype):
             sums = self._module(self.loss.prepare(part, self.number)[0])
         sums.sum().backward()
+
+
+def may_capture(step: TrainingStep, is_wanted: bool) -> bool:
+    """Of a step on a card. If not, a line says why."""
+    device, is_packed = step.ranks.device, all(is_fast(model.module) for model in step.loss.owned_models)
+    obstacles = {
+        "--no-graph was given": not is_wanted,
+        "stock's forward pass gives each step other shapes": not is_packed,
+        "there are several ranks": step.ranks.count > 1,
+        "fp16 needs a gradient scaler": step.dtype == torch.float16,
+        "sampling and packing run on the host here": not native.asserts_on(device),
+        "the torch backend seeds dropout on the host": backend_name(device, step.dtype) == "torch",
+    }
+    reasons = [reason for reason, holds in obstacles.items() if holds]
+    if reasons:
+        _log.info("Steps run without a CUDA graph, because %s.", reasons[0])
+    return not reasons
 
 
 class GraphedStep:

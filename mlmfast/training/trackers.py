@@ -8,6 +8,8 @@ from typing import Any
 from mlmfast.errors import UsageError, first_line
 from mlmfast.settings import FitSettings
 
+_BOARD, _OTHERS = "tensorboard", "trackers"
+TRACKERS_FOLDERS = (_BOARD, _OTHERS)  # in --output
 _log = logging.getLogger("mlmfast")
 
 
@@ -45,7 +47,7 @@ class Trackers:
         if settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(folder / "tensorboard", purge_step=step + 1 if step else None)
+            self._board = SummaryWriter(folder / _BOARD, purge_step=step + 1 if step else None)
         for name, kind in _classes(settings).items():
             try:
                 self._others[name] = _started(kind, folder, identity)
@@ -66,8 +68,11 @@ class Trackers:
     def close(self) -> None:
         if self._board is not None:
             self._board.close()
-        for tracker in self._others.values():
-            tracker.finish()
+        for name, tracker in self._others.items():
+            try:
+                tracker.finish()
+            except Exception as error:
+                _log.warning("%s did not finish: %s", name, first_line(error))
 
 
 def _started(kind: Any, folder: Path, identity: dict[str, Any]) -> Any:
@@ -75,7 +80,7 @@ def _started(kind: Any, folder: Path, identity: dict[str, Any]) -> Any:
 
     PartialState()  # A tracker logs through accelerate's logger, which needs one.
     name = folder.resolve().name
-    tracker = kind(name, str(folder / "trackers")) if kind.requires_logging_directory else kind(name)
+    tracker = kind(name, str(folder / _OTHERS)) if kind.requires_logging_directory else kind(name)
     tracker.start()
     given = {option.removeprefix("--"): value for option, value in identity.items() if value is not None}
     tracker.store_init_configuration(

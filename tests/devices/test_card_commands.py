@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from mlmfast.cli.demo_run import paragraphs
+from tests.helpers import corpora
 from tests.helpers.corpora import command, metrics, weights
 from tests.helpers.support import ROOT, SMALL_MODEL, downloading, fast_path_only
 
@@ -123,3 +124,18 @@ def test_rerank(offline, on_both):
 def test_fill(offline, on_both):
     printed = on_both("fill", "The [MASK] flows into the sea.", model=offline(SMALL_MODEL), json=True)
     assert_same_answers(*printed, lines=1)
+
+
+@pytest.mark.parametrize("objective", ["mlm", "rtd"])
+def test_a_new_model_on_a_mix_is_graphed_and_lengthened_with_the_cpus_losses(on_both, tmp_path, objective, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    data = [corpora.corpus(tmp_path / f"{seed}.txt", 12, seed) for seed in (0, 1)]
+    options = {"from_scratch": True, "size": "tiny", "vocab_size": 280, "config": "num_hidden_layers=2"}
+    options |= {"data": data, "data_weights": "2,1", "objective": objective, "optimizer": "muon", "lr": 1e-3}
+    options |= {"batch_tokens": 96, "max_length": 32, "log_every": 1, "decay": 1, "gradient_checkpointing": True}
+    on_both("train", output="run", steps=4, **options)
+    runs = on_both("train", output="run", steps=6, resume=True, **options)
+    for name in ("loss", "grad_norm", "eval_loss"):
+        assert dict(metrics(runs[1], name)) == pytest.approx(dict(metrics(runs[0], name)), rel=1e-4), name
+    assert len(replays) == 3 + 2

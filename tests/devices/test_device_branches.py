@@ -34,7 +34,7 @@ TAKEN_BY = {
         "ops/backend.py:load_backend",
         "ops/triton_support.py:triton_obstacle",
         "training/loop.py:__init__",
-        "training/loop.py:_may_capture",
+        "training/step.py:may_capture",
         "training/objectives.py:label_bound",
         "training/optimizer.py:_for_groups",
         "training/optimizer.py:make_optimizer",

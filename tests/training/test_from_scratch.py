@@ -9,6 +9,7 @@ import transformers
 
 import mlmfast
 from mlmfast.cli.demo_run import paragraphs
+from mlmfast.errors import UsageError
 from mlmfast.models.loading.config_changes import changed_config
 from mlmfast.settings import Optimizer, Size
 from mlmfast.training import recipes
@@ -77,6 +78,31 @@ def test_the_models_own_rules_can_be_asked_for(options, tmp_path):
     (tmp_path / "a.txt").write_text(PORTUGUESE * 30)
     mlmfast.train(**options, from_scratch=True, vocab_size=100, tokenizer_rules="model")
     assert transformers.AutoTokenizer.from_pretrained(options["output"]).tokenize("O João") == ["o", "joao"]
+
+
+@pytest.mark.host
+def test_a_new_tokenizer_is_for_one_kind_of_data(new, tmp_path):
+    proteins, ids = corpora.fasta(tmp_path / "a.fasta", corpora.proteins()), tmp_path / "ids.jsonl"
+    ids.write_text('{"input_ids": [1, 4]}')
+    for data in ([proteins, new["data"]], [ids, new["data"]], [new["data"], ids]):
+        with pytest.raises(UsageError, match="one new tokenizer cannot be for both"):
+            mlmfast.train(**new | {"data": data})
+
+
+@pytest.mark.host
+def test_trained_layers_are_not_dropped_by_a_config(options, tmp_path):
+    mlmfast.train(**options | {"steps": 1})
+    with pytest.raises(UsageError, match="--config changes the number of layers"):
+        mlmfast.train(options["output"], options["data"], tmp_path / "next", config={"num_hidden_layers": 1})
+
+
+@pytest.mark.host
+def test_a_later_stage_reaches_the_generator_too(new, tmp_path):
+    mlmfast.train(**new, objective="rtd")
+    later = {"objective": "rtd", "steps": 1, "max_length": 64, "config": {"global_rope_theta": 5000}}
+    mlmfast.train(new["output"], new["data"], tmp_path / "next", **later)
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "next/generator")
+    assert (config.max_position_embeddings, config.rope_parameters["full_attention"]["rope_theta"]) == (64, 5000)
 
 
 @pytest.mark.host
@@ -173,6 +199,11 @@ def test_what_a_config_derives_follows_a_change():
         ({"config": "hidden_size=64.5"}, "--config does not give a valid modernbert"),
         ({"config": "num_attention_heads=3"}, "is not a multiple of the number of attention heads"),
         ({"config": "vocab_size=500"}, "give --vocab-size"),
+        ({"config": "pad_token_id=7"}, "--config sets pad_token_id, which the new tokenizer decides"),
+        ({"config": "hidden_size=66"}, "--size tiny: its config gives heads of size 33"),
+        ({"config": "attention_dropout=2"}, "but it must be from 0 to below 1"),
+        ({"config": "return_dict=false"}, "which is no setting of modernbert"),
+        ({"config": ["rope_parameters=null", "global_rope_theta=5"]}, "which is no setting of modernbert"),
         ({"size": "huge"}, "'huge' is not one of 'tiny', 'small', 'base', 'large'"),
         ({"size": None}, "give --model, or for a new one --from-scratch and a --size: tiny, small, base, large"),
         ({"from_scratch": None}, "--size makes a new model, which needs --from-scratch"),

@@ -56,6 +56,18 @@ def test_an_unfinished_run_is_lengthened_and_keeps_its_warm_up(wsd, tmp_path, mo
 
 
 @pytest.mark.host
+def test_an_unfinished_run_can_be_made_shorter_and_then_longer_again(wsd, tmp_path, monkeypatch):
+    wsd["save_every"] = 8
+    mlmfast.train(**wsd | {"steps": 25, "output": tmp_path / "whole"})
+    stopped_at(monkeypatch, 18, mlmfast.train, **wsd | {"steps": 400_000, "eval_every": 7})
+    with pytest.raises(UsageError, match="needs a state of step 8 or before"):
+        mlmfast.train(**wsd | {"steps": 10}, resume=True)
+    assert mlmfast.train(**wsd, resume=True)["step"] == 20
+    mlmfast.train(**wsd | {"steps": 25}, resume=True)
+    assert_same_run(wsd["output"], tmp_path / "whole")
+
+
+@pytest.mark.host
 def test_more_epochs_lengthen_a_finetuning_run(options, tmp_path):
     rows = [{"text": f"{first} {second} .", "label": first} for first in ("ba", "ko") for second in ("da", "fe", "mi")]
     given = {"model": options["model"], "data": rows, "task": "classify", "schedule": "wsd", "warmup": 1, "lr": 5e-3}
@@ -75,8 +87,12 @@ def test_what_cannot_be_lengthened_is_refused_and_left_as_it_is(wsd, tmp_path, m
         return str(caught.value)
 
     mlmfast.train(**wsd)
-    assert "holds a run of 20 steps, which 19 would not lengthen" in refusal(steps=19)
+    assert "holds a finished run of 20 steps, which 19 would not lengthen" in refusal(steps=19)
     assert "--steps was 20 and is now 30; choose another folder" in refusal(steps=30, resume=False)
+    assert "--steps was 20 and is now not given; resume with the same" in refusal(steps=None)
+    with monkeypatch.context() as patch:
+        patch.setattr("accelerate.tracking.TensorBoardTracker.start", lambda self: 1 / 0)
+        assert "--report-to tensorboard could not start" in refusal(steps=30, report_to="tensorboard")
     assert "--lr was 0.001 and is now 0.5" in refusal(steps=30, lr=0.5)
     (stable := wsd["output"] / STABLE).write_bytes(stable.read_bytes()[:-8] + bytes(range(8)))
     assert f"{STABLE}: the training state is damaged" in refusal(steps=30)
@@ -86,7 +102,7 @@ def test_what_cannot_be_lengthened_is_refused_and_left_as_it_is(wsd, tmp_path, m
     wsd["output"] = tmp_path / "decaying"
     stopped_at(monkeypatch, 19, mlmfast.train, **wsd, save_every=6)
     (wsd["output"] / STABLE).unlink()
-    assert f"{STABLE} is missing" in refusal(steps=30)
+    assert "needs a state of step 16 or before to take that length, but its earliest is of step 18" in refusal(steps=30)
 
     wsd |= {"output": tmp_path / "linear", "schedule": None}
     mlmfast.train(**wsd)

@@ -121,6 +121,7 @@ def test_a_tracker_gets_the_settings_and_every_number_and_no_text(options, monke
 
         def finish(self):
             seen["is_finished"] = True
+            raise ConnectionError("the server is away")
 
     monkeypatch.setitem(tracking.LOGGER_TYPE_TO_CLASS, "noting", Noting)
     rows = [{"text": "\n".join(own)} for own in corpora.documents()]

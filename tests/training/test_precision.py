@@ -148,9 +148,10 @@ def test_a_run_that_began_meanwhile_in_another_precision_is_refused(options, mon
     with opened(TrainSettings(**options, resume=True), "train") as late:
         pretend(monkeypatch, has_bf16=True)
         with opened(TrainSettings(**options), "train") as early:
-            early.folder.begin(ADAPTING, 1)
+            early.folder.take()
+            early.folder.begin(ADAPTING.under(TrainSettings(**options)), 1)
         with pytest.raises(UsageError, match="has begun meanwhile in bf16"):
-            late.folder.begin(ADAPTING, 1)
+            late.folder.take()
 
 
 EACH_RANK = """

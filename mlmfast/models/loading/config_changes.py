@@ -19,7 +19,8 @@ _ROTARY_BASES = {
     "global_rope_theta": "rope_parameters.full_attention.rope_theta",
     "local_rope_theta": "rope_parameters.sliding_attention.rope_theta",
 }
-_NOT_SETTINGS = ("model_type", "architectures", "transformers_version", "_name_or_path", "dtype")
+_NOT_SETTINGS: tuple[str, ...] = ("model_type", "architectures", "transformers_version", "_name_or_path", "dtype")
+_NOT_SETTINGS += ("return_dict", "output_attentions", "output_hidden_states")  # of a call, and not of the model
 _SIZES = ("_size", "_layers", "_heads", "_dim", "_theta", "max_position_embeddings", "local_attention")
 _KINDS = {bool: "true or false", int: "a number", float: "a number", str: "a text", list: "a list", dict: "a mapping"}
 
@@ -27,31 +28,32 @@ _KINDS = {bool: "true or false", int: "a number", float: "a number", str: "a tex
 def changed_config(config: Any, changes: Mapping[str, Any]) -> Any:
     """A new one. A key with dots reaches into a mapping."""
     values = {key: value for key, value in config.to_dict().items() if key not in _NOT_SETTINGS}
-    if config.model_type == "modernbert":  # It reads this key, and does not keep it.
+    if config.model_type == "modernbert":  # It reads this key, but has it only where it was given.
         values.setdefault("global_attn_every_n_layers", 3)
-    paths = _paths(values)
-    names = {path: path for path in paths} | {
-        name: path for name, path in config.attribute_map.items() if path in paths
-    }
-    names |= {name: path for name, path in _ROTARY_BASES.items() if path in paths}
-    for key, value in changes.items():
-        if key not in names:
-            raise _unknown(key, config.model_type, sorted(names))
-        *outer, last = names[key].split(".")
-        holder = values
-        for name in outer:
-            holder = holder[name]
-        _check_kind(key, holder[last], value)
-        holder[last] = float(value) if type(holder[last]) is float and type(value) is int else value
-    given = {names[key] for key in changes}
+    changed_paths = {_set(values, key, value, config) for key, value in changes.items()}
     for key, sources in _FOLLOWS.items():
-        if key not in given and given.intersection(sources):
+        if key not in changed_paths and changed_paths.intersection(sources):
             values.pop(key, None)
     try:
         return type(config)(**values, name_or_path=config.name_or_path, architectures=config.architectures)
     except Exception as error:  # Its validation has classes of its own, and names the cause in its last line.
         cause = str(error).strip().splitlines()[-1].strip()
         raise UsageError(f"--config does not give a valid {config.model_type}: {cause}") from error
+
+
+def _set(values: dict[str, Any], key: str, value: Any, config: Any) -> str:
+    """Returns the path that the key stands for."""
+    paths = _paths(values)
+    other_names = {name: path for name, path in (config.attribute_map | _ROTARY_BASES).items() if path in paths}
+    path = other_names.get(key, key)
+    if path not in paths:
+        raise _unknown(key, config.model_type, sorted([*paths, *other_names]))
+    *outer, last = path.split(".")
+    for name in outer:
+        values = values[name]
+    _check_kind(key, values[last], value)
+    values[last] = float(value) if type(values[last]) is float and type(value) is int else value
+    return path
 
 
 def _paths(values: Mapping[Any, Any]) -> list[str]:
@@ -73,6 +75,16 @@ def _check_kind(key: str, before: Any, value: Any) -> None:
     kind = _KINDS.get(type(before))
     if kind is not None and value is not None and _KINDS.get(type(value)) != kind:
         raise UsageError(f"--config sets {key} to {value!r}, but it must be {kind}")
+    if "dropout" in key and kind == "a number" and not (value is not None and 0 <= value < 1):
+        raise UsageError(f"--config sets {key} to {value!r}, but it must be from 0 to below 1")
     may_be_zero = key in ("type_vocab_size", "conv_kernel_size")
     if kind == "a number" and key.endswith(_SIZES) and not may_be_zero and (value is None or value <= 0):
         raise UsageError(f"--config sets {key} to {value!r}, but it must be above 0")
+
+
+def renew_saved_frequencies(model: Any, changes: Mapping[str, Any]) -> None:
+    """ESM keeps its rotary frequencies among its weights, where they would outlast a change of their base."""
+    for name in model.state_dict() if "rope_theta" in changes else ():
+        if name.endswith(".inv_freq"):
+            rotary = model.get_submodule(name.removesuffix(".inv_freq"))
+            rotary.inv_freq.copy_(rotary.compute_default_rope_parameters(model.config)[0])
