@@ -9,5 +9,9 @@ class NotFinite(UsageError):
     """A model gave NaN or an infinity."""
 
 
+class TooLong(UsageError):
+    """A text is past the limit, and may not be cut."""
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -86,6 +86,12 @@ class Task(StrEnum):
     MULTILABEL = "multilabel"
     REGRESS = "regress"
     TAG = "tag"
+    EMBED = "embed"
+
+
+class Role(StrEnum):
+    EMBEDDER = "embedder"
+    RERANKER = "reranker"
 
 
 class Split(StrEnum):
@@ -103,6 +109,12 @@ class Pooling(StrEnum):
     MAX = "max"
 
 
+class LongTexts(StrEnum):
+    CUT = "cut"
+    WINDOWS = "windows"
+    REFUSE = "refuse"
+
+
 class Combine(StrEnum):
     MEAN = "mean"
     CONCAT = "concat"
@@ -118,6 +130,7 @@ _RANGES = {
     "epochs": (1e-9, 10**6),
     "seed": (0, 2**63 - 1),
     "dropout": (0, 0.99),
+    "port": (0, 65_535),
     "mask_rate": (1e-9, 1),
 }
 
@@ -133,7 +146,21 @@ def choice(kind: Any, name: str, value: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TableOptions:
+class Checked:
+    def __post_init__(self) -> None:
+        """Checks every field, of subclasses too, and gives it its own type."""
+        for field in fields(self):
+            value, kinds = getattr(self, field.name), _kinds_of(field.type)
+            if value is not None or type(None) not in kinds:
+                object.__setattr__(self, field.name, _checked(field.name, value, kinds))
+
+
+def _kinds_of(annotation: Any) -> tuple[Any, ...]:
+    return (Labels,) if annotation == Labels else get_args(annotation) or (annotation,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions(Checked):
     files: str | None = None
     format: Format | None = None
     encoding: str | None = None
@@ -146,11 +173,7 @@ class TableOptions:
     label_column: str | None = None
 
     def __post_init__(self) -> None:
-        """Checks every field, of subclasses too, and gives it its own type."""
-        for field in fields(self):
-            value, kinds = getattr(self, field.name), get_args(field.type) or (field.type,)
-            if value is not None or type(None) not in kinds:
-                object.__setattr__(self, field.name, _checked(field.name, value, kinds))
+        super().__post_init__()
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
@@ -232,6 +255,7 @@ class LabelOptions(TableOptions):
     rename_label: Labels | None = None
     label_separator: str | None = None
     split: Split | None = None
+    negative_column: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,6 +272,7 @@ class PredictSettings(ModelSettings):
     input: Data
     output: PathLike | None = None
     id_column: str | None = None
+    long_texts: LongTexts = LongTexts.CUT
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,16 +297,43 @@ class EmbedSettings(ModelSettings):
     projection: PathLike | None = None
     plot: PathLike | None = None
     id_column: str | None = None
+    long_texts: LongTexts = LongTexts.CUT
+    chunk_tokens: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_exclusive(("prompt", "prompt_name"))
         self._check_exclusive(("word", "prompt_name"), ("word", "truncate_dim"), ("dimensions", "projection"))
+        self._check_exclusive(("word", "chunk_tokens"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(Checked):
+    model: Labels
+    revision: str | None = None
+    device: str = "auto"
+    precision: Precision = Precision.AUTO
+    max_length: int | None = None
+    long_texts: LongTexts = LongTexts.CUT
+    host: str = "127.0.0.1"
+    port: int = 8000
+    without_key: bool = False
+    max_request_bytes: int = 2_000_000
+    max_request_texts: int = 2048
+    max_waiting_texts: int = 8192
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(set(self.model)) < len(self.model):
+            raise UsageError("--model names one model twice")
+        if self.revision is not None and len(self.model) > 1:
+            raise UsageError("--revision is for one --model; for several, give their folders")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(ModelSettings, LabelOptions):
     data: Data
+    role: Role | None = None
     seed: int = 0
     masking: Masking = Masking.TOKEN
     mask_rate: float = 0.15
@@ -386,8 +438,16 @@ class TrainSettings(FitSettings):
 class FinetuneSettings(FitSettings, LabelOptions):
     task: Task
     class_weights: ClassWeights | None = None
+    query_prompt: str | None = None
+    document_prompt: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.class_weights is not None and self.task is Task.REGRESS:
-            raise UsageError("--class-weights needs classes, and --task regress has none")
+        if self.class_weights is not None and self.task in (Task.REGRESS, Task.EMBED):
+            raise UsageError(f"--class-weights needs classes, and --task {self.task} has none")
+        for name in ("query_prompt", "document_prompt", "negative_column"):
+            if getattr(self, name) is not None and self.task is not Task.EMBED:
+                raise UsageError(f"{option_name(name)} is for --task embed")
+        for name in ("skip_label", "keep_label", "rename_label", "label_separator", "split"):
+            if getattr(self, name) is not None and self.task is Task.EMBED:
+                raise UsageError(f"{option_name(name)} is for labels, and --task embed has none")

@@ -11,6 +11,7 @@ from mlmfast.cli.check import check
 from mlmfast.cli.demo import demo
 from mlmfast.cli.display import messages, results
 from mlmfast.cli.learning import evaluate, finetune, train
+from mlmfast.cli.serve import serve
 from mlmfast.cli.stores import stores
 from mlmfast.errors import UsageError
 from mlmfast.readers.inert import printable
@@ -23,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (demo, check, train, evaluate, fill, embed, rerank, finetune, predict, stores):
+for command in (demo, check, train, evaluate, fill, embed, rerank, finetune, predict, serve, stores):
     app.command()(command)
 
 

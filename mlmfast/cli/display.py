@@ -84,7 +84,7 @@ def print_scores(scores: dict[str, Any], as_json: bool) -> None:
         return
     for name, value in scores.items():
         if name != "classes":
-            results.print(f"{name:10} {_shown(value)}")
+            results.print(f"{name:{max(10, *map(len, scores))}} {_shown(value)}")
     if classes := {printable(name): ratios for name, ratios in scores.get("classes", {}).items()}:
         width = max(map(len, classes))
         results.print(f"\n{'':{width}}  precision  recall     f1  support")

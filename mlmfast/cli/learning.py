@@ -19,7 +19,7 @@ def train(*, as_json: JsonOption = False, **options: Any) -> None:
 
 @with_options_of(FinetuneSettings)
 def finetune(*, as_json: JsonOption = False, **options: Any) -> None:
-    """Teach a checkpoint to classify, label or score texts and pairs, or to tag words."""
+    """Teach a checkpoint to classify, label or score texts and pairs, to tag words, or to embed."""
     from mlmfast.training import finetuning
 
     with reporting():
@@ -29,7 +29,7 @@ def finetune(*, as_json: JsonOption = False, **options: Any) -> None:
 
 @with_options_of(EvaluateSettings)
 def evaluate(*, as_json: JsonOption = False, **options: Any) -> None:
-    """Score a masked language model on fixed masks, or a fine-tuned model on labelled data."""
+    """Score a masked language model on fixed masks, or any other model on labelled data."""
     settings = EvaluateSettings(**options)
     from mlmfast.training import evaluate as task
 

@@ -4,6 +4,7 @@ import heapq
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -24,13 +25,22 @@ _DENYING_PREFIXES = ("no", "not", "non", "un", "in", "im", "ir", "dis", "mis")
 _log = logging.getLogger("mlmfast")
 
 
-class _Read(NamedTuple):
+class Read(NamedTuple):
     record: Record
-    logits: np.ndarray  # a row, or under tagging a row for each word
-    is_cut: bool
+    logits: np.ndarray  # a row for each window, or under tagging for each word
+    examples: list[Example]
+
+    @property
+    def is_cut(self) -> bool:
+        return self.examples[0].is_cut
 
 
-def _read(learner: TaskModel, records: Iterable[Record]) -> Iterator[list[_Read]]:
+def read_together(learner: TaskModel, records: list[Record], groups: list[list[Example]]) -> list[Read]:
+    results = zip(records, learner.logits(groups), groups, strict=True)
+    return [Read(record, rows.astype(np.float64), group) for record, rows, group in results]
+
+
+def _read(learner: TaskModel, records: Iterable[Record]) -> Iterator[list[Read]]:
     """A stretch at a time."""
 
     def framed(stretch: list[Record]) -> tuple[list[Record], list[list[Example]]]:
@@ -38,11 +48,26 @@ def _read(learner: TaskModel, records: Iterable[Record]) -> Iterator[list[_Read]
 
     done = 0
     for stretch, examples in one_ahead(framed, stretches(records, min(1024, learner.rows_at_once))):
-        results = zip(stretch, learner.logits(examples), examples, strict=True)
-        yield [_Read(record, rows.astype(np.float64), group[0].is_cut) for record, rows, group in results]
+        yield read_together(learner, stretch, examples)
         done += len(stretch)
         _log.info("%s texts", f"{done:,}", extra={"activity": "Predicting"})
     learner.cutter.report()
+
+
+def logits_of_text(learner: TaskModel, read: Read) -> np.ndarray:
+    """Over windows, a label is there if any has it. Classes and numbers are means, by the windows' tokens."""
+    if len(read.logits) == 1:
+        return read.logits[0]
+    if learner.task is Task.MULTILABEL:
+        return read.logits.max(0)
+    return np.average(read.logits, 0, [example.weight for example in read.examples])
+
+
+def best_windows(learner: TaskModel, reads: list[Read]) -> list[tuple[float, float]]:
+    """For each pair, the score of its most relevant window, and a logit that orders the scores alike."""
+    scores, logits = relevance_of(learner)(np.concatenate([read.logits for read in reads]))
+    windows = zip(scores.tolist(), logits.tolist(), strict=True)
+    return [max(islice(windows, len(read.logits))) for read in reads]
 
 
 def answers(learner: TaskModel, records: Iterable[Record]) -> Iterator[Answer]:
@@ -53,22 +78,23 @@ def answers(learner: TaskModel, records: Iterable[Record]) -> Iterator[Answer]:
                 tagged = _tagged(learner, record.text, spans, softmax(rows, 1) if len(rows) else rows)
                 yield _identity(record) | tagged | {"truncated": False}
         else:
-            yield from (_labelled(learner, record, rows[0]) | {"truncated": is_cut} for record, rows, is_cut in stretch)
+            for read in stretch:
+                yield _labelled(learner, read.record, logits_of_text(learner, read)) | {"truncated": read.is_cut}
 
 
 def ranking(learner: TaskModel, query: str, documents: Iterable[Record], top_k: int | None) -> list[Answer]:
     """Best first, and missing texts last. With `top_k`, only that many are held."""
-    relevance = _relevance(learner)
+    relevance_of(learner)  # It refuses a model that cannot rank, before any text is read.
     pairs = (document._replace(text=query, pair=document.text) for document in documents)
 
-    def scored() -> Iterator[tuple[float, float, _Read]]:
+    def scored() -> Iterator[tuple[tuple[float, float], Read]]:
         for stretch in _read(learner, pairs):
-            scores, logits = relevance(np.concatenate([own.logits for own in stretch]))
-            yield from zip(scores.tolist(), logits.tolist(), stretch, strict=True)
+            yield from zip(best_windows(learner, stretch), stretch, strict=True)
 
     def with_merits() -> Iterator[tuple[tuple[bool, float, float], Answer]]:
         """A sigmoid rounds all large logits to 1, so the logit settles equal scores."""
-        for index, (score, logit, (pair, _, is_cut)) in enumerate(scored()):
+        for index, ((score, logit), read) in enumerate(scored()):
+            pair, is_cut = read.record, read.is_cut
             answer = {"index": index, "score": None if pair.lacks_text else score, "text": pair.pair}
             yield (not pair.lacks_text, score, logit), _identity(pair) | answer | {"truncated": is_cut}
 
@@ -77,7 +103,7 @@ def ranking(learner: TaskModel, query: str, documents: Iterable[Record], top_k: 
     return [answer for _, answer in best]
 
 
-def _relevance(learner: TaskModel) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+def relevance_of(learner: TaskModel) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
     """From the pairs' logits to their scores, and to one logit for each that orders them alike."""
     if learner.task is Task.REGRESS and len(learner.labels) == 1:
         # As in sentence-transformers, the score is a sigmoid unless the checkpoint names another activation.

@@ -1,6 +1,5 @@
 """Running a model over many texts: a stretch of them at a time, in batches by tokens, with results in input order."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -15,7 +14,7 @@ from mlmfast.errors import NotFinite, UsageError
 from mlmfast.readers.files import SURROGATE
 from mlmfast.readers.records import Record
 from mlmfast.text.batches import PackedExamples, by_tokens, pack, to_device
-from mlmfast.text.tokens import Example, Framer
+from mlmfast.text.tokens import Example
 
 Item = TypeVar("Item", str, Record)
 Result = TypeVar("Result")
@@ -88,25 +87,3 @@ def check_finite(results: np.ndarray) -> None:
             "the model's result is not finite: its numbers overflow in this precision, or its weights are damaged; "
             "if the precision is fp16, choose bf16 or fp32"
         )
-
-
-class Cutter:
-    """Frames texts and pairs, and counts those that did not fit."""
-
-    def __init__(self, framer: Framer) -> None:
-        self.framer, self.texts, self.cut = framer, 0, 0
-
-    def __call__(self, texts: list[str], pairs: Sequence[str | None] = (), prompt: str = "") -> list[Example]:
-        given = iter(self.framer.ids([pair for pair in pairs if pair is not None]) if pairs else [])
-        seconds = [None if pair is None else next(given) for pair in pairs or [None] * len(texts)]
-        examples = []
-        for first, second in zip(self.framer.ids([prompt + text for text in texts]), seconds, strict=True):
-            examples.append(self.framer.frame(first, second))
-            self.cut += examples[-1].is_cut
-        self.texts += len(texts)
-        return examples
-
-    def report(self) -> None:
-        if self.cut:
-            message = f"mlmfast: {self.cut:,} of {self.texts:,} texts were cut to {self.framer.max_length} tokens"
-            warnings.warn(message, stacklevel=3)

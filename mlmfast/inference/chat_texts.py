@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlmfast.errors import UsageError
-from mlmfast.inference.batching import Cutter
+from mlmfast.inference.cutting import Cutter
+from mlmfast.readers.records import Record
+from mlmfast.settings import LongTexts
 from mlmfast.text.tokens import Example, Framer
 
 _UNLIKE_TEXTS = ("0", "1 2 3 4")
@@ -14,18 +16,15 @@ _UNLIKE_TEXTS = ("0", "1 2 3 4")
 class ChatCutter(Cutter):
     """The prompt is the system's message. A text that is cut keeps the template's end, which the model reads."""
 
-    def __call__(self, texts: list[str], pairs: Sequence[str | None] = (), prompt: str = "") -> list[Example]:
-        seconds, limit = pairs or [None] * len(texts), self.framer.max_length
-        rendered = [self._rendered(text, pair, prompt) for text, pair in zip(texts, seconds, strict=True)]
-        ending = self._ending(prompt, has_pair=seconds[0] is not None)[-limit:]
+    def _framed(self, records: Sequence[Record], prompt: str) -> list[Example]:
+        limit, rendered = self.framer.max_length, [self._rendered(own.text, own.pair, prompt) for own in records]
+        ending = self._ending(prompt, has_pair=records[0].pair is not None)[-limit:]
         examples = []
         for ids in self.framer.ids(rendered):
             if is_cut := len(ids) > limit:
-                self.cut += 1
                 kept = ids[-limit:] if self.framer.tokenizer.truncation_side == "left" else ids[:limit]
                 ids = np.concatenate([kept[: limit - len(ending)], ending])
             examples.append(Example(ids, is_cut=is_cut))
-        self.texts += len(texts)
         return examples
 
     def _rendered(self, text: str, pair: str | None, prompt: str) -> str:
@@ -45,5 +44,7 @@ class ChatCutter(Cutter):
         return shorter[differences[-1] + 1 :] if len(differences) else shorter[:0]
 
 
-def cutter_for(framer: Framer, uses_chat: bool) -> Cutter:
-    return ChatCutter(framer) if uses_chat else Cutter(framer)
+def cutter_for(framer: Framer, uses_chat: bool, long_texts: LongTexts = LongTexts.CUT) -> Cutter:
+    if uses_chat and long_texts is LongTexts.WINDOWS:
+        raise UsageError("the checkpoint's texts go through a chat template, so they cannot be read in windows")
+    return ChatCutter(framer, long_texts) if uses_chat else Cutter(framer, long_texts)

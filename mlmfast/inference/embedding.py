@@ -5,26 +5,28 @@ import logging
 import tempfile
 import unicodedata
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlmfast.devices import dtype_of, inference_device, resolve_device
 from mlmfast.errors import UsageError
 from mlmfast.inference.batching import stretches
+from mlmfast.inference.documents import check_room, passages, read_documents
 from mlmfast.inference.encoder import Encoder
 from mlmfast.inference.projection import MOST_NAMED_POINTS, PrincipalComponents, draw
 from mlmfast.inference.side_files import PROJECTION, beside, outdated
-from mlmfast.inference.vector_files import Block, VectorFile
+from mlmfast.inference.vector_files import ID_COLUMNS, PASSAGE_COLUMNS, Block, VectorFile
 from mlmfast.inference.vectors import VectorOptions
+from mlmfast.models.loading.source import Checkpoint
 from mlmfast.readers.folders import check_rereadable
 from mlmfast.readers.inputs import Input, file_format, files_among, list_inputs
-from mlmfast.readers.records import Record, check_ids_fit_a_table, read_records
+from mlmfast.readers.records import Record, check_id_fits_a_table, check_ids_fit_a_table, read_records
 from mlmfast.readers.unknown import mostly_known
 from mlmfast.settings import EmbedSettings, Format, ModelSettings, Precision
 from mlmfast.writing import check_output, whole_file, writing_to
@@ -58,12 +60,15 @@ class _Outputs(NamedTuple):
 def embed_file(settings: EmbedSettings) -> Written:
     inputs, layers = list_inputs(settings.input, "input", settings), _layers(settings.layers)
     outputs, encoder = _checked_outputs(inputs, settings), encoder_for(settings)
-    source = read_records(inputs, settings, None)
+    if settings.chunk_tokens is None:
+        source = read_records(inputs, settings, None)
+    else:
+        source = passages(read_documents(inputs, settings), encoder._framer, settings.chunk_tokens)
     first = list(islice(source, MOST_NAMED_POINTS))
     if not first:
         raise UsageError(f"{inputs[0]}: holds no text")
     records = mostly_known((record.spelled_for(encoder._framer) for record in chain(first, source)), encoder._framer)
-    blocks, width = _vectors(encoder, records, settings, layers)
+    blocks, width, prompt = _vectors(encoder, records, settings, layers)
     projection = None if settings.projection is None else PrincipalComponents.load(Path(settings.projection), width)
 
     with writing_to(outputs.vectors.path), ExitStack() as stack:
@@ -76,8 +81,8 @@ def embed_file(settings: EmbedSettings) -> Written:
             names = [record.id or record.text for record in first]
             draw(stack.enter_context(whole_file(outputs.plot)), outputs.plot.suffix[1:] or "png", vectors, names)
         if projection is not None:
-            blocks, width = (Block(projection(whole), ids) for whole, ids in blocks), len(projection.components)
-        rows = outputs.vectors.write(stack, blocks, width)
+            blocks, width = (Block(projection(whole), labels) for whole, labels in blocks), len(projection.components)
+        rows = outputs.vectors.write(stack, blocks, width, _origin(settings, prompt, encoder._framer.max_length))
     for path in outputs.outdated:
         path.unlink(missing_ok=True)
     return Written(rows, width, outputs.vectors.id_table, outputs.projection)
@@ -91,16 +96,32 @@ def _checked_outputs(inputs: list[Input], settings: EmbedSettings) -> _Outputs:
         files.append(Path(settings.projection))
     check_output(output, files, settings.model)
     has_ids = settings.id_column is not None or file_format(inputs[0], settings) is Format.FASTA
-    vectors, projection = VectorFile(output, has_ids), beside(output, PROJECTION) if settings.dimensions else None
-    for role, path in {"the table of ids": vectors.id_table, "the projection": projection, "--plot": plot}.items():
+    vectors = VectorFile(output, PASSAGE_COLUMNS if settings.chunk_tokens else ID_COLUMNS if has_ids else ())
+    projection = beside(output, PROJECTION) if settings.dimensions else None
+    side_files = {"the table of ids": vectors.id_table, "the origin": vectors.origin_file, "the projection": projection}
+    for role, path in (side_files | {"--plot": plot}).items():
         if path is not None:
             check_output(path, files, settings.model, role)
     if plot is not None and (plot.resolve() == output.resolve() or find_spec("matplotlib") is None):
         raise UsageError("--plot needs matplotlib, and a name other than --output's")
-    stale = outdated(output, [path for path in (vectors.id_table, projection) if path is not None], files)
+    stale = outdated(output, [path for path in side_files.values() if path is not None], files)
     if vectors.id_table is not None:
         check_ids_fit_a_table(inputs, settings, ".parquet")
+        for given in inputs if settings.chunk_tokens else ():
+            check_id_fits_a_table(str(given), str(given), ".parquet")
     return _Outputs(vectors, projection, plot, stale)
+
+
+def _origin(settings: EmbedSettings, prompt: str, max_length: int) -> dict[str, Any]:
+    """What a query must be embedded with, to be compared with these vectors."""
+    origin = {"model": settings.model, "revision": Checkpoint.of(settings).commit, "prompt": prompt}
+    options = ("pooling", "layers", "combine", "normalize", "truncate_dim", "word", "long_texts", "chunk_tokens")
+    is_projected = settings.dimensions is not None or settings.projection is not None
+    return (
+        origin
+        | {name: getattr(settings, name) for name in options}
+        | {"max_length": max_length, "projected": is_projected}
+    )
 
 
 def _layers(text: str) -> list[int]:
@@ -112,14 +133,14 @@ def _layers(text: str) -> list[int]:
 
 def _vectors(
     encoder: Encoder, records: Iterable[Record], settings: EmbedSettings, layers: list[int]
-) -> tuple[Iterator[Block], int]:
-    """The blocks, of which none is computed yet, and their width."""
-    waiting_ids: deque[str] = deque()
+) -> tuple[Iterator[Block], int, str]:
+    """The blocks, of which none is computed yet, their width, and the prompt."""
+    waiting: deque[Sequence[Any]] = deque()
 
     def noted() -> Iterator[Record]:
         for record in records:
             if record.id is not None:
-                waiting_ids.append(record.id)
+                waiting.append([record.id] if record.span is None else [record.id, *record.span, record.text])
             yield record
 
     def with_ids(arrays: Iterable[np.ndarray]) -> Iterator[Block]:
@@ -127,11 +148,11 @@ def _vectors(
         for vectors in arrays:
             done += len(vectors)
             _log.info("%s texts", f"{done:,}", extra={"activity": "Embedding"})
-            yield Block(vectors, [waiting_ids.popleft() for _ in vectors] if waiting_ids else None)
+            yield Block(vectors, [waiting.popleft() for _ in vectors] if waiting else [])
 
     if settings.word is not None:
-        width = encoder._layer_rows(layers, settings.combine).width
-        return with_ids(_word_vectors(encoder, noted(), settings, layers, settings.prompt or "")), width
+        width, prompt = encoder._layer_rows(layers, settings.combine).width, settings.prompt or ""
+        return with_ids(_word_vectors(encoder, noted(), settings, layers, prompt)), width, prompt
     options = VectorOptions(
         pooling=settings.pooling,
         layers=layers,
@@ -140,9 +161,12 @@ def _vectors(
         prompt=settings.prompt,
         prompt_name=settings.prompt_name,
         truncate_dim=settings.truncate_dim,
+        long_texts=settings.long_texts,
     )
     embedder = encoder._embedder(options)
-    return with_ids(embedder.blocks(record.text for record in noted())), embedder.width
+    if settings.chunk_tokens is not None:
+        check_room(encoder._framer, embedder.prompt, settings.chunk_tokens)
+    return with_ids(embedder.blocks(noted())), embedder.width, embedder.prompt
 
 
 def _word_vectors(
@@ -170,11 +194,11 @@ def _held(stack: ExitStack, blocks: Iterable[Block], width: int, folder: Path) -
     numbers, names = (stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(2))  # noqa: SIM115
     for block in blocks:
         numbers.write(block.vectors.tobytes())
-        names.writelines(f"{json.dumps(name)}\n".encode() for name in block.ids or [])
+        names.writelines(f"{json.dumps(name)}\n".encode() for name in block.labels)
     numbers.flush()
     names.seek(0)
     vectors = np.memmap(numbers, np.float32, "r").reshape(-1, width)
     return vectors, (
-        Block(vectors[first : first + _BLOCK_ROWS], [json.loads(line) for line in islice(names, _BLOCK_ROWS)] or None)
+        Block(vectors[first : first + _BLOCK_ROWS], [json.loads(line) for line in islice(names, _BLOCK_ROWS)])
         for first in range(0, len(vectors), _BLOCK_ROWS)
     )

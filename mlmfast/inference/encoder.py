@@ -24,7 +24,7 @@ from mlmfast.models.owned.preparation import prepare_for_inference
 from mlmfast.models.sentence_modules import SentenceDefaults, sentence_defaults
 from mlmfast.readers.records import Record
 from mlmfast.readers.values import is_blank
-from mlmfast.settings import PathLike, Task
+from mlmfast.settings import LongTexts, PathLike, Task, choice
 from mlmfast.text.batches import PackedExamples, by_tokens
 from mlmfast.text.tokens import Example, Framer
 from mlmfast.text.words import found_words, windows
@@ -112,26 +112,28 @@ class Encoder:
         prompt: str | None = None,
         prompt_name: str | None = None,
         truncate_dim: int | None = None,
+        long_texts: str = "cut",
     ) -> np.ndarray:
         """A float32 row for each text. The defaults are a sentence-transformers checkpoint's, or else a plain mean.
 
         `layers` counts as `hidden_states` does: 0 is the embeddings, and -1 the last layer.
         """
-        options = VectorOptions(pooling, layers, combine, normalize, prompt, prompt_name, truncate_dim, batch_tokens)
+        options = VectorOptions(
+            pooling, layers, combine, normalize, prompt, prompt_name, truncate_dim, batch_tokens, long_texts
+        )
         embedder = self._embedder(options)
-        return np.concatenate([np.zeros((0, embedder.width), np.float32), *embedder.blocks(checked_texts(texts))])
+        return np.concatenate([np.zeros((0, embedder.width), np.float32), *embedder.blocks(_numbered(texts))])
 
-    def rerank(self, query: str, texts: Texts, *, top_k: int | None = None) -> list[Ranked]:
+    def rerank(self, query: str, texts: Texts, *, top_k: int | None = None, long_texts: str = "cut") -> list[Ranked]:
         """The texts by a cross-encoder's score for the query, best first."""
         if top_k is not None:
             check_integer("top_k", top_k, least=1)
-        documents = (Record(f"text {index}", text) for index, text in enumerate(checked_texts(texts)))
-        found = ranking(self._learner(), checked_text(query, "the query"), documents, top_k)
+        found = ranking(self._learner(long_texts), checked_text(query, "the query"), _numbered(texts), top_k)
         return [Ranked(**answer) for answer in found]
 
-    def predict(self, texts: str | Iterable[str | Sequence[str]]) -> list[Answer]:
+    def predict(self, texts: str | Iterable[str | Sequence[str]], *, long_texts: str = "cut") -> list[Answer]:
         """What `mlmfast.predict` gives, for texts or for pairs of texts."""
-        learner = self._learner()
+        learner = self._learner(long_texts)
         records = _records([texts] if isinstance(texts, str) else texts, learner.task)
         return list(answers(learner, map(learner.spelled, records)))
 
@@ -214,10 +216,10 @@ class Encoder:
     def _layer_rows(self, layers: Sequence[int], combine: str) -> LayerRows:
         return LayerRows(self._model, self._framer.max_length, layers, combine)
 
-    def _learner(self) -> TaskModel:
+    def _learner(self, long_texts: str = "cut") -> TaskModel:
         if self._task_model is None:
             raise UsageError(self._why_no_answers)
-        return self._task_model.for_a_call()
+        return self._task_model.for_a_call(choice(LongTexts, "long_texts", long_texts))
 
     def _mask_id(self) -> int:
         if not self._has_head or self._framer.tokenizer.mask_token_id is None:
@@ -227,6 +229,10 @@ class Encoder:
     def _logits(self, packed: PackedExamples) -> Iterator[Tensor]:
         """At the tagged positions."""
         return self._model.masked_logits(PackedTexts.of(packed, self._framer.max_length), packed["tags"])
+
+
+def _numbered(texts: Texts) -> Iterator[Record]:
+    return (Record(f"text {index}", text) for index, text in enumerate(checked_texts(texts)))
 
 
 def _records(items: Iterable[str | Sequence[str]], task: Task) -> Iterator[Record]:

@@ -34,13 +34,13 @@ def predict(model: PathLike, input: Data, output: PathLike | None = None, **opti
 
 
 def predictions(inputs: list[Input], settings: PredictSettings) -> Iterator[Answer]:
-    learner = TaskModel.load(settings)
+    learner = TaskModel.load(settings, settings.long_texts)
     yield from answers(learner, _records(inputs, settings, learner, learner.task))
 
 
 def reranked(inputs: list[Input], settings: RerankSettings) -> Iterator[Answer]:
     query = checked_text(settings.query, "--query")
-    learner = TaskModel.load(settings)
+    learner = TaskModel.load(settings, settings.long_texts)
     yield from ranking(learner, query, _records(inputs, settings, learner, task=None), settings.top_k)
 
 

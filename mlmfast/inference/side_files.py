@@ -1,6 +1,7 @@
 """The files beside `embed`'s output, which no option names. Each is replaced or removed with its own output."""
 
 import csv
+import json
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from mlmfast.errors import UsageError
 
-IDS, PROJECTION = ".ids.csv", ".pca.npz"
+IDS, PROJECTION, ORIGIN = ".ids.csv", ".pca.npz", ".origin.json"
 _ENDINGS = (".npy", ".parquet")
 
 
@@ -33,6 +34,9 @@ def outdated(output: Path, written: list[Path], read: list[Path]) -> list[Path]:
             found.append(projection)
         elif projection in written:
             raise _not_ours(projection, output)
+    origin = beside(output, ORIGIN)
+    if origin in written and origin.exists() and not _is_an_origin(origin):
+        raise _not_ours(origin, output)
     return [path for path in found if path not in written and not any(map(path.samefile, read))]
 
 
@@ -58,9 +62,15 @@ def _shape(output: Path) -> tuple[int, int] | None:
 def _id_count(path: Path) -> int | None:
     with suppress(ValueError, csv.Error), path.open(encoding="utf-8", newline="") as file:
         rows = csv.reader(file)
-        if next(rows, None) == ["id"]:
+        if next(rows, None) in (["id"], ["id", "start", "end"]):
             return sum(1 for _ in rows)
     return None
+
+
+def _is_an_origin(path: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError):
+        return {"format_version", "model", "prompt"}.issubset(json.loads(path.read_bytes()))
+    return False
 
 
 def _dimensions(path: Path) -> int | None:

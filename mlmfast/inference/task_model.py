@@ -29,7 +29,7 @@ from mlmfast.models.sentence_modules import SentenceDefaults, cross_encoder_defa
 from mlmfast.readers.inert import some_of
 from mlmfast.readers.records import Record
 from mlmfast.readers.unknown import mostly_known
-from mlmfast.settings import ModelSettings, Precision, Task
+from mlmfast.settings import LongTexts, ModelSettings, Precision, Task
 from mlmfast.text.batches import PackedExamples
 from mlmfast.text.tags import marks_entities
 from mlmfast.text.tokens import Example, Framer, LabelSet
@@ -75,7 +75,7 @@ class TaskModel:
         return max(1, _LOGITS_AT_ONCE // (len(self.labels) * (64 if self.task is Task.TAG else 1)))
 
     @classmethod
-    def load(cls, settings: ModelSettings) -> Self:
+    def load(cls, settings: ModelSettings, long_texts: LongTexts = LongTexts.CUT) -> Self:
         checkpoint = Checkpoint.of(settings)
         device = resolve_device(inference_device(settings.device, settings.precision is Precision.INT8))
         config, dtype = load_config(checkpoint), dtype_of(settings.precision, device)
@@ -87,7 +87,7 @@ class TaskModel:
             raise no_head(checkpoint)
         learner = cls.of(checkpoint, owned(model.to(device)), tokenizer, settings.max_length, task)
         learner.model = prepare_for_inference(model, dtype, learner.framer.sample_ids())
-        return learner.for_a_call()
+        return learner.for_a_call(long_texts)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, model: OwnedModel, tokenizer: Any, max_length: int | None, task: Task) -> Self:
@@ -110,11 +110,13 @@ class TaskModel:
         framer = Framer(tokenizer, limit, saved.lower_case)
         return cls(checkpoint.name, model, framer, task, torch.float32, saved, rules)
 
-    def for_a_call(self) -> Self:
+    def for_a_call(self, long_texts: LongTexts = LongTexts.CUT) -> Self:
         """The same model, with a count of cut texts that no other call shares."""
         if self.saved.unsupported:
             raise UsageError(f"{self.name}: mlmfast cannot give its scores, because {self.saved.unsupported}")
-        return type(self)(self.name, self.model, self.framer, self.task, self.dtype, self.saved, self.word_rules)
+        twin = type(self)(self.name, self.model, self.framer, self.task, self.dtype, self.saved, self.word_rules)
+        twin.cutter = cutter_for(self.framer, self.saved.uses_chat, long_texts)
+        return twin
 
     def in_fp32(self) -> Self:
         twin = copy.copy(self)
@@ -189,7 +191,7 @@ class TaskModel:
         return None
 
     def examples(self, records: Sequence[Record]) -> list[list[Example]]:
-        """Each record's examples, with its labels if it has any. Only tagging has more than one."""
+        """Each record's examples, with its labels if it has any. Only a text in windows has more than one."""
         return [own for stretch in stretches(records) for own in self._examples(stretch)]
 
     def _examples(self, records: list[Record]) -> list[list[Example]]:
@@ -204,9 +206,10 @@ class TaskModel:
         if takes_pairs not in (None, records[0].pair is not None):
             kind, remedy = ("pairs", "give --pair-column") if takes_pairs else ("single texts", "leave one column out")
             raise UsageError(f"{records[0].place}: the model is trained on {kind}, and this is not one; {remedy}")
-        examples = self.cutter([own.text for own in records], [own.pair for own in records], self.saved.default_prompt)
+        groups = self.cutter(records, self.saved.default_prompt)
         return [
-            [example._replace(label=self._target(record))] for example, record in zip(examples, records, strict=True)
+            [example._replace(label=self._target(record)) for example in group]
+            for group, record in zip(groups, records, strict=True)
         ]
 
     def _target(self, record: Record) -> int | float | LabelSet | None:
@@ -218,7 +221,7 @@ class TaskModel:
         return LabelSet(ids, len(self.labels)) if self.task is Task.MULTILABEL else ids[0]
 
     def logits(self, groups: list[list[Example]]) -> list[np.ndarray]:
-        """For each record, a row; or under tagging a row for each word."""
+        """For each record, a row for each window; or under tagging a row for each word."""
         device = self.model.device
 
         def run(packed: PackedExamples) -> Any:

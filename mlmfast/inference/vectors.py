@@ -15,7 +15,8 @@ from mlmfast.inference.chat_texts import cutter_for
 from mlmfast.inference.pooling import pooled, pooled_last_layer
 from mlmfast.models.owned.model import OwnedModel, PackedTexts
 from mlmfast.models.sentence_modules import SentenceDefaults
-from mlmfast.settings import Combine, Pooling, choice
+from mlmfast.readers.records import Record
+from mlmfast.settings import Combine, LongTexts, Pooling, choice
 from mlmfast.text.batches import PackedExamples
 from mlmfast.text.tokens import Example, Framer
 
@@ -34,6 +35,7 @@ class VectorOptions(NamedTuple):
     prompt_name: str | None
     truncate_dim: int | None
     batch_tokens: int | None = None
+    long_texts: str = LongTexts.CUT
 
 
 class LayerRows:
@@ -72,8 +74,11 @@ class Embedder:
         self._rows = LayerRows(model, framer.max_length, options.layers, options.combine)
         asked = options.pooling
         self._modes = saved.pooling.split() if asked is None else [choice(Pooling, "pooling", asked)]
-        self._prompt = _prompt(name, saved, options)
-        self._skipped = self._prompt_tokens() if self._prompt and not (saved.pools_prompt or saved.uses_chat) else 0
+        self.prompt = _prompt(name, saved, options)
+        self._cutter = cutter_for(framer, saved.uses_chat, choice(LongTexts, "long_texts", options.long_texts))
+        self._skipped = (
+            prompt_tokens(framer, self.prompt) if self.prompt and not (saved.pools_prompt or saved.uses_chat) else 0
+        )
 
         whole_width = self._width_after_modules(name, self._rows.width * len(self._modes))
         if options.truncate_dim is not None:
@@ -83,11 +88,6 @@ class Embedder:
                     f"truncate_dim is {options.truncate_dim}, but the vectors have only {whole_width} numbers"
                 )
         self.width = min(options.truncate_dim or saved.truncate_dim or whole_width, whole_width)
-
-    def _prompt_tokens(self) -> int:
-        """With the special tokens before it."""
-        ids = self._framer.frame(*self._framer.ids([self._prompt])).input_ids
-        return len(ids) - int(ids[-1] in self._framer.tokenizer.all_special_ids)
 
     def _width_after_modules(self, name: str, width: int) -> int:
         if not self._saved.after_pooling:
@@ -102,24 +102,36 @@ class Embedder:
             vectors = module(vectors)
         return vectors
 
-    def blocks(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
+    def blocks(self, records: Iterable[Record]) -> Iterator[np.ndarray]:
         """The vectors of one stretch of the texts after another."""
-        cutter = cutter_for(self._framer, self._saved.uses_chat)
+        yield from map(self.vectors, one_ahead(self.framed, stretches(records)))
+        self._cutter.report()
 
-        def framed(stretch: list[str]) -> list[Example]:
-            return cutter(stretch, prompt=self._prompt)
+    def framed(self, records: list[Record]) -> list[list[Example]]:
+        return self._cutter(records, self.prompt)
 
-        for examples in one_ahead(framed, stretches(texts)):
-            yield np.stack(each_result(examples, self._options.batch_tokens, self._device, self._vectors))
-        cutter.report()
-
-    def _vectors(self, packed: PackedExamples) -> Any:
-        vectors = self._through_modules(self._rows.pooled(packed, self._modes, self._skipped)).cpu().numpy()
+    def vectors(self, groups: list[list[Example]]) -> np.ndarray:
+        """A text in windows gets the mean of their vectors, by their tokens, from before any normalising."""
+        examples = [example for group in groups for example in group]
+        rows = each_result(examples, self._options.batch_tokens, self._device, self._of_batch)
+        if len(rows) > len(groups):
+            windows = iter(rows)
+            rows = [np.average([next(windows) for _ in own], 0, [one.weight for one in own]) for own in groups]
+        vectors = np.stack(rows).astype(np.float32, copy=False)
         # The checkpoint's own normalising comes before the cut, and the caller's after it.
         if self._options.normalize is None and self._saved.normalize:
             vectors = _of_length_one(vectors)
         vectors = vectors[:, : self.width]
         return _of_length_one(vectors) if self._options.normalize else vectors
+
+    def _of_batch(self, packed: PackedExamples) -> Any:
+        return self._through_modules(self._rows.pooled(packed, self._modes, self._skipped)).cpu().numpy()
+
+
+def prompt_tokens(framer: Framer, prompt: str) -> int:
+    """With the special tokens before it."""
+    ids = framer.frame(*framer.ids([prompt])).input_ids
+    return len(ids) - int(ids[-1] in framer.tokenizer.all_special_ids)
 
 
 def _of_length_one(vectors: np.ndarray) -> np.ndarray:

@@ -220,6 +220,25 @@ def _pooling_modes(pooling: dict[str, Any]) -> list[str]:
     return modes
 
 
+def embedder_files(checkpoint: Checkpoint, width: int, max_length: int, prompts: dict[str, str]) -> dict[str, bytes]:
+    """Those of a trained embedder, which has these prompts beside its own. One that had no files pools by the mean."""
+    files = sentence_files(checkpoint)
+    if not files:
+        kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+        modules = [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (path, kind) in enumerate(kinds.items())
+        ]
+        pooling = {"word_embedding_dimension": width, "pooling_mode_mean_tokens": True}
+        contents = {MODULES: modules, _TEXT_FILES[0]: {"max_seq_length": max_length}, "1_Pooling/config.json": pooling}
+        files = {name: json.dumps(content, indent=2).encode() for name, content in contents.items()}
+    if prompts:
+        general = json.loads(files.get(_GENERAL_FILE, b"{}"))
+        general["prompts"] = (general.get("prompts") or {}) | prompts
+        files[_GENERAL_FILE] = json.dumps(general, indent=2).encode()
+    return files
+
+
 def sentence_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     """By their places in a copy of the checkpoint that has the model at its top.
 

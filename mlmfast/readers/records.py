@@ -35,6 +35,7 @@ class Record(NamedTuple):
     word_lines: list[int] | None = None  # where each word has a line of its own
     word_spans: list[tuple[int, int]] | None = None  # where the words were found in `text`, which stays as it was
     lacks_text: bool = False
+    span: tuple[int, int] | None = None  # of a passage, in its document
 
     def spelled_for(self, framer: Framer, keeps_apart: bool = False) -> "Record":
         """A model of proteins reads any sequence as it reads FASTA's. A tagger `keeps_apart` the residues itself."""
@@ -64,11 +65,15 @@ def read_records(
 def check_ids_fit_a_table(inputs: Sequence[Input], options: TableOptions, other_format: str) -> None:
     """Before any work is done. An id that was changed could not be joined on."""
     for place, name in (own for given in inputs for own in _ids(given, options)):
-        if inert_label(name) != name and not name.startswith("'"):
-            raise UsageError(
-                f"{place}: a spreadsheet would run the id {name!r} as a formula, and a table cannot prevent that "
-                f"without changing it; give an --output that ends in {other_format}"
-            )
+        check_id_fits_a_table(place, name, other_format)
+
+
+def check_id_fits_a_table(place: str, name: str, other_format: str) -> None:
+    if inert_label(name) != name and not name.startswith("'"):
+        raise UsageError(
+            f"{place}: a spreadsheet would run the id {name!r} as a formula, and a table cannot prevent that "
+            f"without changing it; give an --output that ends in {other_format}"
+        )
 
 
 def _ids(given: Input, options: TableOptions) -> Iterator[tuple[str, str]]:

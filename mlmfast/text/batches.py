@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mlmfast.graphs import rounded_length, rounded_rows
 from mlmfast.text.order import Cursor, Examples, Order
-from mlmfast.text.tokens import Example, LabelSet
+from mlmfast.text.tokens import Example, LabelSet, Matched
 
 PackedExamples = dict[str, Tensor]
 Item = TypeVar("Item")
@@ -52,6 +52,14 @@ def pack(examples: Sequence[Example], numbers: Sequence[int], shape: Shape | Non
         packed["label"] = torch.zeros(slots, labels[0].width, dtype=torch.bool, device="cpu")
         for slot, label in enumerate(labels):
             packed["label"][slot, label.ids] = True
+    elif isinstance(labels[0], Matched):
+        count = len(labels[0].keys)
+        inner = [length * (whole > 0) for label, whole in zip(labels, lengths, strict=True) for length in label.lengths]
+        packed["text_boundaries"] = filled([0, *accumulate(inner)], slots * count + 1, total, np.int32)
+        packed["keys"] = filled([key for label in labels for key in label.keys], slots * count, 0, np.int64).view(
+            slots, count
+        )
+        packed["label"] = filled([label.score for label in labels], slots, 0, np.float32)
     elif labels[0] is not None:
         packed["label"] = filled(labels, slots, -100, np.float32 if isinstance(labels[0], float) else np.int64)
     return packed

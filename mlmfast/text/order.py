@@ -14,6 +14,11 @@ class Examples(Protocol):
         """`draw` seeds whatever is random in it."""
 
 
+class Listed(list[Example]):
+    def example(self, index: int, draw: str) -> Example:
+        return self[index]
+
+
 class Cursor(NamedTuple):
     """How much has been taken from each source."""
 

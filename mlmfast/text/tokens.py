@@ -35,6 +35,14 @@ class LabelSet(NamedTuple):
     width: int
 
 
+class Matched(NamedTuple):
+    """The texts that an example holds one after another, for an embedder."""
+
+    lengths: list[int]
+    keys: list[int]  # Texts of the same tokens have the same.
+    score: float
+
+
 class Example(NamedTuple):
     """One sequence. The arrays have an entry for each token."""
 
@@ -42,9 +50,10 @@ class Example(NamedTuple):
     token_type_ids: np.ndarray | None = None
     word_ids: np.ndarray | None = None
     tags: np.ndarray | None = None
-    label: int | float | LabelSet | None = None
+    label: int | float | LabelSet | Matched | None = None
     is_cut: bool = False
     source: int = 0  # in a mix
+    weight: int = 1  # of a window: the tokens that it answers for
 
 
 class Framer:

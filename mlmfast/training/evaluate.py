@@ -1,4 +1,4 @@
-"""`mlmfast evaluate`: a masked language model on fixed masks, or a task model on labelled data."""
+"""`mlmfast evaluate`: a masked language model on fixed masks, or any other model on labelled data."""
 
 from typing import Any
 
@@ -8,28 +8,36 @@ from mlmfast.corpus import splitting
 from mlmfast.corpus.store import open_store
 from mlmfast.devices import dtype_of, inference_device
 from mlmfast.errors import UsageError
+from mlmfast.inference.answers import best_windows, read_together
 from mlmfast.inference.batching import check_finite
+from mlmfast.inference.embedding import encoder_for
 from mlmfast.inference.saved_heads import load_for_answers, task_of
 from mlmfast.inference.scoring import task_scores
 from mlmfast.inference.task_model import TaskModel
 from mlmfast.labels.labelled import read_labelled
+from mlmfast.labels.matches import read_matches
 from mlmfast.models.loading.checkpoints import load_config, load_tokenizer, refuse_setfit_head
 from mlmfast.models.loading.lengths import length_limit
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.owned.preparation import prepare_for_inference
+from mlmfast.models.sentence_modules import is_embedder
 from mlmfast.readers.inputs import as_inputs
-from mlmfast.settings import EvaluateSettings, Precision, Task
+from mlmfast.readers.records import Record
+from mlmfast.settings import EvaluateSettings, Precision, Role, Task
 from mlmfast.text.tokens import Framer
 from mlmfast.training.masked_scores import make_sampler, masked_scores
 from mlmfast.training.objectives import MaskedLoss
 from mlmfast.training.ranks import joined
 from mlmfast.training.run import Source
+from mlmfast.training.search_scores import embedder_scores, prompts_of, reranker_scores
 from mlmfast.training.start import USUAL_LENGTH
 
 
 def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     data, checkpoint = Source.of(as_inputs(settings.data, "data"), settings), Checkpoint.of(settings)
     config = load_config(checkpoint)
+    if settings.role is not None:
+        return (_of_embedder if settings.role is Role.EMBEDDER else _of_reranker)(settings, data)
     if (task := task_of(checkpoint, config)) is not None:
         if task is Task.REGRESS and config.num_labels > 1:
             raise UsageError(f"{settings.model}: it gives each text several numbers, which evaluate cannot score")
@@ -42,6 +50,9 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
 
     refuse_setfit_head(checkpoint)
     model, has_head = load_for_answers(checkpoint, config, None)
+    if not has_head and is_embedder(checkpoint):
+        del model
+        return _of_embedder(settings, data)
     if not has_head:
         raise UsageError(f"{settings.model}: it has no head to evaluate; `mlmfast train` or `finetune` gives it one")
     tokenizer = load_tokenizer(checkpoint, config)
@@ -57,4 +68,30 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
         chunks = splitting.whole(store, framer, pairs=False)
         scores = masked_scores(loss, chunks, sampler, ranks, dtype)
     check_finite(np.array(scores["loss"]))
+    return scores
+
+
+def _of_embedder(settings: EvaluateSettings, data: Source) -> dict[str, Any]:
+    matches, encoder = read_matches(data.inputs, settings), encoder_for(settings)
+    for_queries, for_documents = prompts_of(encoder._defaults)
+
+    def embed(texts: list[str], are_queries: bool) -> np.ndarray:
+        spelled = (Record("", text).spelled_for(encoder._framer).text for text in texts)
+        return encoder.embed(spelled, prompt=for_queries if are_queries else for_documents)
+
+    return embedder_scores(matches, embed)
+
+
+def _of_reranker(settings: EvaluateSettings, data: Source) -> dict[str, Any]:
+    matches, learner = read_matches(data.inputs, settings), TaskModel.load(settings)
+
+    def score(pairs: list[tuple[str, str]]) -> np.ndarray:
+        """By the logit, since a sigmoid makes the best scores equal."""
+        records = [Record(str(data.inputs[0]), *pair) for pair in pairs]
+        return np.array(
+            [logit for _, logit in best_windows(learner, read_together(learner, records, learner.examples(records)))]
+        )
+
+    scores = reranker_scores(matches, score)
+    learner.cutter.report()
     return scores

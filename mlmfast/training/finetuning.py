@@ -1,4 +1,4 @@
-"""`mlmfast.finetune`: teaching a checkpoint to classify, score or tag."""
+"""`mlmfast.finetune`: teaching a checkpoint to classify, score, tag or embed."""
 
 import logging
 from contextlib import nullcontext
@@ -33,33 +33,29 @@ from mlmfast.readers.doubts import reads_as_before
 from mlmfast.readers.records import Record
 from mlmfast.settings import Data, FinetuneSettings, PathLike, Split, Task
 from mlmfast.text.backends import backend_of
-from mlmfast.text.order import Epochs
+from mlmfast.text.order import Epochs, Listed
 from mlmfast.text.residues import reads_residues
 from mlmfast.text.tags import are_one_scheme
-from mlmfast.text.tokens import Example, Framer
+from mlmfast.text.tokens import Framer
 from mlmfast.text.word_rules import WordRules
 from mlmfast.training.constant_answers import sample_of, why_useless
+from mlmfast.training.embedders import embedding_job
 from mlmfast.training.job import Job
 from mlmfast.training.loop import Loop
 from mlmfast.training.objectives import TaskLoss
-from mlmfast.training.recipes import FINETUNING
+from mlmfast.training.recipes import FINETUNING, FINETUNING_BATCH_SIZE, FINETUNING_EPOCHS
 from mlmfast.training.run import Run, opened
 
-_EPOCHS, _BATCH_SIZE = 3, 32
 _ROWS_TO_PLACE_A_HEAD = 64
 _log = logging.getLogger("mlmfast")
-
-
-class _Listed(list[Example]):
-    def example(self, index: int, draw: str) -> Example:
-        return self[index]
 
 
 def finetune(model: PathLike, data: Data, output: PathLike, *, task: str, **options: Any) -> dict[str, Any]:
     """As `mlmfast finetune`, whose options it takes with underscores. Returns `step` and the held-out scores."""
     settings = FinetuneSettings(model=str(model), data=data, output=output, task=task, **options)  # type: ignore[arg-type]
+    job_for = embedding_job if settings.task is Task.EMBED else _job
     with opened(settings, "finetune") as run:
-        return run.results or Loop(_job(settings, run), settings, run).fit()
+        return run.results or Loop(job_for(settings, run), settings, run).fit()
 
 
 def _job(settings: FinetuneSettings, run: Run) -> Job:
@@ -84,7 +80,7 @@ def _job(settings: FinetuneSettings, run: Run) -> Job:
     elif task is Task.REGRESS:
         _standardise(learner, records, has_head)
 
-    examples = _Listed(example for group in learner.examples(records) for example in group)
+    examples = Listed(example for group in learner.examples(records) for example in group)
     evaluate = partial(task_scores, learner, evaluated, learner.examples(evaluated)) if evaluated else None
     learner.cutter.report()
     weights = None if settings.class_weights is None else _balanced_weights(learner, records)
@@ -108,8 +104,8 @@ def _job(settings: FinetuneSettings, run: Run) -> Job:
         names,
         recipe=FINETUNING,
         best_metric=names[0],
-        epochs=_EPOCHS,
-        batch_size=_BATCH_SIZE,
+        epochs=FINETUNING_EPOCHS,
+        batch_size=FINETUNING_BATCH_SIZE,
         has_new_weights=not has_head,
         loss_unit=learner.scale.deviation**2,
         why_useless=partial(why_useless, learner, records, weights is not None),
@@ -165,7 +161,7 @@ def _learner(
     if task is Task.REGRESS and is_embedder(checkpoint):
         _log.warning(
             "%s is a sentence-embedding model, but --task regress makes a cross-encoder of it, which scores texts and "
-            'is not taught to embed them. To train an embedder, see "Training an embedder" in docs/finetuning.md.',
+            "is not taught to embed them. To train an embedder, give --task embed.",
             checkpoint,
         )
     config.id2label, config.label2id = dict(enumerate(labels)), {name: index for index, name in enumerate(labels)}

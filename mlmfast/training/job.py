@@ -14,6 +14,7 @@ from mlmfast.training.objectives import Loss
 from mlmfast.training.recipes import Recipe
 from mlmfast.training.schedule import Plan
 from mlmfast.training.state import Scores
+from mlmfast.training.step import TrainingStep
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Job:
     batch_tokens: int | None = None
     batch_size: int | None = None
     most_warmup: int | None = None  # in steps
+    step_class: type[TrainingStep] = TrainingStep
     has_new_weights: bool = False
     loss_unit: float = 1.0  # what a loss of 1 is in the user's units
     why_useless: Callable[[int], str | None] = lambda steps: None  # of the trained model

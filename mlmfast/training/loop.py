@@ -28,7 +28,7 @@ from mlmfast.training.optimizer import load_named_state, make_optimizer, named_s
 from mlmfast.training.run import Run
 from mlmfast.training.schedule import learning_rate
 from mlmfast.training.state import Progress, Scores, State
-from mlmfast.training.step import GraphedStep, TrainingStep, may_capture
+from mlmfast.training.step import GraphedStep, may_capture
 from mlmfast.training.trackers import Trackers
 
 _NAMES = {Optimizer.ADAMW: "AdamW", Optimizer.MUON: "Muon"}
@@ -63,8 +63,8 @@ class Loop:
         optimizer = make_optimizer(
             loss, self.recipe, settings.weight_decay, run.ranks, run.dtype, settings.shard_optimizer
         )
-        self.step = TrainingStep(loss, optimizer, run.ranks, run.dtype, settings.clip)
-        self.graphed = device.type == "cuda" and may_capture(self.step, settings.graph)
+        self.step = job.step_class(loss, optimizer, run.ranks, run.dtype, settings.clip)
+        self.graphed = device.type == "cuda" and may_capture(self.step, settings.graph, self.accumulation)
         self.progress, self._best_weights = Progress(job.order.start), dict[str, Tensor]()
         self._unread: list[Tensor] = []
         self._metrics: MetricsFile | None = None

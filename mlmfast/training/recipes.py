@@ -42,6 +42,7 @@ class Recipe:
 
 
 ADAPTING, FINETUNING = Recipe(lr=1e-4), Recipe(lr=5e-5)
+FINETUNING_EPOCHS, FINETUNING_BATCH_SIZE = 3, 32
 RECIPE_OPTIONS = frozenset(ADAPTING.by_option())
 
 

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from mlmfast.models.compat.losses import summed_cross_entropy
 from mlmfast.models.engine.detection import DetectionHead
 from mlmfast.models.engine.family import family_of
-from mlmfast.models.engine.planning import Reads
 from mlmfast.models.engine.vocabulary import decoded_in_parts, plain_decoder, transform
-from mlmfast.models.owned.model import OwnedModel, PackedTexts
+from mlmfast.models.owned.model import OwnedModel
 from mlmfast.models.owned.packed import PackedModel
 from mlmfast.sampling.draws import draw, token_keys
 from mlmfast.sampling.sampler import MaskSampler
@@ -110,7 +109,7 @@ class ReplacedTokenLoss(MaskedLoss):
         generate = self._generate if isinstance(self._owned_generator, PackedModel) else self._generate_by_stock
         generated, original = generate(inputs, with_accuracy), inputs["original"]
         corrupted = torch.where(inputs["reads"].labels[0] != -100, generated.tokens, original)
-        rows = self._token_rows(inputs["texts"]._replace(input_ids=corrupted[None]))
+        rows = self.owned.token_rows(inputs["texts"]._replace(input_ids=corrupted[None]))
         if self.detection is None:
             logits = self.model.discriminator_predictions(rows)
         else:
@@ -118,14 +117,6 @@ class ReplacedTokenLoss(MaskedLoss):
         losses = F.binary_cross_entropy_with_logits(logits.float(), (corrupted != original).float(), reduction="none")
         sums = [generated.loss, torch.where(inputs["is_token"], losses, 0).sum()]
         return torch.stack([*sums, generated.right_guesses] if with_accuracy else sums)
-
-    def _token_rows(self, texts: PackedTexts) -> Tensor:
-        """The model's last layer, with a row for each entry."""
-        if isinstance(self.owned, PackedModel):
-            batch, encoded = self.owned.encode(texts, Reads())
-            return batch.unpack(encoded.rows)[0]
-        (rows,) = self.owned.layer_rows(texts, [-1])
-        return F.pad(rows, (0, 0, 0, texts.input_ids.shape[1] - len(rows)))
 
     def _generate(self, inputs: Inputs, with_accuracy: bool) -> _Generated:
         """The last layer, the head and the draws are for the masked rows alone."""

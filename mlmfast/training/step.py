@@ -29,6 +29,8 @@ class TrainingStep:
     The step's number lives on the device and advances there, so every call has new masks, replayed or not.
     """
 
+    seeds_its_parts = False  # on the host, where there are several
+
     def __init__(
         self, loss: Loss, optimizer: torch.optim.Optimizer, ranks: Ranks, dtype: torch.dtype, clip: float = 0.0
     ) -> None:
@@ -39,8 +41,16 @@ class TrainingStep:
         self._module: Any = loss if ranks.count == 1 else DistributedDataParallel(loss)
 
     def __call__(self, parts: list[PackedExamples]) -> Tensor:
-        """Each term's mean over the whole step. All masks are drawn first, since their count divides every part."""
+        """Each term's mean over the whole step."""
         self.optimizer.zero_grad(set_to_none=True)
+        means = self._backward(parts)
+        with self.loss.being_updated():
+            self._update()
+        self.number += 1
+        return means
+
+    def _backward(self, parts: list[PackedExamples]) -> Tensor:
+        """All masks are drawn first, since their count divides every part."""
         prepared = [self.loss.prepare(part, self.number) for part in parts]
         counts = self.ranks.sum_(torch.stack([own for _, own in prepared]).sum(0))
         counts = torch.where(counts > 0, counts, 1)  # A sum of class weights may be less than 1.
@@ -52,9 +62,6 @@ class TrainingStep:
                 total = self.loss.total(share.unbind())
                 self.scaler.scale(total * self.ranks.count).backward()  # DDP takes the mean over ranks.
             shares.append(share.detach())
-        with self.loss.being_updated():
-            self._update()
-        self.number += 1
         return self.ranks.sum_(torch.stack(shares).sum(0))
 
     def _update(self) -> None:
@@ -80,13 +87,14 @@ class TrainingStep:
         sums.sum().backward()
 
 
-def may_capture(step: TrainingStep, is_wanted: bool) -> bool:
+def may_capture(step: TrainingStep, is_wanted: bool, parts: int) -> bool:
     """Of a step on a card. If not, a line says why."""
     device, is_packed = step.ranks.device, all(is_fast(model.module) for model in step.loss.owned_models)
     obstacles = {
         "--no-graph was given": not is_wanted,
         "stock's forward pass gives each step other shapes": not is_packed,
         "there are several ranks": step.ranks.count > 1,
+        "a batch in several parts is computed twice, from the same seeds": step.seeds_its_parts and parts > 1,
         "fp16 needs a gradient scaler": step.dtype == torch.float16,
         "sampling and packing run on the host here": not native.asserts_on(device),
         "the torch backend seeds dropout on the host": backend_name(device, step.dtype) == "torch",

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.host
 LAYERS = [
     *("aliases", "errors", "signals", "writing", "settings", "checks"),
     *("reference", "recording", "kernels", "devices", "graphs", "ops", "sampling", "models"),
-    *("text", "readers", "labels", "corpus", "inference", "training", "selfcheck", "cli", "__main__"),
+    *("text", "readers", "labels", "corpus", "inference", "serving", "training", "selfcheck", "cli", "__main__"),
 ]
 
 

@@ -274,7 +274,10 @@ def set_dropout(config: Any, rate: float | None) -> None:
 
 def writer_of(checkpoint: Checkpoint | None, model: Any, tokenizer: Any) -> Callable[[Path], None]:
     """What writes the model as a plain checkpoint, with the sentence-transformers files that its source has."""
-    files = {} if checkpoint is None else sentence_files(checkpoint)
+    return writer_with({} if checkpoint is None else sentence_files(checkpoint), model, tokenizer)
+
+
+def writer_with(files: dict[str, bytes], model: Any, tokenizer: Any) -> Callable[[Path], None]:
 
     def write(folder: Path) -> None:
         with quietly():

@@ -99,6 +99,14 @@ class Checkpoint:
             if not (self.is_resumed or "format_version" in self.json(_RUN)):
                 raise
 
+    @property
+    def commit(self) -> str | None:
+        """Of a model on the hub. Its cache keeps each commit's files in a folder of that name."""
+        if Path(self.name).is_dir():
+            return None
+        fetched = next(filter(None, map(self.own_file, ("config.json", MODULES, ADAPTER_CONFIG))), None)
+        return self.revision if fetched is None else Path(fetched).parent.name
+
     def beside_model(self, file: str) -> str:
         return str(PurePosixPath(self.subfolder, file))
 

@@ -49,6 +49,10 @@ class OwnedModel(ABC):
     def layer_rows(self, texts: PackedTexts, layers: Sequence[int]) -> list[Tensor]:
         """[tokens, width] for each of these `hidden_states`."""
 
+    @abstractmethod
+    def token_rows(self, texts: PackedTexts) -> Tensor:
+        """Of a model that is being trained: the last layer, with a row for each entry, and zeros for spare ones."""
+
     def mean_rows(self, texts: PackedTexts) -> Tensor:
         """The mean of each text's rows in the last layer, in fp32."""
         return segment_means(self.layer_rows(texts, [-1])[0], boundaries=texts.boundaries)

@@ -49,6 +49,10 @@ class PackedModel(OwnedModel):
         tokens = texts.input_ids.shape[1]
         return [rows if rows.shape[0] == tokens else rows[:tokens] for rows in states]
 
+    def token_rows(self, texts: PackedTexts) -> Tensor:
+        batch, encoded = self.encode(texts, Reads())
+        return batch.unpack(encoded.rows)[0]
+
     def mean_rows(self, texts: PackedTexts) -> Tensor:
         assert self._prepared is not None, "only a model for inference gives its layers' rows"
         return self._prepared.run(self._plan(texts, Reads()), [-1], as_means=True)[0]

@@ -52,6 +52,10 @@ class PaddedModel(OwnedModel):
             self.module.base_model, texts, read, lambda group: {"output_hidden_states": not is_last_alone}
         )
 
+    def token_rows(self, texts: PackedTexts) -> Tensor:
+        (rows,) = self.layer_rows(texts, [-1])
+        return nn.functional.pad(rows, (0, 0, 0, texts.input_ids.numel() - len(rows)))
+
     def first_rows(self, texts: PackedTexts) -> Tensor:
         return run_padded(self.module.base_model, texts, lambda group, output: [group.each_text(output[0][:, 0])])[0]
 

@@ -1,0 +1,1 @@
+"""`mlmfast serve`: models behind HTTP, in the forms of OpenAI and of text-embeddings-inference."""
