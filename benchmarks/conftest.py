@@ -31,6 +31,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--rounds", type=int, default=sized(7, 1))
     group.addoption("--peers", default="", help="run only the peers that match this regular expression")
     group.addoption("--labelled", type=Path, help="a table of texts and labels; default: sentences of Python's help")
+    group.addoption("--scored", type=Path, help="a table of scored pairs; default: sentences of Python's help")
     group.addoption("--paragraphs", type=Path, help="a text file with one on each line; default: Python's help")
     group.addoption("--report", type=Path, default=Path("reports/benchmarks"), help="path of the .json, .md and .png")
     group.addoption("--fail-under", type=float, help="fail if a step is less than this many times as fast as stock's")

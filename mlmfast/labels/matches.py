@@ -60,9 +60,7 @@ def _from_table(given: Input, options: LabelOptions) -> Iterator[Match]:
         Format.CONLLU,
     ):
         raise UsageError(f"{given}: it has no columns, but an embedder needs a table of pairs or triplets")
-    table = open_table(given, options)
-    if options.header is None and table.names is None and _starts_with_our_names(table):
-        table = open_table(given, replace(options, header=True))
+    table = _opened(given, options)
     if not table.sample:
         return
     columns, first_lacking, lacking = _columns(table, options), None, 0
@@ -80,10 +78,14 @@ def _from_table(given: Input, options: LabelOptions) -> Iterator[Match]:
         _log.warning("%s: a text or a score is missing; %d such row(s) skipped", first_lacking, lacking)
 
 
-def _starts_with_our_names(table: Table) -> bool:
-    """Elsewhere words such as `positive` are labels, and so do not mark a header."""
-    first_row = {plain_name(str(column[0])) for column in table.sample}
-    return sum(not first_row.isdisjoint(names) for names in _NAMES.values()) >= 2
+def _opened(given: Input, options: LabelOptions) -> Table:
+    """Two of the names above mark a header. For other tasks they do not, since `positive` is then a label."""
+    if options.header is None and isinstance(given, Path):
+        table = open_table(given, replace(options, header=True))
+        names = set(map(plain_name, table.names or []))
+        if sum(not names.isdisjoint(known) for known in _NAMES.values()) >= 2:
+            return table
+    return open_table(given, options)
 
 
 def _columns(table: Table, options: LabelOptions) -> dict[str, int]:

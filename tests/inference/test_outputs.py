@@ -128,12 +128,12 @@ def test_side_files_go_with_their_output_and_no_other_file_is_replaced(embed, tm
     both = {"id_column": "key", "dimensions": 2}
     for _ in range(2):
         embed(**both)
-    assert names() == ["v.ids.csv", "v.npy", "v.pca.npz"]
+    assert names() == ["v.ids.csv", "v.npy", "v.origin.json", "v.pca.npz"]
     assert "v.pca.npz is not from the present v.parquet" in embed("v.parquet", dimensions=2, code=2)
     embed(projection=tmp_path / "v.pca.npz")
-    assert names() == ["v.npy", "v.pca.npz"]
+    assert names() == ["v.npy", "v.origin.json", "v.pca.npz"]
     embed()
-    assert names() == ["v.npy"]
+    assert names() == ["v.npy", "v.origin.json"]
     for name in ("v.ids.csv", "v.pca.npz"):
         (tmp_path / name).write_text("my notes\n")
         assert f"{name} is not from the present v.npy" in embed(**both, code=2)

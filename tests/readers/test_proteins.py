@@ -148,7 +148,7 @@ def test_embed_writes_each_records_id_beside_its_vector(model, tmp_path, capsys,
     assert table.read_text(encoding="utf-8") == written and np.array_equal(np.load(given["output"]), vectors)
     (tmp_path / "a.txt").write_text("MKT\n")
     command(capsys, "embed", **given | {"input": tmp_path / "a.txt"})
-    assert [path.name for path in tmp_path.glob("v.*")] == ["v.1.npy"]
+    assert sorted(path.name for path in tmp_path.glob("v.*")) == ["v.1.npy", "v.1.origin.json"]
 
 
 def test_a_wordpiece_model_reads_residues_apart_and_predict_keeps_the_ids(tmp_path, capsys):

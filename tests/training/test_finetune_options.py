@@ -166,7 +166,7 @@ def test_regress_on_an_embedder_says_what_it_makes(model, tmp_path, caplog):
     assert "cross-encoder" not in caplog.text
     embedder = sentence_checkpoint(tmp_path / "embedder", pooling_mode_cls_token=True)
     mlmfast.finetune(embedder, rows, tmp_path / "b", task="regress", steps=1)
-    assert "makes a cross-encoder" in caplog.text and '"Training an embedder" in docs/finetuning.md' in caplog.text
+    assert "makes a cross-encoder" in caplog.text and "give --task embed" in caplog.text
 
 
 def lora(base, folder, kind, task_type, **options):
