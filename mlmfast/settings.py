@@ -305,6 +305,8 @@ class EmbedSettings(ModelSettings):
         self._check_exclusive(("prompt", "prompt_name"))
         self._check_exclusive(("word", "prompt_name"), ("word", "truncate_dim"), ("dimensions", "projection"))
         self._check_exclusive(("word", "chunk_tokens"))
+        if self.word is not None and self.long_texts is LongTexts.REFUSE:
+            raise UsageError("--word reads a long text in windows, so --long-texts cannot refuse one")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -448,6 +450,3 @@ class FinetuneSettings(FitSettings, LabelOptions):
         for name in ("query_prompt", "document_prompt", "negative_column"):
             if getattr(self, name) is not None and self.task is not Task.EMBED:
                 raise UsageError(f"{option_name(name)} is for --task embed")
-        for name in ("skip_label", "keep_label", "rename_label", "label_separator", "split"):
-            if getattr(self, name) is not None and self.task is Task.EMBED:
-                raise UsageError(f"{option_name(name)} is for labels, and --task embed has none")

@@ -11,6 +11,8 @@ from mlmfast.settings import LongTexts
 from mlmfast.text.tokens import Example, Framer
 from mlmfast.text.words import windows
 
+_NO_PROMPT = np.zeros(0, np.int32)
+
 
 class Cutter:
     """Frames texts and pairs, and counts those that did not fit."""
@@ -54,10 +56,10 @@ class Cutter:
         first_room, second_room = framer.shares(len(first), len(second))
         if len(first) > len(second):
             pairs = [(ids, second, weight) for ids, weight in _parts(first, prompt_ids, first_room)]
+            is_cut = len(second) > second_room
         else:
-            pairs = [(first, ids, weight) for ids, weight in _parts(second, second[:0], second_room)]
-        kept_room = second_room if len(first) > len(second) else first_room
-        is_cut = min(len(first), len(second)) > kept_room
+            pairs = [(first, ids, weight) for ids, weight in _parts(second, _NO_PROMPT, second_room)]
+            is_cut = len(first) > first_room
         return [framer.frame(one, other)._replace(weight=weight, is_cut=is_cut) for one, other, weight in pairs]
 
     def report(self) -> None:

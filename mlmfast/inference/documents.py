@@ -25,6 +25,8 @@ def read_documents(inputs: Sequence[Input], settings: EmbedSettings) -> Iterator
     for given in inputs:
         if isinstance(given, Path) and file_format(given, settings) is Format.TEXT:
             check_content(given, settings)
+            if settings.given_columns:
+                raise UsageError(f"{given}: a text file has no columns, and with --chunk-tokens its path is its id")
             yield Record(str(given), "".join(line for _, line in read_lines(given, settings.encoding)), id=str(given))
             continue
         for number, record in enumerate(read_records([given], settings, None), 1):
@@ -32,9 +34,11 @@ def read_documents(inputs: Sequence[Input], settings: EmbedSettings) -> Iterator
 
 
 def passages(documents: Iterable[Record], framer: Framer, most_tokens: int) -> Iterator[Record]:
-    """In order and without overlap. Only the white space between them is left out, so a blank document has none."""
+    """In order and without overlap. White space between them is left out. A blank document has an empty one."""
     for stretch in stretches(documents, 256):
         for document, tokens in zip(stretch, framer.encode([own.text for own in stretch]), strict=True):
+            if not document.text.strip():
+                yield document._replace(text="", span=(0, 0))
             start = 0
             for end in [*_cuts(document.text, tokens, most_tokens), len(document.text)]:
                 whole = document.text[start:end]

@@ -24,6 +24,7 @@ from mlmfast.inference.side_files import PROJECTION, beside, outdated
 from mlmfast.inference.vector_files import ID_COLUMNS, PASSAGE_COLUMNS, Block, VectorFile
 from mlmfast.inference.vectors import VectorOptions
 from mlmfast.models.loading.source import Checkpoint
+from mlmfast.models.sentence_modules import search_prompts
 from mlmfast.readers.folders import check_rereadable
 from mlmfast.readers.inputs import Input, file_format, files_among, list_inputs
 from mlmfast.readers.records import Record, check_id_fits_a_table, check_ids_fit_a_table, read_records
@@ -153,12 +154,16 @@ def _vectors(
     if settings.word is not None:
         width, prompt = encoder._layer_rows(layers, settings.combine).width, settings.prompt or ""
         return with_ids(_word_vectors(encoder, noted(), settings, layers, prompt)), width, prompt
+    takes_document_prompt = settings.chunk_tokens is not None and (settings.prompt, settings.prompt_name) == (
+        None,
+        None,
+    )
     options = VectorOptions(
         pooling=settings.pooling,
         layers=layers,
         combine=settings.combine,
         normalize=settings.normalize,
-        prompt=settings.prompt,
+        prompt=search_prompts(encoder._defaults)[1] if takes_document_prompt else settings.prompt,
         prompt_name=settings.prompt_name,
         truncate_dim=settings.truncate_dim,
         long_texts=settings.long_texts,

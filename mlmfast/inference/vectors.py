@@ -21,19 +21,19 @@ from mlmfast.text.batches import PackedExamples
 from mlmfast.text.tokens import Example, Framer
 
 _LEAST_LENGTH = np.float32(1e-12)
-_ALWAYS_KNOWN_PROMPTS = ("query", "document")  # sentence-transformers takes them for empty where they are not saved.
+ALWAYS_KNOWN_PROMPTS = ("query", "document")  # sentence-transformers takes them for empty where they are not saved.
 
 
 class VectorOptions(NamedTuple):
     """The arguments of `Encoder.embed`."""
 
-    pooling: str | None
-    layers: Sequence[int]
-    combine: str
-    normalize: bool | None
-    prompt: str | None
-    prompt_name: str | None
-    truncate_dim: int | None
+    pooling: str | None = None
+    layers: Sequence[int] = (-1,)
+    combine: str = Combine.MEAN
+    normalize: bool | None = None
+    prompt: str | None = None
+    prompt_name: str | None = None
+    truncate_dim: int | None = None
     batch_tokens: int | None = None
     long_texts: str = LongTexts.CUT
 
@@ -146,7 +146,7 @@ def _prompt(name: str, saved: SentenceDefaults, options: VectorOptions) -> str:
         return saved.default_prompt if options.prompt is None else checked_text(options.prompt, "the prompt")
     if options.prompt is not None:
         raise UsageError("give a prompt or a prompt's name, not both")
-    if wanted not in prompts and wanted not in _ALWAYS_KNOWN_PROMPTS:
+    if wanted not in prompts and wanted not in ALWAYS_KNOWN_PROMPTS:
         raise UsageError(f"{name}: it has no prompt called {wanted!r}; it has {', '.join(prompts) or 'none'}")
     if not any(prompts.values()):
         warnings.warn(f"mlmfast: {name} saves no prompts, so none is used; give the prompt's own text", stacklevel=4)

@@ -14,7 +14,7 @@ from mlmfast.readers.inputs import Input, file_format, open_table
 from mlmfast.readers.names import ID_NAMES, plain_name
 from mlmfast.readers.tables import Table, cell_text
 from mlmfast.readers.values import are_labels, are_numbers, as_number, is_blank, is_missing
-from mlmfast.settings import Format, LabelOptions
+from mlmfast.settings import Format, LabelOptions, option_name
 from mlmfast.text.subsets import MOST_HELD_OUT, ONE_IN, nothing_new
 
 _NAMES = {
@@ -40,6 +40,9 @@ class Match(NamedTuple):
 
 
 def read_matches(inputs: Sequence[Input], options: LabelOptions) -> list[Match]:
+    for name in ("skip_label", "keep_label", "rename_label", "label_separator", "split"):
+        if getattr(options, name) is not None:
+            raise UsageError(f"{option_name(name)} is for classes and tags, which pairs of texts do not have")
     matches = [match for given in inputs for match in _from_table(given, options)]
     if not matches:
         raise UsageError(f"{inputs[0]}: holds no pair of texts")
@@ -115,7 +118,7 @@ def _columns(table: Table, options: LabelOptions) -> dict[str, int]:
     ]
     if not names and not chosen:
         chosen = _by_order(table, left)
-    elif left and not (asked["text"] and asked["pair"]):  # It may say that a pair does not fit.
+    elif left and not (asked["text"] and asked["pair"]):  # A column left over may mark pairs that do not fit.
         raise _unclear(table)
     if not {"text", "pair"}.issubset(chosen):
         raise _unclear(table)
@@ -123,7 +126,19 @@ def _columns(table: Table, options: LabelOptions) -> dict[str, int]:
         raise UsageError(
             f"{table.top}: it has both negatives and scores, and an embedder learns from one; remove the other"
         )
+    if "label" in chosen and asked["label"] is None and _may_be_classes(table, chosen["label"]):
+        raise UsageError(
+            f"{table.top}: the numbers in {table.column_name(chosen['label'])} may be classes, as of entailment, "
+            "and not scores; if a higher one means a better fit, name it with --label-column"
+        )
     return {role: chosen[role] for role in _NAMES if role in chosen}
+
+
+def _may_be_classes(table: Table, column: int) -> bool:
+    numbers = {as_number(value) for value in table.sample[column] if not is_missing(value)}
+    is_named_as_a_score = table.names is not None and plain_name(table.names[column]) != "label"
+    are_whole = all(number is not None and number.is_integer() for number in numbers)
+    return are_whole and not numbers.issubset({0, 1}) and not is_named_as_a_score
 
 
 def _by_order(table: Table, columns: list[int]) -> dict[str, int]:

@@ -30,6 +30,7 @@ _GENERAL_FILE = "config_sentence_transformers.json"
 _TEXT_FILES = [
     f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta")
 ]
+_DOCUMENT_PROMPTS = ("document", "passage", "corpus")  # as sentence-transformers looks for them
 _FOLLOWED_KEYS = ("max_seq_length", "do_lower_case")
 # These change nothing that `encode` gives in fp32: the first on their own, and the second among a loader's options.
 _HARMLESS_KEYS = ("unpad_inputs", "query_length", "document_length")
@@ -53,6 +54,22 @@ class SentenceDefaults(NamedTuple):
     activation: nn.Module | None = None  # of a cross-encoder's logits, if one is saved
     uses_chat: bool = False  # whether texts go through the tokenizer's chat template
     answer_tokens: tuple[int, ...] = ()  # A decoder's score is the first one's logit, less any second one's.
+
+
+def search_prompts(saved: SentenceDefaults) -> tuple[str, str]:
+    """For queries and for documents. A checkpoint that has neither uses its default prompt for both."""
+    prompts = saved.prompts or {}
+    found = prompts.get("query", ""), next(filter(None, map(prompts.get, _DOCUMENT_PROMPTS)), "")
+    return found if any(found) else (saved.default_prompt, saved.default_prompt)
+
+
+def with_search_prompts(saved: SentenceDefaults, for_queries: str | None, for_documents: str | None) -> dict[str, str]:
+    """Its prompts, once those that are given have replaced its own."""
+    prompts, (own_for_queries, own_for_documents) = dict(saved.prompts or {}), search_prompts(saved)
+    prompts["query"] = own_for_queries if for_queries is None else for_queries
+    for name in {"document", *prompts.keys() & _DOCUMENT_PROMPTS}:
+        prompts[name] = own_for_documents if for_documents is None else for_documents
+    return prompts
 
 
 class _Kind(NamedTuple):
@@ -221,7 +238,7 @@ def _pooling_modes(pooling: dict[str, Any]) -> list[str]:
 
 
 def embedder_files(checkpoint: Checkpoint, width: int, max_length: int, prompts: dict[str, str]) -> dict[str, bytes]:
-    """Those of a trained embedder, which has these prompts beside its own. One that had no files pools by the mean."""
+    """Those of a trained embedder, with its length and these prompts. One that had no files pools by the mean."""
     files = sentence_files(checkpoint)
     if not files:
         kinds = {"": "Transformer", "1_Pooling": "Pooling"}
@@ -230,8 +247,11 @@ def embedder_files(checkpoint: Checkpoint, width: int, max_length: int, prompts:
             for index, (path, kind) in enumerate(kinds.items())
         ]
         pooling = {"word_embedding_dimension": width, "pooling_mode_mean_tokens": True}
-        contents = {MODULES: modules, _TEXT_FILES[0]: {"max_seq_length": max_length}, "1_Pooling/config.json": pooling}
+        contents = {MODULES: modules, "1_Pooling/config.json": pooling}
         files = {name: json.dumps(content, indent=2).encode() for name, content in contents.items()}
+    text_file = next((name for name in _TEXT_FILES if name in files), _TEXT_FILES[0])
+    text_settings = json.loads(files.get(text_file, b"{}")) | {"max_seq_length": max_length}
+    files[text_file] = json.dumps(text_settings, indent=2).encode()
     if prompts:
         general = json.loads(files.get(_GENERAL_FILE, b"{}"))
         general["prompts"] = (general.get("prompts") or {}) | prompts

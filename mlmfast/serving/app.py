@@ -21,6 +21,7 @@ from mlmfast.serving.refusals import Refusal, invalid, overloaded
 Endpoint = Callable[[bytes], Awaitable[Reply]]
 SECONDS_TO_SEND = 20  # a request's body, or its headers
 MOST_OPEN_REQUESTS = 512
+_SECONDS_BETWEEN_LOOKS = 0.25  # at whether a client still waits
 _log = logging.getLogger("mlmfast")
 
 
@@ -63,7 +64,7 @@ class _Gate:
             start = time.perf_counter()
             self._open += 1
             try:
-                reply = await endpoint(await self._body(request))
+                reply = await _while_wanted(endpoint(await self._body(request)), request)
                 response = _json(HTTPStatus.OK, reply.content, {"x-truncated-texts": str(reply.cut_texts)})
             except Exception as error:
                 response = _refused(path, _refusal_for(error))
@@ -97,6 +98,19 @@ class _Gate:
         except (TimeoutError, ClientDisconnect):
             raise Refusal(HTTPStatus.REQUEST_TIMEOUT, f"the body did not arrive in {SECONDS_TO_SEND} seconds") from None
         return bytes(body)
+
+
+async def _while_wanted(answering: Awaitable[Reply], request: Request) -> Reply:
+    """Clients that time out and try again would otherwise keep the queue full of work for nobody."""
+    task = asyncio.ensure_future(answering)
+    while True:
+        await asyncio.wait([task], timeout=_SECONDS_BETWEEN_LOOKS)
+        is_abandoned = not task.done() and await request.is_disconnected()
+        if task.done():
+            return task.result()
+        if is_abandoned:
+            task.cancel()
+            raise Refusal(HTTPStatus.REQUEST_TIMEOUT, "the client has gone")
 
 
 def _refusal_for(error: Exception) -> Refusal:

@@ -4,15 +4,17 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from mlmfast.readers.records import Record
 from mlmfast.serving.refusals import overloaded
+from mlmfast.text.batches import by_tokens
 
 _CHARACTERS_IN_A_TEXT = 2000  # A longer one counts as several, so the queue's memory is bounded.
-_MOST_TEXTS_IN_A_BATCH = 256  # unless one request has more
+_MOST_TEXTS_IN_A_BATCH = 256
 
 
 class Work(Hashable, Protocol):
@@ -52,16 +54,22 @@ class Batcher:
         return self._thread.is_alive()
 
     async def results(self, work: Work, records: list[Record]) -> list[Any]:
-        """An empty queue takes a request of any size, or that could never be served."""
-        size = sum(1 + (len(own.text) + len(own.pair or "")) // _CHARACTERS_IN_A_TEXT for own in records)
-        if self._waiting and self._waiting + size > self._most_waiting:
+        """A large request goes a slice at a time, with others in between, and fills half the queue at most."""
+        size = min(sum(map(_size_of, records)), max(1, self._most_waiting // 2))
+        if self._waiting + size > self._most_waiting:
             raise overloaded()
-        job = _Job(work, records, size, asyncio.get_running_loop().create_future())
         self._waiting += size
-        with self._changed:
-            self._jobs.append(job)
-            self._changed.notify()
-        return await job.done
+        try:
+            results = []
+            for own in by_tokens(records, _size_of, _MOST_TEXTS_IN_A_BATCH):
+                job = _Job(work, own, sum(map(_size_of, own)), asyncio.get_running_loop().create_future())
+                with self._changed:
+                    self._jobs.append(job)
+                    self._changed.notify()
+                results += await job.done
+            return results
+        finally:
+            self._waiting -= size
 
     def close(self) -> None:
         """After all that waits is computed."""
@@ -71,16 +79,20 @@ class Batcher:
         self._thread.join()
 
     def _compute_until_closed(self) -> None:
-        while batch := self._next_batch():
-            outcomes = self._computed(batch)
-            batch[0].done.get_loop().call_soon_threadsafe(self._hand_over, outcomes)
+        while (batch := self._next_batch()) is not None:
+            if batch:
+                outcomes = self._computed(batch)
+                with suppress(RuntimeError):  # A second Ctrl-C has closed the loop.
+                    batch[0].done.get_loop().call_soon_threadsafe(_hand_over, outcomes)
 
-    def _next_batch(self) -> list[_Job]:
-        """The oldest job, and those with the same work that fit beside it."""
+    def _next_batch(self) -> list[_Job] | None:
+        """The oldest job, and those with the same work that fit beside it. Jobs whose clients have gone are dropped."""
         with self._changed:
             self._changed.wait_for(lambda: self._jobs or self._is_closed)
+            if not self._jobs:
+                return None
             batch, others, size = list[_Job](), deque[_Job](), 0
-            for job in self._jobs:
+            for job in (own for own in self._jobs if not own.done.cancelled()):
                 if not batch or (job.work == batch[0].work and size + job.size <= _MOST_TEXTS_IN_A_BATCH):
                     batch.append(job)
                     size += job.size
@@ -104,12 +116,16 @@ class Batcher:
         in_turn = iter(results)
         return [_Outcome(job, [next(in_turn) for _ in job.records]) for job in batch]
 
-    def _hand_over(self, outcomes: list[_Outcome]) -> None:
-        for job, results in outcomes:
-            self._waiting -= job.size
-            if job.done.cancelled():
-                continue
-            if isinstance(results, Exception):
-                job.done.set_exception(results)
-            else:
-                job.done.set_result(results)
+
+def _size_of(record: Record) -> int:
+    return 1 + (len(record.text) + len(record.pair or "")) // _CHARACTERS_IN_A_TEXT
+
+
+def _hand_over(outcomes: list[_Outcome]) -> None:
+    for job, results in outcomes:
+        if job.done.cancelled():
+            continue
+        if isinstance(results, Exception):
+            job.done.set_exception(results)
+        else:
+            job.done.set_result(results)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mlmfast.errors import UsageError
 from mlmfast.inference.answers import relevance_of
 from mlmfast.inference.encoder import Encoder
-from mlmfast.inference.vectors import VectorOptions
+from mlmfast.inference.vectors import ALWAYS_KNOWN_PROMPTS, VectorOptions
 from mlmfast.readers.records import Record
 from mlmfast.serving import requests
 from mlmfast.serving.batcher import Batcher, Work
@@ -39,9 +39,15 @@ def can_rerank(encoder: Encoder) -> bool:
     return getattr(encoder._model.config, "takes_pairs", True)
 
 
+def _is_made_to_rerank(encoder: Encoder) -> bool:
+    """Two classes may as well be two sentiments, unless `finetune` has recorded that they are of pairs."""
+    return can_rerank(encoder) and getattr(encoder._model.config, "takes_pairs", len(encoder._learner().labels) == 1)
+
+
 class Endpoints:
     def __init__(self, encoders: dict[str, Encoder], batcher: Batcher, settings: ServeSettings) -> None:
         self._encoders, self._batcher, self._settings, self._started = encoders, batcher, settings, int(time.time())
+        self._rerankers = [name for name, encoder in encoders.items() if _is_made_to_rerank(encoder)]
 
     async def models(self, body: bytes) -> Reply:
         facts = {"object": "model", "created": self._started, "owned_by": "mlmfast"}
@@ -75,7 +81,7 @@ class Endpoints:
 
     async def rerank(self, body: bytes) -> Reply:
         request = requests.parsed(requests.Rerank, body)
-        _, encoder = self._chosen(request.model, can_rerank, "rerank")
+        _, encoder = self._chosen(request.model or next(iter(self._rerankers), None), can_rerank, "rerank")
         texts = requests.texts_in(request.texts, "texts")
         if len(request.query) * len(texts) > 10 * self._settings.max_request_bytes:
             raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "the query is too long for so many texts", "query")
@@ -89,7 +95,8 @@ class Endpoints:
 
     async def predict(self, body: bytes, is_always_a_batch: bool = False) -> Reply:
         request = requests.parsed(requests.Predict, body)
-        _, encoder = self._chosen(request.model, can_predict, "predict")
+        classifiers = (name for name, own in self._encoders.items() if can_predict(own) and name not in self._rerankers)
+        _, encoder = self._chosen(request.model or next(classifiers, None), can_predict, "predict")
         sequences, is_batch = requests.sequences_in(request.inputs)
         if len(set(map(len, sequences))) > 1:
             raise invalid("inputs holds both pairs and single texts; send one kind", "inputs")
@@ -98,16 +105,18 @@ class Endpoints:
         ]
         work = Predicting(encoder, self._long_texts(request, encoder), of_pairs=len(sequences[0]) == 2)
         found, labels = await self._results(work, records), encoder._learner().labels
-        is_raw = request.raw_scores or request.parameters.function_to_apply == "none"
+        parameters = request.parameters or requests.Parameters()
+        is_raw = request.raw_scores or parameters.function_to_apply == "none"
         predictions = []
         for own in found:
             pairs = sorted(zip(own.logits if is_raw else own.scores, labels, strict=True), key=lambda pair: -pair[0])
-            predictions.append([{"label": label, "score": score} for score, label in pairs[: request.parameters.top_k]])
+            predictions.append([{"label": label, "score": score} for score, label in pairs[: parameters.top_k]])
         return Reply(predictions if is_batch or is_always_a_batch else predictions[0], _cut_among(found))
 
     async def root(self, body: bytes) -> Reply:
-        """Where `InferenceClient` sends when it is given the server's address. The first model answers."""
-        if can_embed(next(iter(self._encoders.values()))):
+        """Where `InferenceClient` sends when it is given the server's address. By default the first model answers."""
+        _, encoder = self._chosen(requests.parsed(requests.ForAModel, body).model, lambda encoder: True, "answer")
+        if can_embed(encoder):
             return await self.embed(body)
         return await self.predict(body, is_always_a_batch=True)
 
@@ -124,9 +133,9 @@ class Endpoints:
         side = encoder._framer.tokenizer.truncation_side
         if (request.truncation_direction or side).lower() != side:
             raise invalid(f"this model's texts are cut on the {side}", "truncation_direction")
-        if request.truncate is None or (not request.truncate and self._settings.long_texts is LongTexts.WINDOWS):
-            return self._settings.long_texts
-        return LongTexts.CUT if request.truncate else LongTexts.REFUSE
+        usual = self._settings.long_texts
+        uncut = LongTexts.WINDOWS if usual is LongTexts.WINDOWS else LongTexts.REFUSE
+        return {None: usual, True: LongTexts.CUT, False: uncut}[request.truncate]
 
     async def _vectors(
         self,
@@ -138,12 +147,18 @@ class Endpoints:
     ) -> list[Vector]:
         if normalize is None and request.dimensions is not None and encoder._defaults.normalize:
             normalize = True  # Both APIs keep a shortened vector at length 1.
-        if request.prompt_name is not None and request.prompt_name not in (encoder._defaults.prompts or {}):
-            known = ", ".join(encoder._defaults.prompts or {}) or "none"
-            raise invalid(f"the model has no prompt of that name; it has {known}", "prompt_name")
+        prompts = dict.fromkeys(ALWAYS_KNOWN_PROMPTS, "") | (encoder._defaults.prompts or {})
+        if request.prompt_name not in (None, *prompts):
+            raise invalid(f"the model has no prompt of that name; it has {', '.join(prompts)}", "prompt_name")
         options = VectorOptions(
-            None, (-1,), "mean", normalize, None, request.prompt_name, request.dimensions, None, long_texts
+            normalize=normalize,
+            prompt=None if request.prompt_name is None else prompts[request.prompt_name],
+            long_texts=long_texts,
         )
+        if request.dimensions is not None:
+            if request.dimensions > (width := encoder._embedder(options).width):
+                raise invalid(f"dimensions is too large; the vectors have only {width} numbers", "dimensions")
+            options = options._replace(truncate_dim=request.dimensions)
         records = [Record(f"text {index}", text) for index, text in enumerate(texts)]
         return await self._results(Embedding(encoder, options), records)
 

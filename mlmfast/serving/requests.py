@@ -9,12 +9,12 @@ from mlmfast.serving.refusals import invalid
 Body = TypeVar("Body", bound=BaseModel)
 
 
-class _ForAModel(BaseModel):
+class ForAModel(BaseModel):
     model_config = ConfigDict(strict=True)
     model: str | None = None
 
 
-class Embeddings(_ForAModel):
+class Embeddings(ForAModel):
     """OpenAI's, and a prompt's name."""
 
     input: Any
@@ -23,7 +23,7 @@ class Embeddings(_ForAModel):
     prompt_name: str | None = None
 
 
-class OfTei(_ForAModel):
+class OfTei(ForAModel):
     truncate: bool | None = None
     truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
 
@@ -42,7 +42,7 @@ class Rerank(OfTei):
     return_text: bool = False
 
 
-class _Parameters(BaseModel):
+class Parameters(BaseModel):
     """Those that `InferenceClient.text_classification` sends."""
 
     top_k: int | None = Field(default=None, ge=1)
@@ -52,7 +52,7 @@ class _Parameters(BaseModel):
 class Predict(OfTei):
     inputs: Any
     raw_scores: bool = False
-    parameters: _Parameters = Field(default_factory=_Parameters)
+    parameters: Parameters | None = None
 
 
 def parsed(kind: type[Body], body: bytes) -> Body:

@@ -20,6 +20,7 @@ from mlmfast.serving.endpoints import Endpoints, can_embed, can_predict
 from mlmfast.settings import ModelSettings, ServeSettings
 
 KEY_VARIABLE = "MLMFAST_API_KEY"
+_BUSY = object()
 _log = logging.getLogger("mlmfast")
 
 
@@ -94,11 +95,11 @@ class _ClosedIfSilent(HttpToolsProtocol):
         self._watch.cancel()
         super().connection_lost(exc)
 
-    def _look(self, answered_last_time: Any) -> None:
-        is_being_answered = self.cycle is not None and not self.cycle.response_started
-        if not is_being_answered and self.cycle is answered_last_time:
+    def _look(self, idle_after: Any) -> None:
+        """`cycle` is the latest request, if any. The connection is closed if it is idle after the same one twice."""
+        if self.cycle is not None and not self.cycle.response_started:
+            self._watch = self.loop.call_later(app.SECONDS_TO_SEND, self._look, _BUSY)
+        elif self.cycle is idle_after:
             self.transport.abort()
         else:
-            self._watch = self.loop.call_later(
-                app.SECONDS_TO_SEND, self._look, None if is_being_answered else self.cycle
-            )
+            self._watch = self.loop.call_later(app.SECONDS_TO_SEND, self._look, self.cycle)

@@ -37,16 +37,24 @@ def ranking_loss(vectors: Tensor, rows: Rows) -> Tensor:
     """
     count, texts, _ = vectors.shape
     candidates, candidate_keys = vectors[:, 1:].transpose(0, 1).flatten(0, 1), rows.keys[:, 1:].T.flatten()
-    query_keys, own = rows.keys[:, :1], torch.arange(count, device=vectors.device)
-    fitting = torch.where(rows.used, rows.keys[:, 0] * _KEYS + rows.keys[:, 1], -1).sort().values
-    pairs = query_keys * _KEYS + candidate_keys
-    fits = fitting[torch.searchsorted(fitting, pairs).clamp(max=count - 1)] == pairs
-    is_negative = ~fits & (candidate_keys != query_keys) & rows.used.repeat(texts - 1)
+    own = torch.arange(count, device=vectors.device)
+    is_negative = (
+        ~_are_given_as_fitting(rows, candidate_keys)
+        & (candidate_keys != rows.keys[:, :1])
+        & rows.used.repeat(texts - 1)
+    )
     is_own = own[:, None] == torch.arange(len(candidates), device=vectors.device)
     logits = (_SCALE * vectors[:, 0] @ candidates.T).masked_fill(~(is_negative | is_own), -torch.inf)
     return torch.where(rows.used, F.cross_entropy(logits, own, reduction="none"), 0).sum() / rows.used.sum().clamp(
         min=1
     )
+
+
+def _are_given_as_fitting(rows: Rows, candidate_keys: Tensor) -> Tensor:
+    """[queries, candidates]. Each pair of keys is one number, which is looked up among the rows' own."""
+    fitting = torch.where(rows.used, rows.keys[:, 0] * _KEYS + rows.keys[:, 1], -1).sort().values
+    pairs = rows.keys[:, :1] * _KEYS + candidate_keys
+    return fitting[torch.searchsorted(fitting, pairs).clamp(max=len(fitting) - 1)] == pairs
 
 
 def order_loss(vectors: Tensor, rows: Rows) -> Tensor:
@@ -110,21 +118,24 @@ class EmbeddingStep(TrainingStep):
         prepared = [self.loss.prepare(part, self.number)[0] for part in parts]
         seeds = torch.randint(2**62, (len(parts),), device="cpu").tolist()
 
-        def vectors_of(index: int) -> Tensor:
+        def vectors_of(index: int, module: nn.Module) -> Tensor:
             seed_generators(self.ranks.device, seeds[index])  # Both passes must have the same dropout.
-            module = self._module if torch.is_grad_enabled() else self.loss
             with autocast(self.ranks.device, self.dtype):
                 return module(prepared[index], vectors_alone=True)
 
-        with torch.set_grad_enabled(len(parts) == 1):
-            first_pass = list(map(vectors_of, range(len(parts))))
+        keeps_its_graph = len(parts) == 1
+        if keeps_its_graph:
+            first_pass = [vectors_of(0, self._module)]
+        else:
+            with torch.no_grad():
+                first_pass = [vectors_of(index, self.loss) for index in range(len(parts))]
         places = [part["example_ids"] for part in parts]
         whole, rows = self._gathered(first_pass, [own["rows"] for own in prepared], places)
         loss = self.loss.of_batch(whole.requires_grad_(), rows)
         (gradient,) = torch.autograd.grad(self.scaler.scale(loss * self.ranks.count), whole)  # DDP takes the mean.
         for index, inputs in enumerate(prepared):
             with self._module.no_sync() if self.ranks.count > 1 and index < len(parts) - 1 else nullcontext():
-                vectors = first_pass[0] if len(parts) == 1 else vectors_of(index)
+                vectors = first_pass[0] if keeps_its_graph else vectors_of(index, self._module)
                 vectors.backward(gradient[places[index]] * inputs["rows"].used[:, None, None])
         return loss.detach()[None]
 

@@ -22,7 +22,13 @@ from mlmfast.models.loading.lengths import saved_length_limit
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.owned.model import PackedTexts
 from mlmfast.models.owned.packed import owned
-from mlmfast.models.sentence_modules import SentenceDefaults, embedder_files, sentence_defaults
+from mlmfast.models.sentence_modules import (
+    SentenceDefaults,
+    embedder_files,
+    search_prompts,
+    sentence_defaults,
+    with_search_prompts,
+)
 from mlmfast.models.vector_modules import WEIGHT_FILES
 from mlmfast.readers.records import Record
 from mlmfast.readers.unknown import mostly_known
@@ -34,7 +40,9 @@ from mlmfast.training.contrast import EmbeddingLoss, EmbeddingStep
 from mlmfast.training.job import Job
 from mlmfast.training.recipes import FINETUNING, FINETUNING_BATCH_SIZE, FINETUNING_EPOCHS
 from mlmfast.training.run import Run
-from mlmfast.training.search_scores import OF_QUERIES, OF_SCORED_PAIRS, embedder_scores, prompts_of
+from mlmfast.training.search_scores import OF_QUERIES, OF_SCORED_PAIRS, embedder_scores
+
+_LEAST_DOCUMENTS = 1000
 
 
 def embedding_job(settings: FinetuneSettings, run: Run) -> Job:
@@ -43,9 +51,10 @@ def embedding_job(settings: FinetuneSettings, run: Run) -> Job:
     config, saved = load_config(checkpoint), sentence_defaults(checkpoint)
     if saved.unsupported:
         raise UsageError(f"{checkpoint}: mlmfast cannot train its sentence vectors, because {saved.unsupported}")
-    asked = {"query": settings.query_prompt, "document": settings.document_prompt}
-    new_prompts = {name: prompt for name, prompt in asked.items() if prompt is not None}
-    saved = saved._replace(prompts=(saved.prompts or {}) | new_prompts)
+    new_prompts = {}
+    if (settings.query_prompt, settings.document_prompt) != (None, None):
+        new_prompts = with_search_prompts(saved, settings.query_prompt, settings.document_prompt)
+        saved = saved._replace(prompts=new_prompts)
     tokenizer = load_tokenizer(checkpoint, config)
     set_dropout(config, settings.dropout)
     model, _ = load_model(checkpoint, transformers.AutoModel, config, Use.TRAINING)
@@ -53,7 +62,7 @@ def embedding_job(settings: FinetuneSettings, run: Run) -> Job:
         tokenizer, saved_length_limit(model, tokenizer, settings.max_length, saved.max_length), saved.lower_case
     )
 
-    for_queries, for_documents = prompts_of(saved)
+    for_queries, for_documents = search_prompts(saved)
     prompts = [for_queries, *[for_documents] * (len(trained[0].texts) - 1)]
     cutter = cutter_for(framer, saved.uses_chat)
     examples = _examples(trained, prompts, cutter)
@@ -75,11 +84,16 @@ def embedding_job(settings: FinetuneSettings, run: Run) -> Job:
         return np.stack(each_result(framed, None, run.ranks.device, of_batch))
 
     files = embedder_files(checkpoint, config.hidden_size, framer.max_length, new_prompts)
+    # A few held-out documents alone would all be among the ten that a search finds.
+    is_searched = run.eval_data is None and trained[0].score is None
+    more_documents = (
+        [match.texts[1] for match in trained[: max(0, _LEAST_DOCUMENTS - len(evaluated))]] if is_searched else []
+    )
     names = OF_QUERIES if (evaluated or trained)[0].score is None else OF_SCORED_PAIRS
     return Job(
         loss,
         Epochs(examples, settings.seed),
-        partial(embedder_scores, evaluated, embed) if evaluated else None,
+        partial(embedder_scores, evaluated, embed, more_documents) if evaluated else None,
         _exporter(checkpoint, files, loss, tokenizer),
         (*names, "loss"),
         recipe=FINETUNING,

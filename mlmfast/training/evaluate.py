@@ -20,7 +20,7 @@ from mlmfast.models.loading.checkpoints import load_config, load_tokenizer, refu
 from mlmfast.models.loading.lengths import length_limit
 from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.owned.preparation import prepare_for_inference
-from mlmfast.models.sentence_modules import is_embedder
+from mlmfast.models.sentence_modules import is_embedder, search_prompts
 from mlmfast.readers.inputs import as_inputs
 from mlmfast.readers.records import Record
 from mlmfast.settings import EvaluateSettings, Precision, Role, Task
@@ -29,7 +29,7 @@ from mlmfast.training.masked_scores import make_sampler, masked_scores
 from mlmfast.training.objectives import MaskedLoss
 from mlmfast.training.ranks import joined
 from mlmfast.training.run import Source
-from mlmfast.training.search_scores import embedder_scores, prompts_of, reranker_scores
+from mlmfast.training.search_scores import embedder_scores, reranker_scores
 from mlmfast.training.start import USUAL_LENGTH
 
 
@@ -38,6 +38,8 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     config = load_config(checkpoint)
     if settings.role is not None:
         return (_of_embedder if settings.role is Role.EMBEDDER else _of_reranker)(settings, data)
+    if settings.negative_column is not None and not is_embedder(checkpoint):
+        raise UsageError("--negative-column is for an embedder or a reranker; give --role")
     if (task := task_of(checkpoint, config)) is not None:
         if task is Task.REGRESS and config.num_labels > 1:
             raise UsageError(f"{settings.model}: it gives each text several numbers, which evaluate cannot score")
@@ -73,7 +75,7 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
 
 def _of_embedder(settings: EvaluateSettings, data: Source) -> dict[str, Any]:
     matches, encoder = read_matches(data.inputs, settings), encoder_for(settings)
-    for_queries, for_documents = prompts_of(encoder._defaults)
+    for_queries, for_documents = search_prompts(encoder._defaults)
 
     def embed(texts: list[str], are_queries: bool) -> np.ndarray:
         spelled = (Record("", text).spelled_for(encoder._framer).text for text in texts)

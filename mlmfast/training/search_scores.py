@@ -8,7 +8,6 @@ import torch
 
 from mlmfast.inference.scores import correlations
 from mlmfast.labels.matches import Match
-from mlmfast.models.sentence_modules import SentenceDefaults
 from mlmfast.training.contrast import Rows, order_loss, ranking_loss
 from mlmfast.training.state import Scores
 
@@ -18,16 +17,11 @@ _DEPTH, _ROWS_FOR_A_LOSS, _CANDIDATES_TO_RERANK = 10, 32, 100
 _DISCOUNTS = 1 / np.log2(np.arange(_DEPTH) + 2)
 
 
-def prompts_of(saved: SentenceDefaults) -> tuple[str, str]:
-    """For queries and for documents, under the names that sentence-transformers looks for."""
-    prompts = saved.prompts or {}
-    for_documents = next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), None)
-    return prompts.get("query") or saved.default_prompt, for_documents or saved.default_prompt
-
-
-def embedder_scores(matches: Sequence[Match], embed: Embed) -> Scores:
+def embedder_scores(matches: Sequence[Match], embed: Embed, more_documents: Sequence[str] = ()) -> Scores:
     """Each query is searched for among all the different documents. The loss is of 32 rows at a time."""
     queries, documents = _numbered(matches, slice(0, 1)), _numbered(matches, slice(1, None))
+    for text in more_documents:
+        documents.setdefault(text, len(documents))
     by_query, by_document = _of_length_one(embed(list(queries), True)), _of_length_one(embed(list(documents), False))
     query_rows = np.array([queries[match.texts[0]] for match in matches])
     document_rows = np.array([[documents[text] for text in match.texts[1:]] for match in matches])
@@ -37,7 +31,8 @@ def embedder_scores(matches: Sequence[Match], embed: Embed) -> Scores:
         cosines = (vectors[:, 0] * vectors[:, 1]).sum(1)
         return loss | correlations([match.score or 0.0 for match in matches], cosines.tolist())
     fitting = _fitting(matches, documents)
-    return loss | _mean_of([_found(by_document @ by_query[row], fitting[query]) for query, row in queries.items()])
+    results = [_found(by_document @ by_query[row], fitting[query]) for query, row in queries.items()]
+    return loss | _mean_of(results) | {"documents": len(documents)}
 
 
 def reranker_scores(matches: Sequence[Match], score: Callable[[list[tuple[str, str]]], np.ndarray]) -> Scores:

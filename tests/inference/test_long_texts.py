@@ -101,7 +101,7 @@ def test_a_folders_passages_cover_its_documents_and_know_where_they_are(tmp_path
     rows, tokenizer = table.to_pylist(), encoder._framer.tokenizer
     for name, text in documents.items():
         own = [row for row in rows if row["id"] == str(folder / name)]
-        assert all(text[row["start"] : row["end"]] == row["text"] for row in own)
+        assert own and all(text[row["start"] : row["end"]] == row["text"] for row in own)
         assert "".join("".join(row["text"] for row in own).split()) == "".join(text.split())
     assert max(len(tokenizer.tokenize(row["text"])) for row in rows) <= 42
     vectors = encoder.embed([row["text"] for row in rows], prompt="a: ")

@@ -260,6 +260,34 @@ def test_waiting_requests_share_a_batch_a_bad_one_fails_alone_and_a_full_queue_s
 
 
 @pytest.mark.host
+def test_a_large_request_lets_others_in_and_an_abandoned_one_is_dropped(models, held):
+    with running(models.embedder, key=None, max_waiting_texts=600) as port, ThreadPoolExecutor(2) as pool:
+        large = pool.submit(send, port, "/embed", {"inputs": ["ba"] * 700})
+        until(lambda: held.batches)
+        with socket.create_connection(("127.0.0.1", port)) as gone:
+            gone.sendall(b'POST /embed HTTP/1.1\r\nContent-Length: 24\r\n\r\n{"inputs": ["ko", "ku"]}')
+            until(lambda: metric(port, "mlmfast_waiting_texts") == 302)
+        until(lambda: metric(port, "mlmfast_waiting_texts") == 300)
+        small = pool.submit(send, port, "/embed", {"inputs": "na"})
+        until(lambda: metric(port, "mlmfast_waiting_texts") == 301)
+        held.go.set()
+        assert (len(large.result()[1]), small.result()[0]) == (700, 200)
+    assert held.batches == [256, 1, 256, 188]
+
+
+@pytest.mark.host
+def test_without_a_name_a_reranker_ranks_and_a_classifier_predicts_in_either_order(models, tmp_path):
+    sentiment = corpora.checkpoint(tmp_path, transformers.BertForSequenceClassification, num_labels=2)
+    for names in ((sentiment, models.reranker), (models.reranker, sentiment)):
+        with running(models.embedder, *names) as port:
+            ranking = {"query": "ba", "texts": TEXTS}
+            assert send(port, "/rerank", ranking) == send(port, "/rerank", ranking | {"model": models.reranker})
+            assert [send(port, "/predict", {"inputs": "ba"})[1]] == send(
+                port, "/", {"inputs": "ba", "model": sentiment}
+            )[1]
+
+
+@pytest.mark.host
 def test_a_slow_or_silent_client_is_let_go_but_a_slow_answer_is_waited_for(models, held, monkeypatch):
     monkeypatch.setattr(app, "SECONDS_TO_SEND", 0.5)
     starts = [b"", b"POST /embed HTTP/1.1\r\nHost", b"POST /embed HTTP/1.1\r\nContent-Length: 50\r\n\r\n{"]

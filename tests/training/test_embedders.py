@@ -16,12 +16,14 @@ from mlmfast.errors import UsageError
 from mlmfast.labels.matches import Match, read_matches, split
 from mlmfast.readers.inputs import as_inputs
 from mlmfast.settings import LabelOptions
+from mlmfast.training import embedders
 from mlmfast.training.contrast import EmbeddingLoss, Rows, ranking_loss
 from mlmfast.training.search_scores import embedder_scores
 from mlmfast.training.step import TrainingStep
 from tests.helpers import corpora
 from tests.helpers.corpora import command, metrics, weights
 from tests.helpers.runs import DROPOUT, assert_same_run, stopped_at
+from tests.helpers.sentence_models import sentence_checkpoint
 from tests.helpers.support import DEVICE, fast_path_only, output_of
 
 COLUMNS = {
@@ -150,12 +152,37 @@ def test_it_learns_keeps_the_modules_and_prompts_and_is_scored_alike_afterwards(
 
 
 @pytest.mark.host
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [({}, ("ku ", "")), ({"query_prompt": "ba "}, ("ba ", "")), ({"document_prompt": "mi "}, ("ku ", "mi "))],
+)
+def test_the_prompts_and_the_length_that_were_trained_with_are_saved(
+    embed, tmp_path, capsys, monkeypatch, given, expected
+):
+    seen, frame = [], embedders._examples
+    monkeypatch.setattr(
+        embedders, "_examples", lambda rows, prompts, cutter: seen.extend(prompts) or frame(rows, prompts, cutter)
+    )
+    embed["model"] = sentence_checkpoint(tmp_path / "first", pooling_mode_mean_tokens=True)
+    mlmfast.finetune(**embed, **given, max_length=40)
+    theirs = SentenceTransformer(str(embed["output"]), device="cpu")
+    assert (
+        tuple(seen) == expected == (theirs.prompts["query"], theirs.prompts["document"]) and theirs.max_seq_length == 40
+    )
+    command(
+        capsys, "embed", model=embed["output"], input=tmp_path / "a.txt", output=tmp_path / "v.npy", chunk_tokens=20
+    )
+    assert json.loads((tmp_path / "v.origin.json").read_text())["prompt"] == expected[1]
+
+
+@pytest.mark.host
 def test_a_plain_checkpoint_becomes_one_that_sentence_transformers_loads_and_a_run_resumes(
     embed, tmp_path, monkeypatch
 ):
     embed |= {"data": rows_of("pairs", 60), "steps": 6, "batch_size": 8, "save_every": 2, "micro_batch_tokens": 50}
     stopped_at(monkeypatch, 4, mlmfast.finetune, **embed)
-    assert mlmfast.finetune(**embed, resume=True)["queries"] == 3
+    scores = mlmfast.finetune(**embed, resume=True)
+    assert (scores["queries"], scores["documents"]) == (3, 60)
     mlmfast.finetune(**embed | {"output": tmp_path / "whole"})
     assert_same_run(embed["output"], tmp_path / "whole")
     theirs = SentenceTransformer(str(embed["output"]), device="cpu").encode(["ba be", "ko"])
@@ -243,6 +270,13 @@ def test_a_reranker_is_scored_on_queries_with_their_documents(tmp_path, capsys):
         ("query,answer,passage\nOne a.,Two b.,Three c.\n", {}, "the pair could be 'answer' or 'passage'"),
         ("query,positive,score\nOne a.,Two b.,1\nThree c.,Four d.,1\n", {}, "every score is 1"),
         ("query,positive,negative,score\nOne a.,Two b.,Three c.,1\n", {}, "both negatives and scores"),
+        ("sentence1,sentence2,label\nOne a.,Two b.,2\nThree c.,Four d.,0\n", {}, "may be classes, as of entailment"),
+        (
+            "sentence1,sentence2,label\nOne a.,Two b.,2\nThree c.,Four d.,0\n",
+            {"label_column": "label"},
+            (("One a.", "Two b."), 2),
+        ),
+        ("query,positive\nOne a.,Two b.\n", {"skip_label": "a"}, "--skip-label is for classes and tags"),
         ("query,positive\n", {}, "holds no pair of texts"),
     ],
 )
