@@ -1,6 +1,6 @@
 """How soon `train --from-scratch --size …` reaches a held-out loss, beside transformers' Trainer on the same model.
 
-    python -m benchmarks.time_to_loss FOLDER_OF_TEXT [--sizes tiny:1000 small:500] [--jobs N] [--plot FILE]
+    python -m benchmarks.time_to_loss FOLDER_OF_TEXT [--sizes tiny:1000 small:300] [--jobs N] [--plot FILE]
 
 Trainer takes the given number of steps at each of three rates. Its best rate runs with two more seeds, and the mean of
 the three last losses is the target, so its schedule ends just where it is judged. mlmfast has its defaults, and takes
@@ -39,7 +39,7 @@ from mlmfast.training.objectives import MaskedLoss
 from mlmfast.training.ranks import Ranks
 from mlmfast.training.run import Source
 
-BATCH_TOKENS, LENGTH, EVALUATIONS, SEEDS = 2048, 128, 8, (0, 1, 2)
+BATCH_TOKENS, LENGTH, EVALUATIONS, SEEDS = 2048, 128, 5, (0, 1, 2)
 TRAINERS_RATES = (0.5, 1, 2)  # times 0.256 / width
 
 
@@ -190,7 +190,7 @@ def plot(results: list[dict[str, Any]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--sizes", nargs="+", default=["tiny:1000", "small:500"], help="each with Trainer's steps")
+    parser.add_argument("--sizes", nargs="+", default=["tiny:1000", "small:300"], help="each with Trainer's steps")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, which share the threads")

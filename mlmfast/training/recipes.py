@@ -55,8 +55,8 @@ _NARROW_RATES = {
     (False, Optimizer.MUON): 2e-3,
 }
 _FALL_WITH_WIDTH = {Optimizer.ADAMW: 1.0, Optimizer.MUON: 0.75}  # as a power of it
-# Muon's products are about 4.4 × width / tokens of the layers' own.
-_LEAST_TOKENS_PER_WIDTH_FOR_MUON = 8
+# Muon's products are about 4.4 × width / tokens of the layers' own. At half this, it only ties AdamW on the clock.
+_LEAST_TOKENS_PER_WIDTH_FOR_MUON = 16
 MOST_WARMUP_FROM_SCRATCH = 2000  # steps
 
 
