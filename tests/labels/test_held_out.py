@@ -109,7 +109,7 @@ def test_held_out_pairs_take_no_second_text_from_training(tmp_path):
 def test_given_text_that_is_trained_on_is_not_scored(tmp_path, caplog):
     training = splitting.whole(*store_of(tmp_path, "\n\n".join(lines(50))), pairs=False)
     store, _ = store_of(tmp_path, "\n\n".join(lines(53)[45:]))
-    held = splitting.apart_from(training, store, False, "b.txt")
+    held = splitting.apart_from([training], store, False, "b.txt")
     assert texts_of(held) == [f"[CLS] {text} [SEP]" for text in lines(53)[50:]] and "5 of its 8" in caplog.text
     data = corpora.corpus(tmp_path / "a.txt")
     with pytest.raises(UsageError, match="all the text of --eval-data is in --data too"):
@@ -125,7 +125,7 @@ def test_memory_does_not_grow_with_either_side(tmp_path, monkeypatch):
         training = splitting.whole(store, framer, pairs=False)
         tracemalloc.start()
         try:
-            assert len(splitting.apart_from(training, other, False, "b")) == count
+            assert len(splitting.apart_from([training], other, False, "b")) == count
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:
             tracemalloc.stop()
