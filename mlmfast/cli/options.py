@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from mlmfast.settings import ConfigChanges, Data, Labels, Numbers, PathLike, Precision
+from mlmfast.option_values import ConfigChanges, Labels, Numbers
+from mlmfast.settings import Data, PathLike, Precision
 
 # The help, and what a default of None stands for.
 _HELP: dict[str, tuple[str, str | None]] = {

@@ -35,7 +35,11 @@ class Read(NamedTuple):
         return self.examples[0].is_cut
 
 
-def read_together(learner: TaskModel, records: list[Record], groups: list[list[Example]]) -> list[Read]:
+def read_together(learner: TaskModel, records: list[Record]) -> list[Read]:
+    return _read_framed(learner, records, learner.examples(records))
+
+
+def _read_framed(learner: TaskModel, records: list[Record], groups: list[list[Example]]) -> list[Read]:
     results = zip(records, learner.logits(groups), groups, strict=True)
     return [Read(record, rows.astype(np.float64), group) for record, rows, group in results]
 
@@ -48,7 +52,7 @@ def _read(learner: TaskModel, records: Iterable[Record]) -> Iterator[list[Read]]
 
     done = 0
     for stretch, examples in one_ahead(framed, stretches(records, min(1024, learner.rows_at_once))):
-        yield read_together(learner, stretch, examples)
+        yield _read_framed(learner, stretch, examples)
         done += len(stretch)
         _log.info("%s texts", f"{done:,}", extra={"activity": "Predicting"})
     learner.cutter.report()

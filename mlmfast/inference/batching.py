@@ -36,6 +36,10 @@ def checked_texts(texts: Texts) -> Iterator[str]:
         yield checked_text(text, f"text {index}")
 
 
+def numbered_records(texts: Texts) -> Iterator[Record]:
+    return (Record(f"text {index}", text) for index, text in enumerate(checked_texts(texts)))
+
+
 def stretches(items: Iterable[Item], most: int = 4096) -> Iterator[list[Item]]:
     """Runs of at most this many texts, and of fewer where they are long."""
 

@@ -12,7 +12,7 @@ from mlmfast.checks import check_integer
 from mlmfast.devices import inference_device, inference_tokens, resolve_device
 from mlmfast.errors import UsageError
 from mlmfast.inference.answers import Answer, answers, ranking
-from mlmfast.inference.batching import Texts, checked_text, checked_texts, each_result, stretches
+from mlmfast.inference.batching import Texts, checked_text, checked_texts, each_result, numbered_records, stretches
 from mlmfast.inference.saved_heads import load_for_answers, no_head, task_of
 from mlmfast.inference.task_model import TaskModel
 from mlmfast.inference.vectors import Embedder, LayerRows, VectorOptions
@@ -22,9 +22,10 @@ from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.owned.model import OwnedModel, PackedTexts
 from mlmfast.models.owned.preparation import prepare_for_inference
 from mlmfast.models.sentence_modules import SentenceDefaults, sentence_defaults
+from mlmfast.option_values import choice
 from mlmfast.readers.records import Record
 from mlmfast.readers.values import is_blank
-from mlmfast.settings import LongTexts, PathLike, Task, choice
+from mlmfast.settings import LongTexts, PathLike, Task
 from mlmfast.text.batches import PackedExamples, by_tokens
 from mlmfast.text.tokens import Example, Framer
 from mlmfast.text.words import found_words, windows
@@ -122,13 +123,13 @@ class Encoder:
             pooling, layers, combine, normalize, prompt, prompt_name, truncate_dim, batch_tokens, long_texts
         )
         embedder = self._embedder(options)
-        return np.concatenate([np.zeros((0, embedder.width), np.float32), *embedder.blocks(_numbered(texts))])
+        return np.concatenate([np.zeros((0, embedder.width), np.float32), *embedder.blocks(numbered_records(texts))])
 
     def rerank(self, query: str, texts: Texts, *, top_k: int | None = None, long_texts: str = "cut") -> list[Ranked]:
         """The texts by a cross-encoder's score for the query, best first."""
         if top_k is not None:
             check_integer("top_k", top_k, least=1)
-        found = ranking(self._learner(long_texts), checked_text(query, "the query"), _numbered(texts), top_k)
+        found = ranking(self._learner(long_texts), checked_text(query, "the query"), numbered_records(texts), top_k)
         return [Ranked(**answer) for answer in found]
 
     def predict(self, texts: str | Iterable[str | Sequence[str]], *, long_texts: str = "cut") -> list[Answer]:
@@ -229,10 +230,6 @@ class Encoder:
     def _logits(self, packed: PackedExamples) -> Iterator[Tensor]:
         """At the tagged positions."""
         return self._model.masked_logits(PackedTexts.of(packed, self._framer.max_length), packed["tags"])
-
-
-def _numbered(texts: Texts) -> Iterator[Record]:
-    return (Record(f"text {index}", text) for index, text in enumerate(checked_texts(texts)))
 
 
 def _records(items: Iterable[str | Sequence[str]], task: Task) -> Iterator[Record]:

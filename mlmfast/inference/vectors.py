@@ -15,8 +15,9 @@ from mlmfast.inference.chat_texts import cutter_for
 from mlmfast.inference.pooling import pooled, pooled_last_layer
 from mlmfast.models.owned.model import OwnedModel, PackedTexts
 from mlmfast.models.sentence_modules import SentenceDefaults
+from mlmfast.option_values import choice
 from mlmfast.readers.records import Record
-from mlmfast.settings import Combine, LongTexts, Pooling, choice
+from mlmfast.settings import Combine, LongTexts, Pooling
 from mlmfast.text.batches import PackedExamples
 from mlmfast.text.tokens import Example, Framer
 
@@ -76,9 +77,7 @@ class Embedder:
         self._modes = saved.pooling.split() if asked is None else [choice(Pooling, "pooling", asked)]
         self.prompt = _prompt(name, saved, options)
         self._cutter = cutter_for(framer, saved.uses_chat, choice(LongTexts, "long_texts", options.long_texts))
-        self._skipped = (
-            prompt_tokens(framer, self.prompt) if self.prompt and not (saved.pools_prompt or saved.uses_chat) else 0
-        )
+        self._skipped = unpooled_tokens(framer, saved, self.prompt)
 
         whole_width = self._width_after_modules(name, self._rows.width * len(self._modes))
         if options.truncate_dim is not None:
@@ -128,8 +127,10 @@ class Embedder:
         return self._through_modules(self._rows.pooled(packed, self._modes, self._skipped)).cpu().numpy()
 
 
-def prompt_tokens(framer: Framer, prompt: str) -> int:
-    """With the special tokens before it."""
+def unpooled_tokens(framer: Framer, saved: SentenceDefaults, prompt: str) -> int:
+    """The prompt's and the special tokens before it, where the checkpoint leaves them out of its pooling."""
+    if not prompt or saved.pools_prompt or saved.uses_chat:
+        return 0
     ids = framer.frame(*framer.ids([prompt])).input_ids
     return len(ids) - int(ids[-1] in framer.tokenizer.all_special_ids)
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlmfast.errors import UsageError
+from mlmfast.option_values import option_name
 from mlmfast.readers.columns import find_column
 from mlmfast.readers.inputs import Input, file_format, open_table
 from mlmfast.readers.names import ID_NAMES, plain_name
 from mlmfast.readers.tables import Table, cell_text
 from mlmfast.readers.values import are_labels, are_numbers, as_number, is_blank, is_missing
-from mlmfast.settings import Format, LabelOptions, option_name
+from mlmfast.settings import Format, LabelOptions
 from mlmfast.text.subsets import MOST_HELD_OUT, ONE_IN, nothing_new
 
 _NAMES = {

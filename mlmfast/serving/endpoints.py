@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from mlmfast.errors import UsageError
 from mlmfast.inference.answers import relevance_of
+from mlmfast.inference.batching import numbered_records
 from mlmfast.inference.encoder import Encoder
 from mlmfast.inference.vectors import ALWAYS_KNOWN_PROMPTS, VectorOptions
 from mlmfast.readers.records import Record
@@ -159,8 +160,7 @@ class Endpoints:
             if request.dimensions > (width := encoder._embedder(options).width):
                 raise invalid(f"dimensions is too large; the vectors have only {width} numbers", "dimensions")
             options = options._replace(truncate_dim=request.dimensions)
-        records = [Record(f"text {index}", text) for index, text in enumerate(texts)]
-        return await self._results(Embedding(encoder, options), records)
+        return await self._results(Embedding(encoder, options), list(numbered_records(texts)))
 
     async def _results(self, work: Work, records: list[Record]) -> list[Any]:
         if len(records) > self._settings.max_request_texts:

@@ -42,11 +42,10 @@ def serve(settings: ServeSettings) -> None:
 def bound_socket(settings: ServeSettings, key: str | None) -> socket.socket:
     """It does not listen yet."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[
-            0
-        ]
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError) as error:
         raise UsageError(f"--host {settings.host!r} is no address: {error}") from None
+    family, kind, protocol, _, address = found[0]
     if not (ipaddress.ip_address(address[0]).is_loopback or key is not None or settings.without_key):
         raise UsageError(
             f"--host {settings.host} lets other machines use the models; set {KEY_VARIABLE}, or give --without-key"

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlmfast.inference.answers import Read, best_windows, logits_of_text, read_together
+from mlmfast.inference.answers import best_windows, logits_of_text, read_together
 from mlmfast.inference.encoder import Encoder
-from mlmfast.inference.task_model import TaskModel
 from mlmfast.inference.vectors import VectorOptions
 from mlmfast.readers.records import Record
 from mlmfast.settings import LongTexts
@@ -54,7 +53,7 @@ class Reranking:
 
     def __call__(self, records: list[Record]) -> list[Relevance]:
         learner = self.encoder._learner(self.long_texts)
-        reads = _read(learner, records)
+        reads = read_together(learner, records)
         return [Relevance(*best, read.is_cut) for best, read in zip(best_windows(learner, reads), reads, strict=True)]
 
 
@@ -66,11 +65,7 @@ class Predicting:
 
     def __call__(self, records: list[Record]) -> list[Labelled]:
         learner, results = self.encoder._learner(self.long_texts), []
-        for read in _read(learner, [learner.spelled(record) for record in records]):
+        for read in read_together(learner, [learner.spelled(record) for record in records]):
             logits = logits_of_text(learner, read)
             results.append(Labelled(learner.numbers(logits).tolist(), logits.tolist(), read.is_cut))
         return results
-
-
-def _read(learner: TaskModel, records: list[Record]) -> list[Read]:
-    return read_together(learner, records, learner.examples(records))

@@ -14,7 +14,7 @@ from mlmfast.errors import UsageError
 from mlmfast.inference.batching import each_result, stretches
 from mlmfast.inference.chat_texts import cutter_for
 from mlmfast.inference.cutting import Cutter
-from mlmfast.inference.vectors import prompt_tokens
+from mlmfast.inference.vectors import unpooled_tokens
 from mlmfast.labels import matches
 from mlmfast.labels.matches import Match
 from mlmfast.models.loading.checkpoints import Use, load_config, load_model, load_tokenizer, set_dropout, writer_with
@@ -23,7 +23,6 @@ from mlmfast.models.loading.source import Checkpoint
 from mlmfast.models.owned.model import PackedTexts
 from mlmfast.models.owned.packed import owned
 from mlmfast.models.sentence_modules import (
-    SentenceDefaults,
     embedder_files,
     search_prompts,
     sentence_defaults,
@@ -67,7 +66,7 @@ def embedding_job(settings: FinetuneSettings, run: Run) -> Job:
     cutter = cutter_for(framer, saved.uses_chat)
     examples = _examples(trained, prompts, cutter)
     cutter.report()
-    skipped = [_skipped(framer, saved, prompt) for prompt in prompts]
+    skipped = [unpooled_tokens(framer, saved, prompt) for prompt in prompts]
     loss = EmbeddingLoss(owned(model), framer.max_length, saved, skipped, is_scored=trained[0].score is not None)
     if run.ranks.count > 1:
         loss.freeze_unused(examples[0], run.ranks.device)
@@ -80,7 +79,7 @@ def embedding_job(settings: FinetuneSettings, run: Run) -> Job:
                 (vectors,) = loss.vectors(PackedTexts.of(packed, framer.max_length), {skipped[column]}).values()
             return vectors[:, : saved.truncate_dim].float().cpu().numpy()
 
-        framed = _framed([Record("", text) for text in texts], prompts[column], cutter)
+        framed = _framed([Record("", text).spelled_for(framer) for text in texts], prompts[column], cutter)
         return np.stack(each_result(framed, None, run.ranks.device, of_batch))
 
     files = embedder_files(checkpoint, config.hidden_size, framer.max_length, new_prompts)
@@ -113,13 +112,8 @@ def _sides(settings: FinetuneSettings, run: Run) -> tuple[list[Match], list[Matc
     return matches.split(trained) if given is None else (trained, matches.without_copies(given, trained))
 
 
-def _skipped(framer: Framer, saved: SentenceDefaults, prompt: str) -> int:
-    return prompt_tokens(framer, prompt) if prompt and not (saved.pools_prompt or saved.uses_chat) else 0
-
-
 def _framed(records: list[Record], prompt: str, cutter: Cutter) -> list[Example]:
-    spelled = (record.spelled_for(cutter.framer) for record in records)
-    return [example for stretch in stretches(spelled) for (example,) in cutter(stretch, prompt)]
+    return [example for stretch in stretches(records) for (example,) in cutter(stretch, prompt)]
 
 
 def _examples(rows: list[Match], prompts: list[str], cutter: Cutter) -> Listed:

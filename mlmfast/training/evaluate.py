@@ -90,9 +90,7 @@ def _of_reranker(settings: EvaluateSettings, data: Source) -> dict[str, Any]:
     def score(pairs: list[tuple[str, str]]) -> np.ndarray:
         """By the logit, since a sigmoid makes the best scores equal."""
         records = [Record(str(data.inputs[0]), *pair) for pair in pairs]
-        return np.array(
-            [logit for _, logit in best_windows(learner, read_together(learner, records, learner.examples(records)))]
-        )
+        return np.array([logit for _, logit in best_windows(learner, read_together(learner, records))])
 
     scores = reranker_scores(matches, score)
     learner.cutter.report()

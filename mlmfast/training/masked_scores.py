@@ -9,8 +9,9 @@ import torch
 from mlmfast.corpus.chunks import Chunks
 from mlmfast.devices import autocast, inference_tokens
 from mlmfast.errors import UsageError
+from mlmfast.option_values import Numbers
 from mlmfast.sampling.sampler import MaskSampler
-from mlmfast.settings import Masking, Numbers
+from mlmfast.settings import Masking
 from mlmfast.text.batches import in_order, to_device
 from mlmfast.training.objectives import MaskedLoss
 from mlmfast.training.ranks import Ranks

@@ -4,7 +4,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from mlmfast.errors import UsageError
-from mlmfast.settings import FitSettings, Optimizer, Schedule, option_name
+from mlmfast.option_values import option_name
+from mlmfast.settings import FitSettings, Optimizer, Schedule
 
 
 @dataclass(frozen=True)

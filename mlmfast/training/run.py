@@ -11,6 +11,7 @@ import torch
 
 from mlmfast.devices import dtype_of, is_recent_card, multiplies_in_bf16
 from mlmfast.errors import UsageError
+from mlmfast.option_values import option_name
 from mlmfast.readers.doubts import reading
 from mlmfast.readers.inputs import (
     Input,
@@ -22,7 +23,7 @@ from mlmfast.readers.inputs import (
     stamps_of,
     text_fingerprint,
 )
-from mlmfast.settings import FitSettings, Precision, TableOptions, TrainSettings, option_name
+from mlmfast.settings import FitSettings, Precision, TableOptions, TrainSettings
 from mlmfast.training.folder import COMMAND, FIRST_VERSION_THAT_ASKS, EarlierRun, RunFolder, began_under, holds_state
 from mlmfast.training.ranks import Ranks, joined
 from mlmfast.training.trackers import check_trackers

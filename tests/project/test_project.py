@@ -17,7 +17,7 @@ from tests.helpers.support import ROOT, WITH_OUR_TOOLS, output_of
 
 pytestmark = pytest.mark.host
 LAYERS = [
-    *("aliases", "errors", "signals", "writing", "settings", "checks"),
+    *("aliases", "errors", "signals", "writing", "option_values", "settings", "checks"),
     *("reference", "recording", "kernels", "devices", "graphs", "ops", "sampling", "models"),
     *("text", "readers", "labels", "corpus", "inference", "serving", "training", "selfcheck", "cli", "__main__"),
 ]
