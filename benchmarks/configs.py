@@ -33,6 +33,7 @@ _ESM2_150M = {
     "hidden_dropout_prob": 0.0,
     "attention_probs_dropout_prob": 0.0,
 }
+_ESMC_300M = {"hidden_size": 960, "num_hidden_layers": 30, "num_attention_heads": 15, "intermediate_size": 2560}
 # Each family's base model, as its published config has it.
 FAMILIES = {
     "roberta": partial(transformers.RobertaConfig, vocab_size=50265, **_ROBERTA),
@@ -47,7 +48,11 @@ FAMILIES = {
     "camembert": partial(transformers.CamembertConfig, vocab_size=32005, layer_norm_eps=1e-5, **_ROBERTA),
     "nomic-bert": transformers.NomicBertConfig,
     "eurobert": partial(transformers.EuroBertConfig, rope_parameters={"rope_type": "default", "rope_theta": 250000.0}),
+    "jina-v3": transformers.JinaEmbeddingsV3Config,
+    "esmc": partial(transformers.EsmcConfig, **_ESMC_300M),
 }
+if hasattr(transformers, "GteConfig"):
+    FAMILIES["gte"] = transformers.GteConfig
 BERT_SIZES = {
     "tiny": {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512},
     "narrow": {"vocab_size": 64, "hidden_size": 16, "num_attention_heads": 1, "intermediate_size": 16},

@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 # The profiler's names for matrix products. Those inside a fused attention kernel have none, in stock's or in ours.
 PRODUCTS = (
     r"^(aten::(mm|addmm_?|bmm|baddbmm_?|mkldnn_linear\w*)"
-    r"|mkldnn::_linear_pointwise|mkl::_mkl_linear|mlmfast::cpu::product)$"
+    r"|mkldnn::_linear_pointwise|mkl::_mkl_linear|mlmfast::cpu::(bf16_)?product)$"
 )
 
 

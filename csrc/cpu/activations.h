@@ -64,6 +64,26 @@ inline void gelu_gates(Run& run, int count) {
   }
 }
 
+// GELU in half the instructions, for a result that is rounded to bf16. It errs by 4.6e-5 at most, or for large x by
+// that share. The polynomial is a minimax fit, and just passes 0 and 1 at its ends.
+template <int kCount>
+inline void apply_gelu_for_bf16(Floats (&x)[kCount]) {
+  constexpr float kEnd = 4.5f;
+  constexpr float kTerms[] = {2.80989676e-11f, -3.12029935e-9f, 1.52206553e-7f, -4.32118532e-6f, 8.00023263e-5f,
+                              -0.0010286374f,  0.00955437217f,  -0.0659340024f, 0.398684621f};
+  Floats inside[kCount], square[kCount], series[kCount];
+  for (int at = 0; at < kCount; ++at) {
+    inside[at] = maximum(x[at] < kEnd ? x[at] : broadcast(kEnd), broadcast(-kEnd));
+    square[at] = inside[at] * inside[at];
+    series[at] = broadcast(kTerms[0]);
+  }
+#pragma GCC unroll 8
+  for (int term = 1; term < 9; ++term) {
+    for (int at = 0; at < kCount; ++at) series[at] = series[at] * square[at] + kTerms[term];
+  }
+  for (int at = 0; at < kCount; ++at) x[at] *= maximum(series[at] * inside[at] + 0.5f, Floats{});
+}
+
 [[gnu::noinline, gnu::flatten]] void find_gates(Run& run, int count, Function function) {
   if (function == Function::kGelu) return gelu_gates(run, count);
   function == Function::kSilu ? silu_gates(run, count) : gelu_tanh_gates(run, count);

@@ -13,24 +13,23 @@
 namespace mlmfast::cpu {
 namespace {
 
+template <class Rows>
 struct BackwardTiles {
   BackwardTiles(Scratch& scratch, int64_t keys, int64_t dims)
-      : k(scratch.tile(keys, dims)),
-        v(scratch.tile(keys, dims)),
+      : k(scratch, keys, dims, false),
+        v(scratch, keys, dims, false),
+        q(scratch, kTileQueries, dims, true),
+        upstream(scratch, kTileQueries, dims, true),
+        key_words(scratch.words(keys)),
         grad_k(scratch.tile(keys, dims)),
         grad_v(scratch.tile(keys, dims)),
-        key_words(scratch.words(keys)),
-        q(scratch.tile(kTileQueries, dims)),
-        q_by_dim(scratch.tile(whole_vectors(dims), kTileQueries)),
-        upstream(scratch.tile(kTileQueries, dims)),
-        upstream_by_dim(scratch.tile(whole_vectors(dims), kTileQueries)),
         grad_q(scratch.tile(kTileQueries, dims)),
         weights(scratch.tile(kTileKeys, kTileQueries)),
         grad_scores(scratch.tile(kTileKeys, kTileQueries)) {}
 
-  Tile k, v, grad_k, grad_v;
+  Rows k, v, q, upstream;
   uint32_t* key_words;
-  Tile q, q_by_dim, upstream, upstream_by_dim, grad_q, weights, grad_scores;
+  Tile grad_k, grad_v, grad_q, weights, grad_scores;
 };
 
 struct QueryStatistics {
@@ -39,15 +38,14 @@ struct QueryStatistics {
   uint32_t words[kTileQueries];
 };
 
-inline QueryStatistics statistics_of(const Attention& job, const Head& head, Tile upstream, Range queries) {
+inline QueryStatistics statistics_of(const Attention& job, const Head& head, Range queries) {
   QueryStatistics statistics{};
   const float keep_scale = job.dropout.keep_scale > 1 ? job.dropout.keep_scale : 1;  // At rate 1 it is 0, and so is O.
   for (int64_t query = 0; query < queries.count; ++query) {
     const int64_t row = head.query_rows.first + queries.first + query;
-    const Row output = head.query_columns.row(job.output, row);
+    const Row output = head.query_columns.row(job.output, row), upstream = head.query_columns.row(job.grad_output, row);
     Floats products{};
-    for_each_span(head.dims,
-                  [&](Span span) { products += output.load(span) * load(upstream.row(query) + span.column); });
+    for_each_span(head.dims, [&](Span span) { products += output.load(span) * upstream.load(span); });
     statistics.delta[query] = sum_of_lanes(products) / keep_scale;
     statistics.log_sum_exp[query] = job.log_sum_exp[head.number * job.queries.rows + row];
   }
@@ -56,8 +54,9 @@ inline QueryStatistics statistics_of(const Attention& job, const Head& head, Til
 }
 
 // Turns a tile of scores into M P, and one of dO V^T into dS / c.
-inline void differentiate_softmax(const Attention& job, const BackwardTiles& tiles, Range keys, int64_t queries,
-                                  const QueryStatistics& statistics) {
+template <class Tiles>
+void differentiate_softmax(const Attention& job, const Tiles& tiles, Range keys, int64_t queries,
+                           const QueryStatistics& statistics) {
   const Dropout dropout = job.dropout;
   const Tile weights = tiles.weights, grad_scores = tiles.grad_scores;
   const uint32_t* const key_words = tiles.key_words + keys.first;
@@ -78,35 +77,34 @@ inline void differentiate_softmax(const Attention& job, const BackwardTiles& til
 inline bool scores_matter(const Head& head) { return head.keys > 1 && head.window != 0; }
 
 // Finishes these queries' dQ, and adds their share to dK and dV. Constant factors are left for the end.
-inline void backpropagate(const Attention& job, const Head& head, const BackwardTiles& tiles,
-                          const DistanceTerms& terms, Range queries) {
+template <class Tiles>
+void backpropagate(const Attention& job, const Head& head, Tiles& tiles, const DistanceTerms& terms, Range queries) {
   const Range rows{head.query_rows.first + queries.first, queries.count};
-  head.query_columns.read_queries(job.q, rows, job.scale * kLog2E, tiles.q, tiles.q_by_dim);
+  tiles.q.read_queries(head.query_columns, job.q, rows, job.scale * kLog2E);
+  tiles.q.prepare_for_weighing(queries.count);
   head.query_columns.prefetch_rows(job.output, rows);
-  head.query_columns.read_queries(job.grad_output, rows, 1, tiles.upstream, tiles.upstream_by_dim);
-  const QueryStatistics statistics = statistics_of(job, head, tiles.upstream, queries);
+  tiles.upstream.read_queries(head.query_columns, job.grad_output, rows, 1);
+  tiles.upstream.prepare_for_weighing(queries.count);
+  const QueryStatistics statistics = statistics_of(job, head, queries);
   Row(tiles.grad_q.data).clear(queries.count * tiles.grad_q.stride);
 
   head.for_each_key_tile(queries, [&](Range keys) {
-    const ProductShape of_scores{keys.count, head.dims, queries.count};
-    const ProductShape of_keys{keys.count, queries.count, head.dims};
-    const ProductShape of_queries{queries.count, keys.count, head.dims};
-    const TileSide query_side{queries, tiles.q}, key_side{keys, tiles.k.from(keys.first)};
-    const Into into_scores = terms.start_scores(query_side, key_side, tiles.weights);
-    head.score(tiles.k, keys, tiles.q_by_dim, queries, tiles.weights, into_scores);
-    multiply(plain(tiles.v.from(keys.first)), tiles.upstream_by_dim, of_scores, tiles.grad_scores, Into::kOverwrite);
+    const TileSide query_side{queries, tiles.q.vectors()}, key_side{keys, tiles.k.vectors(keys.first)};
+    tiles.k.dot(keys, tiles.q, queries.count, tiles.weights, terms.start_scores(query_side, key_side, tiles.weights));
+    head.mask(keys, queries, tiles.weights);
+    tiles.v.dot(keys, tiles.upstream, queries.count, tiles.grad_scores, Into::kOverwrite);
     differentiate_softmax(job, tiles, keys, queries.count, statistics);
-    multiply(plain(tiles.weights), tiles.upstream, of_keys, tiles.grad_v.from(keys.first), Into::kAdd);
+    tiles.upstream.weigh_queries(tiles.weights, keys.count, queries.count, tiles.grad_v.from(keys.first));
     if (!scores_matter(head)) return;
     head.query_columns.prefetch_rows(job.grad_q, rows);
-    multiply(plain(tiles.grad_scores), tiles.q, of_keys, tiles.grad_k.from(keys.first), Into::kAdd);
-    multiply(transposed(tiles.grad_scores), tiles.k.from(keys.first), of_queries, tiles.grad_q, Into::kAdd);
+    tiles.q.weigh_queries(tiles.grad_scores, keys.count, queries.count, tiles.grad_k.from(keys.first));
+    tiles.k.weigh_keys(tiles.grad_scores, keys, queries.count, tiles.grad_q, Into::kAdd);
     terms.backpropagate(tiles.grad_scores, query_side, key_side, tiles.grad_q, tiles.grad_k.from(keys.first));
   });
 }
 
-inline void backpropagate_queries(const Attention& job, const Head& head, const BackwardTiles& tiles,
-                                  const DistanceTerms& terms) {
+template <class Tiles>
+void backpropagate_queries(const Attention& job, const Head& head, Tiles& tiles, const DistanceTerms& terms) {
   if (head.keys == 0) return head.query_columns.clear_rows(job.grad_q, head.query_rows);
   if (job.dropout.active) position_words(head.random_key, kKeys, 0, head.keys, tiles.key_words);
   const float factor = job.dropout.keep_scale * job.scale;
@@ -119,14 +117,16 @@ inline void backpropagate_queries(const Attention& job, const Head& head, const 
   }
 }
 
-inline void backpropagate_key_head(const Attention& job, int64_t sequence, int64_t key_head, const DistanceTerms& terms,
-                                   Scratch scratch) {
+template <class Tiles>
+void backpropagate_key_head(const Attention& job, int64_t sequence, int64_t key_head, const DistanceTerms& terms,
+                            Scratch scratch) {
   const Columns columns{key_head, job.head_dim};
   const Range rows = rows_of(job, job.keys, sequence);
   const Range keys{rows.first, key_count(job, sequence)};
-  const BackwardTiles tiles(scratch, keys.count, job.head_dim);
-  columns.read_rows(job.k, keys, tiles.k);
-  columns.read_rows(job.v, keys, tiles.v);
+  Tiles tiles(scratch, keys.count, job.head_dim);
+  tiles.k.read_keys(columns, job.k, keys);
+  tiles.k.prepare_for_weighing(keys.count);
+  tiles.v.read_keys(columns, job.v, keys);
   Row(tiles.grad_k.data).clear(keys.count * tiles.grad_k.stride);
   Row(tiles.grad_v.data).clear(keys.count * tiles.grad_v.stride);
 
@@ -145,9 +145,9 @@ inline void backpropagate_key_head(const Attention& job, int64_t sequence, int64
   columns.clear_rows(job.grad_v, other_rows);
 }
 
-void attention_backward(const Attention& job, int most_threads) {
-  const int threads = threads_for(job, most_threads);
-  const int64_t floats = scratch_floats<BackwardTiles>(job, true);
+template <class Tiles>
+void backpropagate_all(const Attention& job, int threads) {
+  const int64_t floats = scratch_floats<Tiles>(job, true);
   for_each_task(job.groups * job.key_heads, threads, floats, [&](int64_t task, float* memory) {
     const int64_t group = task / job.key_heads;
     const Columns columns{task % job.key_heads, job.head_dim};
@@ -160,9 +160,15 @@ void attention_backward(const Attention& job, int most_threads) {
     terms.read(columns);
     terms.clear_gradients();
     for (int64_t sequence = group; sequence <= job.sequences; sequence += job.groups) {
-      backpropagate_key_head(job, sequence, columns.head, terms, scratch);
+      backpropagate_key_head<Tiles>(job, sequence, columns.head, terms, scratch);
     }
     terms.write_gradients(columns, group);
+  });
+}
+
+void attention_backward(const Attention& job, int threads) {
+  with_best_rows(job, [&](auto kind) {
+    backpropagate_all<BackwardTiles<typename decltype(kind)::Type>>(job, threads_for(job, threads));
   });
 }
 

@@ -6,7 +6,7 @@
 // backward pass shifts the rows the other way, and takes two products. Nothing is as large as length × length.
 #pragma once
 
-#include "attention_tiles.h"
+#include "attention_factors.h"
 
 namespace mlmfast::cpu {
 namespace {

@@ -10,19 +10,19 @@
 namespace mlmfast::cpu {
 namespace {
 
+template <class Rows>
 struct ForwardTiles {
   ForwardTiles(Scratch& scratch, int64_t keys, int64_t dims)
-      : k(scratch.tile(keys, dims)),
-        v(scratch.tile(keys, dims)),
+      : k(scratch, keys, dims, false),
+        v(scratch, keys, dims, false),
+        q(scratch, kTileQueries, dims, true),
         key_words(scratch.words(keys)),
-        q(scratch.tile(kTileQueries, dims)),
-        q_by_dim(scratch.tile(whole_vectors(dims), kTileQueries)),
         scores(scratch.tile(kTileKeys, kTileQueries)),
         weighted(scratch.tile(kTileQueries, dims)) {}
 
-  Tile k, v;
+  Rows k, v, q;
   uint32_t* key_words;
-  Tile q, q_by_dim, scores, weighted;
+  Tile scores, weighted;
 };
 
 // The state of a tile of queries, over the keys so far.
@@ -34,7 +34,8 @@ struct Softmax {
 };
 
 // Turns a tile of scores into weights that are dropped but not yet divided by their total.
-inline void weigh(const Attention& job, const ForwardTiles& tiles, Range keys, int64_t queries, Softmax& softmax) {
+template <class Tiles>
+void weigh(const Attention& job, const Tiles& tiles, Range keys, int64_t queries, Softmax& softmax) {
   const Dropout dropout = job.dropout;
   const Tile scores = tiles.scores;
   const uint32_t* const key_words = tiles.key_words + keys.first;
@@ -59,18 +60,19 @@ inline void weigh(const Attention& job, const ForwardTiles& tiles, Range keys, i
   }
 }
 
-inline void attend(const Attention& job, const Head& head, const ForwardTiles& tiles, const DistanceTerms& terms,
-                   Range queries) {
+template <class Tiles>
+void attend(const Attention& job, const Head& head, Tiles& tiles, const DistanceTerms& terms, Range queries) {
   const Range rows{head.query_rows.first + queries.first, queries.count};
-  head.query_columns.read_queries(job.q, rows, job.scale * kLog2E, tiles.q, tiles.q_by_dim);
+  tiles.q.read_queries(head.query_columns, job.q, rows, job.scale * kLog2E);
   Softmax softmax{};
   for (float& peak : softmax.peak) peak = kLowest;
   if (job.dropout.active) position_words(head.random_key, kQueries, queries.first, queries.count, softmax.words);
 
   Into into = Into::kOverwrite;
   head.for_each_key_tile(queries, [&](Range keys) {
-    const Into into_scores = terms.start_scores({queries, tiles.q}, {keys, tiles.k.from(keys.first)}, tiles.scores);
-    head.score(tiles.k, keys, tiles.q_by_dim, queries, tiles.scores, into_scores);
+    const TileSide query_side{queries, tiles.q.vectors()}, key_side{keys, tiles.k.vectors(keys.first)};
+    tiles.k.dot(keys, tiles.q, queries.count, tiles.scores, terms.start_scores(query_side, key_side, tiles.scores));
+    head.mask(keys, queries, tiles.scores);
     if (into == Into::kOverwrite) head.query_columns.prefetch_rows(job.output, rows);
     weigh(job, tiles, keys, queries.count, softmax);
     for (int64_t query = 0; into == Into::kAdd && query < queries.count; ++query) {
@@ -78,8 +80,7 @@ inline void attend(const Attention& job, const Head& head, const ForwardTiles& t
       const float decay = softmax.decay[query];
       for (int64_t dim = 0; dim < head.dims; dim += kLanes) store(weighted + dim, load(weighted + dim) * decay);
     }
-    const ProductShape shape{queries.count, keys.count, head.dims};
-    multiply(transposed(tiles.scores), tiles.v.from(keys.first), shape, tiles.weighted, into);
+    tiles.v.weigh_keys(tiles.scores, keys, queries.count, tiles.weighted, into);
     into = Into::kAdd;
   });
 
@@ -97,13 +98,23 @@ inline void attend(const Attention& job, const Head& head, const ForwardTiles& t
   }
 }
 
-void attention(const Attention& job, int most_threads) {
-  const int threads = threads_for(job, most_threads);
+// A short sequence's head is over before the processor would be told of its rows, so the head before it does that.
+inline void prefetch_next_head(const Attention& job, const Head& head) {
+  constexpr int64_t kMostRows = 32;
+  if (head.number + 1 == job.heads) return;
+  const Columns queries{head.number + 1, head.dims}, keys{queries.head / (job.heads / job.key_heads), head.dims};
+  queries.prefetch_rows(job.q, {head.query_rows.first, smaller(head.query_rows.count, kMostRows)});
+  keys.prefetch_rows(job.k, {head.key_rows.first, smaller(head.keys, kMostRows)});
+  keys.prefetch_rows(job.v, {head.key_rows.first, smaller(head.keys, kMostRows)});
+}
+
+template <class Tiles>
+void attend_all(const Attention& job, int threads) {
   // Where heads are too few to keep the threads busy, several tasks share each head's tiles of queries. A tile's
   // result is the same in whichever task it falls.
   const int64_t all_heads = (job.sequences + 1) * job.heads;  // with those of the rows after the last sequence
   const int64_t shares = ceil_div(2 * threads, larger(job.sequences * job.heads, 1));
-  const int64_t floats = scratch_floats<ForwardTiles>(job, false);
+  const int64_t floats = scratch_floats<Tiles>(job, false);
   for_each_task(all_heads * shares, threads, floats, [&](int64_t task, float* memory) {
     const int64_t sequence = task / shares / job.heads;
     const Head head(job, sequence, task / shares % job.heads);
@@ -112,14 +123,22 @@ void attention(const Attention& job, int most_threads) {
 
     Scratch scratch(memory);
     const DistanceTerms terms(job, scratch, distance_length(job, sequence), false);
-    const ForwardTiles tiles(scratch, head.keys, head.dims);
+    Tiles tiles(scratch, head.keys, head.dims);
     terms.read(head.query_columns);
-    head.key_columns.read_rows(job.k, {head.key_rows.first, head.keys}, tiles.k);
-    head.key_columns.read_rows(job.v, {head.key_rows.first, head.keys}, tiles.v);
+    tiles.k.read_keys(head.key_columns, job.k, {head.key_rows.first, head.keys});
+    tiles.v.read_keys(head.key_columns, job.v, {head.key_rows.first, head.keys});
+    tiles.v.prepare_for_weighing(head.keys);
+    prefetch_next_head(job, head);
     if (job.dropout.active) position_words(head.random_key, kKeys, 0, head.keys, tiles.key_words);
     for (int64_t first = first_query; first < head.query_rows.count; first += shares * kTileQueries) {
       attend(job, head, tiles, terms, {first, smaller(kTileQueries, head.query_rows.count - first)});
     }
+  });
+}
+
+void attention(const Attention& job, int threads) {
+  with_best_rows(job, [&](auto kind) {
+    attend_all<ForwardTiles<typename decltype(kind)::Type>>(job, threads_for(job, threads));
   });
 }
 

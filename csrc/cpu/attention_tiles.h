@@ -1,8 +1,8 @@
 // What attention's two passes share: one head of one sequence, and its tiles in scratch memory.
 //
 // Scores are [keys, queries], so a vector holds one key's scores for several queries. The softmax then needs no sum
-// across lanes, its statistics are vectors, and only the queries' side is ever transposed. All arithmetic is fp32.
-// Queries are multiplied by scale log2(e) as they are read, so a score is an exponent of 2.
+// across lanes, its statistics are vectors, and only the queries' side is ever transposed. The softmax is in fp32.
+// Queries are read with a factor of scale log2(e), so a score is an exponent of 2.
 #pragma once
 
 #include "dropout.h"
@@ -14,6 +14,7 @@ namespace {
 
 constexpr int64_t kTileQueries = 64;
 constexpr int64_t kTileKeys = 128;
+constexpr int64_t kRowsAhead = 12;  // A head's rows lie too far apart for the processor to foresee them.
 
 // Rows, or positions in a sequence.
 struct Range {
@@ -46,23 +47,22 @@ struct Columns {
     for (int64_t offset = 0; offset < rows.count; ++offset) row(matrix, rows.first + offset).prefetch(dims);
   }
 
-  // Copies rows into a tile, times `factor`, with zeros up to whole vectors.
-  void read_rows(const Matrix& matrix, Range rows, Tile tile, float factor = 1) const {
-    constexpr int64_t kRowsAhead = 12;  // The rows lie too far apart for the processor to foresee them.
+  // Calls body(offset, row) for each of the rows.
+  template <class Body>
+  void for_each_row(const Matrix& matrix, Range rows, const Body& body) const {
     prefetch_rows(matrix, {rows.first, smaller(kRowsAhead, rows.count)});
     for (int64_t offset = 0; offset < rows.count; ++offset) {
       if (offset + kRowsAhead < rows.count) row(matrix, rows.first + offset + kRowsAhead).prefetch(dims);
-      const Row source = row(matrix, rows.first + offset);
-      float* const target = tile.row(offset);
-      for_each_span(dims, [&](Span span) { store(target + span.column, source.load(span) * factor); });
+      body(offset, row(matrix, rows.first + offset));
     }
   }
 
-  // The same for up to kTileQueries rows, and their transpose. Lanes past the last query hold zeros.
-  void read_queries(const Matrix& matrix, Range rows, float factor, Tile tile, Tile transpose_of_tile) const {
-    read_rows(matrix, rows, tile, factor);
-    Row(tile.row(rows.count)).clear((whole_vectors(rows.count) - rows.count) * tile.stride);
-    transpose(tile, whole_vectors(rows.count), dims, transpose_of_tile);
+  // Copies rows into a tile, times `factor`, with zeros up to whole vectors.
+  void read_rows(const Matrix& matrix, Range rows, Tile tile, float factor = 1) const {
+    for_each_row(matrix, rows, [&](int64_t offset, Row source) {
+      float* const target = tile.row(offset);
+      for_each_span(dims, [&](Span span) { store(target + span.column, source.load(span) * factor); });
+    });
   }
 
   void write_row(const float* source, float factor, const Matrix& matrix, int64_t index) const {
@@ -90,18 +90,16 @@ struct Head {
         window(job.window),
         random_key(job.dropout, uint32_t(sequence * job.heads + head)) {}
 
-  // Calls body(keys) for each tile of the keys that some of these queries see.
+  // Calls body(keys) for each tile of the keys that some of these queries see. Each starts at an even key.
   template <class Body>
   void for_each_key_tile(Range queries, const Body& body) const {
-    const int64_t begin = window < 0 ? 0 : larger(queries.first - window, 0);
+    const int64_t begin = window < 0 ? 0 : larger(queries.first - window, 0) / 2 * 2;
     const int64_t end = window < 0 ? keys : smaller(queries.first + queries.count + window, keys);
     for (int64_t first = begin; first < end; first += kTileKeys) body(Range{first, smaller(kTileKeys, end - first)});
   }
 
-  // scores = K Q^T, or that added to them, with -inf outside the window.
-  void score(Tile all_keys, Range tile_keys, Tile queries_by_dim, Range queries, Tile scores, Into into) const {
-    const ProductShape shape{tile_keys.count, dims, queries.count};
-    multiply(plain(all_keys.from(tile_keys.first)), queries_by_dim, shape, scores, into);
+  // Gives -inf to the scores outside the window.
+  void mask(Range tile_keys, Range queries, Tile scores) const {
     if (window < 0) return;
     const int32_t reach = int32_t(window);
     for (int64_t key = 0; key < tile_keys.count; ++key) {

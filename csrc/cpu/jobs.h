@@ -35,6 +35,7 @@ struct CopyRows {
   Shape shape;  // of the output
   Matrix values;
   const int32_t* index;  // absent: row i comes from row i
+  float factor;
   Matrix addend;
   Matrix output;
 };
@@ -174,6 +175,16 @@ struct Product {
   int64_t result_stride;
 };
 
+// The matrices lie as they do in memory, so a transposed left factor is [depth, rows].
+struct Bf16Product {
+  int64_t rows, depth, columns;
+  Matrix left, right;
+  bool left_is_transposed, right_is_transposed;
+  Matrix bias;  // not with `accumulate`
+  bool accumulate;
+  Matrix result;
+};
+
 // By how many numbers a 32-bit word holds.
 enum class Arithmetic { kFloat32 = 1, kBfloat16 = 2, kInt8 = 4 };
 
@@ -195,7 +206,7 @@ struct PreparedWeight {
   const uint32_t* outlier_words;
 };
 
-// Its matrices are fp32, and the result has room for the padded columns.
+// Its matrices are fp32, but in that arithmetic the values and the result may be bf16. The result has room for the padded columns.
 struct PreparedProduct {
   int64_t rows;
   Matrix values;
@@ -239,6 +250,7 @@ struct Kernels {
   Kernel<Attention> attention, attention_backward;
   Kernel<CrossEntropy> cross_entropy;
   Kernel<Product> product;
+  Kernel<Bf16Product> bf16_product;
   Kernel<PreparedProduct> prepared_product;
   Kernel<AdamW> adamw;
 };

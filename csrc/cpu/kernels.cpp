@@ -4,6 +4,7 @@
 #include "adamw.h"
 #include "attention_backward.h"
 #include "attention_forward.h"
+#include "bf16_product.h"
 #include "cross_entropy.h"
 #include "layer_norm.h"
 #include "prepared_product.h"
@@ -31,6 +32,7 @@ constexpr Kernels MLMFAST_TABLE = {
     attention_backward,
     cross_entropy,
     product,
+    bf16_product,
     prepared_product,
     adamw,
 };

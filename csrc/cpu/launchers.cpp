@@ -19,6 +19,7 @@ CopyRows read_copy_rows(const Arguments& given) {
   const int64_t source_rows = given.has("index") ? given.shape("values").rows : job.shape.rows;
   job.values = given.matrix("values", {source_rows, job.shape.width});
   job.index = given.indices("index", job.shape.rows, -1, source_rows, kOptional);
+  job.factor = given.has("factor") ? given.real("factor") : 1;
   job.addend = given.matrix("addend", job.shape, kOptional);
   job.output = given.matrix("output", job.shape);
   return job;
@@ -236,6 +237,24 @@ Product read_product(const Arguments& given) {
   return job;
 }
 
+Bf16Product read_bf16_product(const Arguments& given) {
+  Bf16Product job{};
+  job.left_is_transposed = given.flag("left_is_transposed");
+  job.right_is_transposed = given.flag("right_is_transposed");
+  job.rows = given.shape("result").rows;
+  job.columns = given.shape("result").width;
+  job.depth = job.left_is_transposed ? given.shape("left").rows : given.shape("left").width;
+  require(job.depth > 0, "a product needs a depth of at least 1");
+  job.left = given.matrix("left", job.left_is_transposed ? Shape{job.depth, job.rows} : Shape{job.rows, job.depth});
+  job.right =
+      given.matrix("right", job.right_is_transposed ? Shape{job.columns, job.depth} : Shape{job.depth, job.columns});
+  require(job.left.dtype == Dtype::kBfloat16 && job.right.dtype == Dtype::kBfloat16, "both factors must be bfloat16");
+  job.bias = given.matrix("bias", {1, job.columns}, kOptional);
+  job.accumulate = given.flag("accumulate");
+  job.result = given.matrix("result", {job.rows, job.columns});
+  return job;
+}
+
 PreparedWeight read_prepared_weight(const Arguments& given, int64_t depth) {
   PreparedWeight weight{};
   const int64_t numbers_in_word = given.integer("numbers_in_word");
@@ -266,13 +285,17 @@ PreparedProduct read_prepared_product(const Arguments& given) {
   PreparedProduct job{};
   const Shape shape = given.shape("values");
   job.rows = shape.rows;
-  job.values = given.fp32_matrix("values", shape);
   job.weight = read_prepared_weight(given, shape.width);
+  job.values = given.matrix("values", shape);
   job.activates = given.has("function");
   if (job.activates) job.function = given.function();
   if (given.has("addend")) job.addend = given.fp32_matrix("addend", {job.rows, job.weight.columns});
   job.may_use_dot = given.flag("may_use_dot");
-  job.result = given.fp32_matrix("result", {job.rows, job.weight.padded_columns});
+  job.result = given.matrix("result", {job.rows, job.weight.padded_columns});
+  const Dtype narrowest = job.weight.arithmetic == Arithmetic::kBfloat16 ? Dtype::kBfloat16 : Dtype::kFloat32;
+  for (const Dtype dtype : {job.values.dtype, job.result.dtype}) {
+    require(dtype == Dtype::kFloat32 || dtype == narrowest, "only a weight in bf16 takes rows that are not float32");
+  }
   return job;
 }
 
@@ -301,6 +324,7 @@ Launcher launcher_of(const std::string& kernel) {
       {"attention_backward", launch<&Kernels::attention_backward, read_attention<true>>},
       {"cross_entropy", launch<&Kernels::cross_entropy, read_cross_entropy>},
       {"product", launch<&Kernels::product, read_product>},
+      {"bf16_product", launch<&Kernels::bf16_product, read_bf16_product>},
       {"prepared_product", launch<&Kernels::prepared_product, read_prepared_product>},
   };
   const auto found = launchers.find(kernel);

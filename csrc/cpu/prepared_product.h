@@ -5,65 +5,12 @@
 #pragma once
 
 #include "activations.h"
-#include "tile_product.h"
-#include "word_products.h"
+#include "word_blocks.h"
 
 namespace mlmfast::cpu {
 namespace {
 
 constexpr int64_t kMostBandRows = 96;
-constexpr int64_t kBlockColumns = kBlockVectors * kLanes;
-
-// A few rows of words, and the panels of kBlockColumns columns, for one stretch of the depth.
-struct WordBlock {
-  const uint32_t* values;
-  int64_t values_stride;
-  const uint32_t* weights;
-  int64_t steps;
-  const char* ahead;    // Each step brings the line here into the L2 cache,
-  int64_t ahead_bytes;  // and moves on by this much.
-};
-
-template <class Math, int kRows>
-[[gnu::noinline]] void multiply_words(const WordBlock& block, typename Math::Sums (*result)[kBlockVectors]) {
-  typename Math::Sums sums[kRows][kBlockVectors] = {};
-  const uint32_t* values = block.values;
-  const uint32_t* weights = block.weights;
-  const char* ahead = block.ahead;
-  const int64_t panel_words = block.steps * kPanelColumns;
-#pragma GCC unroll 2
-  for (int64_t step = 0; step < block.steps; ++step, ++values, weights += kPanelColumns, ahead += block.ahead_bytes) {
-    __builtin_prefetch(ahead, 0, 2);
-    Words factors[kBlockVectors];
-#pragma GCC unroll 4
-    for (int vector = 0; vector < kBlockVectors; ++vector) {
-      const int column = vector * kLanes;
-      factors[vector] = read<Words>(weights + column / kPanelColumns * panel_words + column % kPanelColumns);
-    }
-#pragma GCC unroll 6
-    for (int row = 0; row < kRows; ++row) {
-      const Words word = read<uint32_t>(values + row * block.values_stride) - Words{};
-#pragma GCC unroll 4
-      for (int vector = 0; vector < kBlockVectors; ++vector) {
-        sums[row][vector] = Math::add_products(sums[row][vector], word, factors[vector]);
-      }
-    }
-  }
-#pragma GCC unroll 6
-  for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-    for (int vector = 0; vector < kBlockVectors; ++vector) result[row][vector] = sums[row][vector];
-  }
-}
-
-// Finds the function whose number of rows, known when compiling, is `rows`.
-template <class Math, int kRows = Math::kRows>
-inline void multiply_words_of(int64_t rows, const WordBlock& block, typename Math::Sums (*result)[kBlockVectors]) {
-  if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_words_of<Math, kRows - 1>(rows, block, result);
-  }
-  multiply_words<Math, kRows>(block, result);
-}
 
 template <class Math>
 class Band {
@@ -71,27 +18,27 @@ class Band {
   using Sums = typename Math::Sums;
   using Block = Sums[Math::kRows][kBlockVectors];
 
-  static int64_t scratch_floats(const PreparedProduct& job) {
-    return Math::kNumbers == 1 ? 0 : kMostBandRows * encoded_stride(job) + job.weight.depth;
-  }
+  static int64_t scratch_floats(const PreparedProduct& job) { return encoded_floats(job) + partial_floats(job); }
 
   Band(const PreparedProduct& job, int64_t first_row, int64_t rows, float* scratch)
       : job_(job), first_row_(first_row), rows_(rows), depth_(ceil_div(job.weight.depth, Math::kNumbers)) {
-    if constexpr (Math::kNumbers == 1) {
-      stride_ = job.values.row_bytes / int64_t(sizeof(float));
+    partial_ = partial_floats(job) > 0 ? Tile{scratch + encoded_floats(job), partial_stride(job)}
+                                       : Tile{floats(job.result, 0), job.result.row_bytes / int64_t(sizeof(float))};
+    if (is_words(job)) {
+      stride_ = job.values.row_bytes / int64_t(sizeof(uint32_t));
       values_ = reinterpret_cast<const uint32_t*>(job.values.data) + first_row * stride_;
-    } else {
+    } else if constexpr (Math::kNumbers > 1) {
       uint32_t* const words = reinterpret_cast<uint32_t*>(scratch);
       stride_ = encoded_stride(job);
       values_ = words;
       for (int64_t row = 0; row < rows; ++row) {
-        float* values = floats(job.values, row);
-        if (row + 1 < rows) Row(floats(job.values, row + 1)).prefetch(job.weight.depth);
+        Row values = row_of(job.values, row);
+        if (row + 1 < rows) row_of(job.values, row + 1).prefetch(job.weight.depth);
         if (job.weight.outlier_count > 0) {
           float* const outliers = scratch + (row + 1) * stride_ - job.weight.outlier_count;
-          values = without_outliers(values, outliers, scratch + kMostBandRows * stride_);
+          values = Row(without_outliers(floats(job.values, row), outliers, scratch + kMostBandRows * stride_));
         }
-        scales_[row] = Math::encode(Row(values), job.weight.depth, words + row * stride_);
+        scales_[row] = Math::encode(values, job.weight.depth, words + row * stride_);
       }
     }
   }
@@ -126,6 +73,26 @@ class Band {
   }
 
  private:
+  static constexpr bool kIsBf16 = Math::kNumbers == int(Arithmetic::kBfloat16);
+
+  // Whether the values are multiplied where they lie.
+  static bool is_words(const PreparedProduct& job) {
+    const bool has_whole_words = job.weight.depth % 2 == 0 && job.values.row_bytes % 4 == 0;
+    return Math::kNumbers == 1 || (job.values.dtype == Dtype::kBfloat16 && has_whole_words);
+  }
+
+  static int64_t encoded_floats(const PreparedProduct& job) {
+    return is_words(job) ? 0 : kMostBandRows * encoded_stride(job) + whole_vectors(job.weight.depth);
+  }
+
+  // Between two stretches of the depth, an fp32 result's own memory holds the sums. One in bf16 needs room for them.
+  static int64_t partial_floats(const PreparedProduct& job) {
+    const bool is_one_stretch = job.weight.depth <= Math::kNumbers * kStretchWords;
+    return is_one_stretch || job.result.dtype == Dtype::kFloat32 ? 0 : kMostBandRows * partial_stride(job);
+  }
+
+  static int64_t partial_stride(const PreparedProduct& job) { return job.weight.padded_columns + 16; }
+
   // A row's words, and at its end its outliers. A line more keeps rows from sharing the sets of the L1 cache.
   static int64_t encoded_stride(const PreparedProduct& job) {
     return (ceil_div(job.weight.depth, 16 * Math::kNumbers) + ceil_div(job.weight.outlier_count, 16) + 1) * 16;
@@ -153,6 +120,8 @@ class Band {
     return reinterpret_cast<float*>(matrix.data + (first_row_ + row) * matrix.row_bytes);
   }
 
+  Row row_of(const Matrix& matrix, int64_t row) const { return Row(matrix, first_row_ + row); }
+
   // Calls body(offset of the row, vector) for each vector of a block.
   template <class Body>
   static void for_each_vector(int64_t rows, const Body& body) {
@@ -164,35 +133,34 @@ class Band {
 
   static int64_t place_of(int64_t offset, int vector) { return offset * kBlockVectors + vector; }
 
-  Tile result_at(int64_t row, int64_t column) const {
-    return {floats(job_.result, row) + column, job_.result.row_bytes / int64_t(sizeof(float))};
-  }
-
   // What a block will write and add, while it multiplies.
   void prefetch_ends(int64_t row, int64_t rows, int64_t column) const {
     for (int64_t offset = 0; offset < rows; ++offset) {
-      __builtin_prefetch(floats(job_.result, row + offset) + column, 1);
+      row_of(job_.result, row + offset).from(column).prefetch(kBlockColumns);
       if (job_.addend.data) {
-        __builtin_prefetch(floats(job_.addend, row + offset) + smaller(column, job_.weight.columns));
+        prefetch_line(floats(job_.addend, row + offset) + smaller(column, job_.weight.columns));
       }
     }
   }
 
-  // Until the last stretch of the depth, the result's memory holds the sums so far.
   void keep(const Block& sums, int64_t row, int64_t rows, int64_t column) const {
-    const Tile result = result_at(row, column);
-    for_each_vector(rows, [&](int64_t at, int vector) { write(result.row(at) + vector * kLanes, sums[at][vector]); });
+    const Tile partial = partial_.from(row, column);
+    for_each_vector(rows, [&](int64_t at, int vector) { write(partial.row(at) + vector * kLanes, sums[at][vector]); });
   }
 
   void add_earlier(Block& sums, int64_t row, int64_t rows, int64_t column) const {
-    const Tile result = result_at(row, column);
+    const Tile partial = partial_.from(row, column);
     for_each_vector(rows, [&](int64_t at, int vector) {
-      sums[at][vector] += read<Sums>(result.row(at) + vector * kLanes);
+      sums[at][vector] += read<Sums>(partial.row(at) + vector * kLanes);
     });
   }
 
   // Each stage passes over the whole block, so that its vectors overlap and no choice is made for each of them.
   void finish(const Block& sums, int64_t row, int64_t rows, int64_t column) const {
+    if constexpr (kIsBf16) {
+      const bool is_usual = !job_.addend.data && (!job_.activates || job_.function == Function::kGelu);
+      if (is_usual && job_.result.dtype == Dtype::kBfloat16) return finish_in_bf16(sums, row, rows, column);
+    }
     static_assert(Math::kRows * kBlockVectors <= kRunVectors);
     Run run;
     Floats* const values = run.x;  // by row, and then by vector
@@ -213,10 +181,26 @@ class Band {
             load_or_zeros(Row(floats(job_.addend, row + at)), column + vector * kLanes, width);
       });
     }
-    const Tile result = result_at(row, column);
+    const Matrix result{job_.result.data, job_.result.row_bytes, kIsBf16 ? job_.result.dtype : Dtype::kFloat32};
     for_each_vector(rows, [&](int64_t at, int vector) {
-      store(result.row(at) + vector * kLanes, values[place_of(at, vector)]);
+      Row(result, first_row_ + row + at).store({column + vector * kLanes, kLanes}, values[place_of(at, vector)]);
     });
+  }
+
+  // The usual cases in bf16 are short enough for one pass.
+  void finish_in_bf16(const Block& sums, int64_t row, int64_t rows, int64_t column) const {
+    const float* const bias = job_.weight.bias + column;
+    for (int64_t at = 0; at < rows; ++at) {
+      Floats values[kBlockVectors];
+      for (int vector = 0; vector < kBlockVectors; ++vector) {
+        values[vector] = sums[at][vector] + load(bias + vector * kLanes);
+      }
+      if (job_.activates) apply_gelu_for_bf16(values);
+      uint16_t* const result = reinterpret_cast<uint16_t*>(floats(job_.result, row + at)) + column;
+      for (int vector = 0; vector < kBlockVectors; ++vector) {
+        write(result + vector * kLanes, Math::rounded(values[vector]));
+      }
+    }
   }
 
   void widen(const Block& sums, int64_t row, int64_t rows, int64_t column, Floats* values) const {
@@ -243,6 +227,7 @@ class Band {
   const int64_t depth_;  // in words
   const uint32_t* values_;
   int64_t stride_;
+  Tile partial_;
   RowScale scales_[kMostBandRows];
 };
 
@@ -250,7 +235,7 @@ class Band {
 inline void prefetch_first_panel(const PreparedWeight& weight, int64_t column, int numbers_in_word) {
   const int64_t steps = smaller(kStretchWords, ceil_div(weight.depth, numbers_in_word));
   const uint32_t* const panel = weight.words + (column - column % kPanelColumns) * steps;
-  for (int64_t step = 0; step < steps; ++step) __builtin_prefetch(panel + step * kPanelColumns, 0, 2);
+  for (int64_t step = 0; step < steps; ++step) prefetch_line<Cache::kSecond>(panel + step * kPanelColumns);
 }
 
 // Each thread gets as many equal tasks. Where bands are too few for that, several tasks share a band's columns.

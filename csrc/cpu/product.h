@@ -42,7 +42,7 @@ class Prefetcher {
   void advance() {
     constexpr int kLines = 12, kLineFloats = 16;
     for (int line = 0; line < kLines && runs_ > 0; ++line) {
-      __builtin_prefetch(run_ + smaller(offset_, run_length_ - 1), 0, 2);
+      prefetch_line<Cache::kSecond>(run_ + smaller(offset_, run_length_ - 1));
       if (offset_ < run_length_ - 1) {
         offset_ += kLineFloats;
       } else if (--runs_ > 0) {
@@ -66,7 +66,7 @@ inline Tile panel_of(float* panels, int64_t column) { return {panels + column * 
   if (right.factor.row_step == 1) {
     for (int64_t step = 0; step < right.depth; ++step) {
       for (int64_t column = 0; column < whole_columns; column += kPanelWidth) {
-        __builtin_prefetch(right.at(column, smaller(step + 8, right.depth - 1)));
+        prefetch_line(right.at(column, smaller(step + 8, right.depth - 1)));
         std::memcpy(panel_of(panels, column).row(step), right.at(column, step), kPanelWidth * sizeof(float));
       }
     }
@@ -118,7 +118,7 @@ inline void multiply_group(const Factor& left, float* panels, ProductShape shape
     const Tile panel = panel_of(panels, column), target = result.from(0, column);
     const int64_t columns = shape.columns - column;
     if (columns >= kPanelWidth) {
-      for (int64_t row = 0; row < shape.rows; ++row) __builtin_prefetch(target.row(row) + kPanelWidth - 1, 1);
+      for (int64_t row = 0; row < shape.rows; ++row) prefetch_line(target.row(row) + kPanelWidth - 1);
       multiply_block_of(shape.rows, kBlockVectors, left, panel, shape.depth, target, into);
       continue;
     }
@@ -132,14 +132,6 @@ inline void multiply_group(const Factor& left, float* panels, ProductShape shape
     }
   }
 }
-
-struct Interval {
-  int64_t first, end;
-
-  int64_t size() const { return end - first; }
-  // Up to `size` of this one, from `start` on.
-  Interval part(int64_t start, int64_t size) const { return {start, smaller(start + size, end)}; }
-};
 
 inline Block block_of(const Operand& operand, Interval rows, Interval steps) {
   const float* const start = operand.data + rows.first * operand.outer_step + steps.first * operand.depth_step;

@@ -6,16 +6,18 @@
 namespace mlmfast::cpu {
 namespace {
 
-// output = values[index] + addend in the output's dtype, with zeros where the index is -1.
+// output = factor values[index] + addend in the output's dtype, with zeros where the index is -1.
 void copy_rows(const CopyRows& job, int threads) {
   const int64_t width = job.shape.width;
+  const float factor = job.factor;
   for_each_row(job.shape, threads, 0, [&](int64_t row, float*) {
     const int64_t source = job.index ? job.index[row] : row;
     const Row output(job.output, row);
     if (source < 0) return output.clear(width);
     const Row values(job.values, source), addend(job.addend, row);
     for_each_span(width, [&](Span span) {
-      output.store(span, addend ? values.load(span) + addend.load(span) : values.load(span));
+      const Floats scaled = values.load(span) * factor;
+      output.store(span, addend ? scaled + addend.load(span) : scaled);
     });
   });
 }

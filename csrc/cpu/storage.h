@@ -66,6 +66,9 @@ class Row {
   // The same row from this column on.
   Row from(int64_t column) const { return Row(data_ + column * element_bytes(), dtype_); }
 
+  // The same memory in 32-bit words, which loads and stores move unchanged.
+  Row as_words() const { return Row(data_, Dtype::kFloat32); }
+
   // Lanes past the span's count read as 0 and are not written.
   Floats load(Span span) const { return span.count == kLanes ? load_whole(span.column) : load_part(*this, span); }
   void store(Span span, Floats values) const {
@@ -74,7 +77,7 @@ class Row {
 
   void prefetch(int64_t width) const {
     constexpr int64_t kLineBytes = 64;
-    for (int64_t byte = 0; byte < width * element_bytes(); byte += kLineBytes) __builtin_prefetch(data_ + byte);
+    for (int64_t byte = 0; byte < width * element_bytes(); byte += kLineBytes) prefetch_line(data_ + byte);
   }
 
   void clear(int64_t width) const { std::memset(data_, 0, width * element_bytes()); }

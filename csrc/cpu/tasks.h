@@ -11,6 +11,14 @@ constexpr int64_t kElementsInTask = 16384;  // About 10 µs, which repays handin
 constexpr int64_t kLeastRowsInSum = 32;     // So that partial sums are a small share of the traffic.
 constexpr int64_t kMostPartialSums = 256;
 
+struct Interval {
+  int64_t first, end;
+
+  int64_t size() const { return end - first; }
+  // Up to `size` of this one, from `start` on.
+  Interval part(int64_t start, int64_t size) const { return {start, smaller(start + size, end)}; }
+};
+
 // Everything that a task calls is inlined into it, which keeps its vectors in registers.
 template <class Body>
 [[gnu::flatten]] void call_task(const void* body, int64_t index, float* scratch) {

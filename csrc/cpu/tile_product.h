@@ -1,7 +1,7 @@
-// Small fp32 products, on tiles that are already in the caches.
+// Small products with fp32 sums, on tiles that are already in the caches. The factors are fp32, or words of bf16.
 #pragma once
 
-#include "vector.h"
+#include "word_products.h"
 
 namespace mlmfast::cpu {
 namespace {
@@ -34,22 +34,25 @@ struct ProductShape {
 
 enum class Into { kOverwrite, kAdd };
 
-template <int kRows, int kVectors>
+// Only bf16 takes a scale, which could not be folded into one of its factors without rounding that again.
+template <class Math, int kRows, int kVectors>
 [[gnu::noinline]] void multiply_block(const Factor& left, const Tile& right, int64_t depth, const Tile& result,
-                                      Into into) {
+                                      Into into, float scale = 1) {
   Floats sums[kRows][kVectors] = {};
   const float* left_column = left.data;
   const float* right_row = right.data;
 #pragma GCC unroll 4
   for (int64_t step = 0; step < depth; ++step, left_column += left.depth_step, right_row += right.stride) {
-    Floats factors[kVectors];
+    Words factors[kVectors];
 #pragma GCC unroll 4
-    for (int vector = 0; vector < kVectors; ++vector) factors[vector] = load(right_row + vector * kLanes);
+    for (int vector = 0; vector < kVectors; ++vector) factors[vector] = read<Words>(right_row + vector * kLanes);
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) {
-      const Floats element = broadcast(left_column[row * left.row_step]);
+      const Words word = read<uint32_t>(left_column + row * left.row_step) - Words{};
 #pragma GCC unroll 4
-      for (int vector = 0; vector < kVectors; ++vector) sums[row][vector] += element * factors[vector];
+      for (int vector = 0; vector < kVectors; ++vector) {
+        sums[row][vector] = Math::add_products(sums[row][vector], word, factors[vector]);
+      }
     }
   }
   const Tile target = result;  // A store could change `result`, for all that the compiler knows.
@@ -58,25 +61,27 @@ template <int kRows, int kVectors>
 #pragma GCC unroll 4
     for (int vector = 0; vector < kVectors; ++vector) {
       float* const place = target.row(row) + vector * kLanes;
-      store(place, into == Into::kAdd ? load(place) + sums[row][vector] : sums[row][vector]);
+      const Floats sum = Math::kNumbers == 1 ? sums[row][vector] : sums[row][vector] * scale;
+      store(place, into == Into::kAdd ? load(place) + sum : sum);
     }
   }
 }
 
 // Finds the block whose sizes, known when compiling, are `rows` and `vectors`.
-template <int kRows = kBlockRows, int kVectors = kBlockVectors, class... Arguments>
+template <class Math = Fp32Words, int kRows = kBlockRows, int kVectors = kBlockVectors, class... Arguments>
 inline void multiply_block_of(int64_t rows, int64_t vectors, const Arguments&... arguments) {
   if constexpr (kVectors > 1) {
-    if (vectors < kVectors) return multiply_block_of<kRows, kVectors - 1>(rows, vectors, arguments...);
+    if (vectors < kVectors) return multiply_block_of<Math, kRows, kVectors - 1>(rows, vectors, arguments...);
   }
   if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_block_of<kRows - 1, kVectors>(rows, vectors, arguments...);
+    if (rows < kRows) return multiply_block_of<Math, kRows - 1, kVectors>(rows, vectors, arguments...);
   }
-  multiply_block<kRows, kVectors>(arguments...);
+  multiply_block<Math, kRows, kVectors>(arguments...);
 }
 
 // result = left right, or that added to it. The columns are rounded up to whole vectors.
-[[gnu::noinline]] void multiply(Factor left, Tile right, ProductShape shape, Tile result, Into into) {
+template <class Math = Fp32Words>
+[[gnu::noinline]] void multiply(Factor left, Tile right, ProductShape shape, Tile result, Into into, float scale = 1) {
   for (int64_t column = 0; column < shape.columns; column += kBlockVectors * kLanes) {
     const int64_t vectors = smaller(kBlockVectors, ceil_div(shape.columns - column, kLanes));
     for (int64_t row = 0, rows = 0; row < shape.rows; row += rows) {
@@ -84,7 +89,8 @@ inline void multiply_block_of(int64_t rows, int64_t vectors, const Arguments&...
       const int64_t remaining = shape.rows - row;
       rows = remaining == 7 || remaining == 8 ? 4 : smaller(kBlockRows, remaining);
       const Factor left_rows{left.data + row * left.row_step, left.row_step, left.depth_step};
-      multiply_block_of(rows, vectors, left_rows, right.from(0, column), shape.depth, result.from(row, column), into);
+      const Tile target = result.from(row, column);
+      multiply_block_of<Math>(rows, vectors, left_rows, right.from(0, column), shape.depth, target, into, scale);
     }
   }
 }

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 namespace mlmfast::cpu {
 namespace {
@@ -38,6 +39,15 @@ inline Value read(const void* address) {
 template <class Value>
 inline void write(void* address, Value value) {
   std::memcpy(address, &value, sizeof value);
+}
+
+enum class Cache { kSecond = 2, kFirst = 3 };
+
+// GCC takes a function that only prefetches for one without effect, and drops its calls. The empty assembly is an effect.
+template <Cache kCache = Cache::kFirst>
+inline void prefetch_line(const void* address) {
+  __builtin_prefetch(address, 0, int(kCache));
+  asm volatile("");
 }
 
 // Scratch memory is padded to whole vectors, so these need no count.
@@ -84,6 +94,36 @@ inline Floats exp2(Floats x) {
   power = power * fraction + 0.693146978f;
   power = power * fraction + 1.0f;
   return x < -100.0f ? Floats{} : power * Floats(Words(rounded) << 23);
+}
+
+// The first halves of two vectors, or their second halves, with their lanes in turn.
+template <int kHalf, int... kLane>
+inline Words interleaved(Words a, Words b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kLane % 2 * kLanes + kHalf * kLanes / 2 + kLane / 2)...);
+#else
+  return __builtin_shuffle(a, b, Words{(kLane % 2 * kLanes + kHalf * kLanes / 2 + kLane / 2)...});
+#endif
+}
+
+struct Square {
+  Words vectors[kLanes];
+};
+
+// Each round is a perfect shuffle, which turns the bits of an element's place by one.
+inline Square transposed(Square square) {
+  constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
+#pragma GCC unroll 4
+  for (int turned = 1; turned < kLanes; turned *= 2) {
+    const Square before = square;
+#pragma GCC unroll 8
+    for (int pair = 0; pair < kLanes / 2; ++pair) {
+      const Words a = before.vectors[pair], b = before.vectors[pair + kLanes / 2];
+      square.vectors[2 * pair] = interleaved<0>(a, b, kEachLane);
+      square.vectors[2 * pair + 1] = interleaved<1>(a, b, kEachLane);
+    }
+  }
+  return square;
 }
 
 // One vector's worth of a row: `count` columns from `column` on.

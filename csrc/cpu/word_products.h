@@ -1,8 +1,8 @@
 // The three kinds of arithmetic in a prepared product.
 //
 // Each multiplies 32-bit words, which hold one fp32 number, two bf16 numbers or four bytes, and adds the word's
-// products to one sum. Word i of a row of n words holds elements i, n + i and so on, so making words moves nothing
-// between lanes. A row's words depend on that row alone.
+// products to one sum. A row in fp32 or bf16 is its own words. For bytes, word i of n holds the elements i, n + i and so
+// on, so making words moves nothing between lanes. A row's words depend on that row alone.
 #pragma once
 
 #include "storage.h"
@@ -39,12 +39,21 @@ struct Bf16Words {
   static constexpr int kNumbers = 2, kRows = kDot ? 6 : 4;  // Unpacking takes registers.
 
   static RowScale encode(Row row, int64_t width, uint32_t* words) {
-    const int64_t count = ceil_div(width, kNumbers);
-    for (int64_t word = 0; word < count; word += kLanes) {
-      const Words low = bfloat16_bits(load_or_zeros(row, word, width));
-      write(words + word, low | bfloat16_bits(load_or_zeros(row, count + word, width)) << 16);
-    }
+    uint16_t* const halves = reinterpret_cast<uint16_t*>(words);
+    for_each_span(width, [&](Span span) { write(halves + span.column, rounded(row.load(span))); });
     return {};
+  }
+
+  // The instruction gives zeros for subnormal numbers, as the product would read them.
+  static Halves rounded(Floats values) {
+#if defined(__AVX512F__)
+    if constexpr (kDot) {
+      Halves halves;
+      asm("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(values));
+      return halves;
+    }
+#endif
+    return to_bfloat16(values);
   }
 
   static Sums add_products(Sums sums, Words values, Words weights) {

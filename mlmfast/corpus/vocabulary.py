@@ -84,10 +84,11 @@ def _numbered(tokens: Iterable[str]) -> dict[str, int]:
 
 def _untrained(like: Any | None, rules: TokenizerRules, of_proteins: bool, padding_id: int) -> Any:
     """Residues form no words and have no accents, so they keep a protein model's rules, or else get plain BPE."""
-    can_be_trained = like is not None and has_backend(like)
+    is_esms = isinstance(like, transformers.EsmTokenizer | transformers.EsmcTokenizer)  # Their vocabularies are fixed.
+    can_be_trained = like is not None and has_backend(like) and not is_esms
     if can_be_trained and (rules is TokenizerRules.MODEL or reads_residues(like, backend_of(like))):
         return like
-    if of_proteins or isinstance(like, transformers.EsmTokenizer):
+    if of_proteins or is_esms:
         return _residue_pairs()
     if rules is TokenizerRules.MODEL:
         raise UsageError("--tokenizer-rules model needs a --model whose tokenizer is built on the tokenizers library")

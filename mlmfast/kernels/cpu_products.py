@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mlmfast.kernels import processor
+from mlmfast.kernels.cpu_backend.calls import instruction_set
 from mlmfast.kernels.cpu_backend.matrices import multiply_into
 from mlmfast.kernels.memory import cast, empty
 from mlmfast.kernels.opaque import has_data
@@ -41,7 +42,17 @@ _ROW_COUNT_BITS = 6
 _MOST_SMALL_WORK = 2**25 if FASTEST_IN_FP32 is Multiplier.OURS else 2**22
 
 
+def bf16_is_ours() -> bool:
+    """With AVX-512's bf16 instruction alone, ours has oneDNN's rate, needs no casts, and builds nothing for a shape."""
+    return processor.has_bf16_products() and not processor.has_bf16_matrix_unit() and instruction_set() == "avx512"
+
+
+def _is_ours_in_bf16(left: Tensor, right: Tensor) -> bool:
+    return left.dtype == right.dtype == torch.bfloat16 and bf16_is_ours() and left.shape[1] != 0
+
+
 def multiplier(left: Tensor, right: Tensor) -> Multiplier:
+    """Of factors that a library could take as they are."""
     if not (left.is_cpu and left.dtype == right.dtype == torch.float32):
         return Multiplier.TORCH
     if FASTEST_IN_FP32 is Multiplier.TORCH or torch.compiler.is_compiling() or not has_data(left):
@@ -65,7 +76,8 @@ def usual_row_count(rows: int, dtype: torch.dtype) -> int:
     new count, that would double a small model's step. Rounded up to its leading bits, a count soon comes again.
     """
     working = _working_dtype(dtype, dtype)
-    if working == torch.bfloat16 or (working == torch.float32 and FASTEST_IN_FP32 is Multiplier.ONEDNN):
+    is_onednns = FASTEST_IN_FP32 is Multiplier.ONEDNN if working == torch.float32 else working == torch.bfloat16
+    if is_onednns and not (dtype == torch.bfloat16 and bf16_is_ours()):
         return rows + -rows % 2 ** max(rows.bit_length() - _ROW_COUNT_BITS, 0)
     return rows
 
@@ -78,7 +90,11 @@ def _working_dtype(factors: torch.dtype, result: torch.dtype) -> torch.dtype:
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """left @ right + bias, in `dtype`. Where the processor multiplies in bf16, the sums are rounded to that first."""
+    """left @ right + bias, in `dtype`. Where oneDNN multiplies in bf16, the sums are rounded to that first."""
+    if _is_ours_in_bf16(left, right) and dtype != torch.float64:
+        result = empty(left, (left.shape[0], right.shape[1]), dtype)
+        multiply_into(result, left, right, bias=bias, accumulate=False)
+        return result
     if isinstance(left, Slot):
         return _recorded_product(left, right, bias, dtype)
     working = _working_dtype(left.dtype, dtype)
@@ -98,6 +114,9 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    if _is_ours_in_bf16(left, right) and total.stride(1) == 1 and total.dtype != torch.float64:
+        multiply_into(total, left, right, bias=None, accumulate=True)
+        return total
     if isinstance(left, Slot):
         return _recorded_sum(total, left, right)
     working, chosen = _working_dtype(left.dtype, total.dtype), multiplier(left, right)

@@ -148,6 +148,9 @@ class Kernels(Protocol):
     def gather_rows(self, values: Tensor, *, index: Tensor, dtype: torch.dtype) -> Tensor:
         """values[index] in `dtype`, with zeros where the int32 index is -1."""
 
+    def scale_rows(self, values: Tensor, *, factor: float, addend: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """factor values + addend, in `dtype`."""
+
     def column_sum(self, values: Tensor) -> Tensor:
         """The sum of all rows."""
 

@@ -21,6 +21,7 @@ def has_bf16_products() -> bool:
     return _has_any(_BF16_PRODUCTS)  # The test above also passes on plain AVX-512, where oneDNN only emulates bf16.
 
 
+@functools.cache
 def has_bf16_matrix_unit() -> bool:
     """Whether torch multiplies in bf16 with instructions that our own product does not use: AMX's, or Arm's."""
     return has_bf16_products() and _has_any(_BF16_PRODUCTS[1:])

@@ -19,7 +19,7 @@ from mlmfast.ops.triton_support import triton_obstacle
 from mlmfast.reference import packing, sampling
 from mlmfast.sampling.replacements import alias_table
 from mlmfast.sampling.sampler import MaskSampler
-from mlmfast.selfcheck.product_proofs import prove_prepared_product
+from mlmfast.selfcheck.product_proofs import prove_bf16_product, prove_prepared_product
 from mlmfast.selfcheck.proofs import Prover
 
 _VOCAB_SIZE, _MASK_ID, _LENGTHS = 100, 1, (700, 0, 1, 300, 37)
@@ -67,6 +67,7 @@ def verdicts(device: torch.device, precisions: dict[str, torch.dtype]) -> Iterat
     yield _judge("packing", "native", "integer", partial(_prove_packing, device))
     in_fp32 = Prover("cpu", torch.float32, kernels=cpu_backend)
     yield _judge("matrix product", "cpu", "fp32", partial(in_fp32.product, 101, 523, 211))
+    yield _judge("matrix product", "cpu", "bf16", partial(prove_bf16_product, 101, 1543, 211))
     for precision, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}.items():
         yield _judge("prepared product", "cpu", precision, partial(prove_prepared_product, dtype, 101, 1543, 211))
     for precision, dtype in precisions.items():
@@ -95,6 +96,7 @@ def _prove_kernels(prover: Prover, precision: str) -> Iterator[Verdict]:
         "gated GELU": partial(prover.gated_activation, 37, 300, rate=0.1),
         "rotary positions": partial(prover.rotary, 37, 3, 64),
         "gather": partial(prover.gather_rows, 37, 312),
+        "scaled branch": partial(prover.scaled_branch, 37, 312),
         "mean pooling": partial(prover.segment_means, 37, 312),
         "cast and join": partial(prover.cast_and_join, 37, 312),
     }

@@ -1,11 +1,14 @@
-"""The prepared product against plain PyTorch, in each of its kinds of arithmetic.
+"""The prepared product in each of its kinds of arithmetic, and the product of bf16 factors, against plain PyTorch.
 
 The factors are drawn so that their rounding is known. What remains is a sum, which is held to the rule for fp32.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
+from mlmfast.kernels.cpu_backend.matrices import multiply_into
 from mlmfast.kernels.cpu_backend.prepared_weights import prepared_product, prepared_weight
 from mlmfast.reference import rowwise
 from mlmfast.reference.tolerance import share_of_tolerance
@@ -27,11 +30,20 @@ def prove_prepared_product(dtype: torch.dtype, rows: int, depth: int, columns: i
     bare = prepared_product(values, prepared_weight(weight, None, dtype), may_use_dot=may_use_dot)
     with_bias = prepared_weight(weight, bias, dtype)
     whole = prepared_product(values, with_bias, function="gelu", addend=addend, may_use_dot=may_use_dot)
-    plain_whole, exact_whole = (rowwise.bias_activation(sums, bias.to(sums.dtype)) + addend for sums in (plain, exact))
+    plain_whole, exact_whole = (_finished(sums, bias, "gelu") + addend for sums in (plain, exact))
     shares = {
         "plain": share_of_tolerance(bare, plain, exact),
         "with a bias, GELU and a sum": share_of_tolerance(whole, plain_whole, exact_whole),
     }
+    if dtype == torch.bfloat16:
+        for function in (None, "gelu", "silu"):
+            found = prepared_product(
+                values.to(dtype), with_bias, function=function, dtype=dtype, may_use_dot=may_use_dot
+            )
+            plain_narrow, exact_narrow = (_finished(sums, bias, function) for sums in (plain, exact))
+            shares[f"from bf16 to bf16, with {function}"] = share_of_tolerance(
+                found, plain_narrow.to(dtype), exact_narrow
+            )
     if dtype == torch.int8:  # Each seventh channel is made larger than a byte could hold, and kept in fp32.
         outliers = torch.arange(3, depth, 7)
         for drawn, rounded in ((values, rounded_values), (weight, rounded_weight)):
@@ -40,6 +52,36 @@ def prove_prepared_product(dtype: torch.dtype, rows: int, depth: int, columns: i
         found = prepared_product(values, prepared_weight(weight, None, dtype, outliers), may_use_dot=may_use_dot)
         plain, exact = rounded_values @ rounded_weight.T, rounded_values.double() @ rounded_weight.double().T
         shares["with outliers"] = share_of_tolerance(found, plain, exact)
+    return shares
+
+
+def _finished(sums: Tensor, bias: Tensor, function: str | None) -> Tensor:
+    return sums + bias if function is None else rowwise.bias_activation(sums, bias.to(sums.dtype), function)
+
+
+def prove_bf16_product(rows: int, depth: int, columns: int) -> Shares:
+    """With each factor plain and transposed. A result in bf16 must be the one in fp32, rounded once."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(rows, depth), (depth, columns), (columns,), (rows, columns)]
+    left, right, bias, total = (torch.randn(shape, generator=generator).bfloat16() for shape in shapes)
+    transposed_left, transposed_right = left.T.contiguous().T, right.T.contiguous().T
+    cases = {
+        "plain": (left, right, None),
+        "right transposed, with a bias": (left, transposed_right, bias),
+        "left transposed, added to a sum": (transposed_left, right, total),
+        "both transposed": (transposed_left, transposed_right, None),
+    }
+    shares = {}
+    for name, (first, second, addend) in cases.items():
+        wide, narrow = total.new_empty(total.shape, dtype=torch.float32), total.new_empty(total.shape)
+        for result in (wide, narrow):
+            result.copy_(total)
+            multiply_into(result, first, second, bias=bias if addend is bias else None, accumulate=addend is total)
+        plain, exact = first.float() @ second.float(), first.double() @ second.double()
+        if addend is not None:
+            plain, exact = plain + addend, exact + addend
+        shares[name] = share_of_tolerance(wide, plain, exact)
+        shares[f"{name}, in bf16"] = 0.0 if torch.equal(narrow, wide.bfloat16()) else math.inf
     return shares
 
 

@@ -21,7 +21,7 @@ from mlmfast.ops.passes.layer_norm import Branch, copy_dtype, normalize_sum, sum
 from mlmfast.ops.passes.linear import multiply
 from mlmfast.ops.passes.packed_attention import HeadShape
 from mlmfast.ops.passes.rotary import rotate
-from mlmfast.ops.passes.rows import RowMap
+from mlmfast.ops.passes.rows import RowMap, add_scaled
 from mlmfast.ops.passes.runner import Eager, Rows
 from mlmfast.reference import rowwise
 from mlmfast.reference.attention import attention
@@ -301,10 +301,19 @@ class Prover:
             values=self.normal(rows, width),
         )
 
+    def scaled_branch(self, rows: int, width: int) -> Shares:
+        return self.compare(
+            lambda stream, values: add_scaled(self.run, stream, values, 1.3),
+            lambda stream, values: stream + 1.3 * values,
+            stream=self.normal(rows, width).float(),
+            values=self.normal(rows, width),
+        )
+
     def column_sum(self, rows: int, width: int) -> Shares:
-        values = self.normal(rows, width)
+        """Of multiples of 2^-12, whose sums are exact in fp32 in any order, and in 16 bits are not."""
+        values = ((self.normal(rows, width).double() * 2**12).round() / 2**12).to(self.dtype)
         ours = self.kernels.column_sum(values)
-        return {"output": share_of_tolerance(ours, values.float().sum(0), values.double().sum(0))}
+        return {"output": 0.0 if torch.equal(ours.double(), values.double().sum(0)) else math.inf}
 
     def segment_means(self, rows: int, width: int) -> Shares:
         """Of three runs, the second of which is empty, and with a spare row after them."""

@@ -21,6 +21,13 @@ def backend_of(tokenizer: Any) -> Tokenizer | None:
     backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     backend.no_padding()
     backend.no_truncation()
+    if isinstance(tokenizer, transformers.EsmcTokenizer):
+        # Its own takes a whole protein for one word, and a space for an unknown residue. These are ESM-2's words.
+        spaces, residues = (
+            pre_tokenizers.Split(Regex(_WHITESPACE), "removed"),
+            pre_tokenizers.Split(Regex("."), "isolated"),
+        )
+        backend.pre_tokenizer = pre_tokenizers.Sequence([spaces, residues])
     return backend
 
 

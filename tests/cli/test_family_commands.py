@@ -25,6 +25,7 @@ from tests.helpers.support import DEVICE, FAMILIES, fast_path_only, gradients, o
 pytestmark = pytest.mark.host
 QUICK = {"steps": 3, "batch_tokens": 128, "lr": 1e-3, "precision": "fp32"}
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+OF_PROTEINS = ("Esm", "Esmc")
 # Where a family's usual tiny config would hide a mistake.
 CHANGES = {"Albert": {"inner_group_num": 2}, "DebertaV2": {"type_vocab_size": 0}}
 
@@ -44,14 +45,16 @@ def masked_lm(family):
 
 
 def checkpoint(folder, family):
-    """All but ESM get a tokenizer that gives type ids, whether or not they have a table of types."""
+    """All but the protein models get a tokenizer that gives type ids, whether or not they have a table of types."""
     if family == "Esm":
         return corpora.esm_checkpoint(folder)
+    if family == "Esmc":
+        return corpora.esmc_checkpoint(folder)
     return corpora.checkpoint(folder, masked_lm(family), **CHANGES.get(family, {}))
 
 
 def texts_for(family):
-    if family == "Esm":
+    if family in OF_PROTEINS:
         return list(corpora.proteins().values())
     return [document[0] for document in corpora.documents(24)]
 
@@ -92,7 +95,9 @@ def test_vectors_masks_and_scores_are_stocks(family, tmp_path, capsys):
     hidden = torch.eye(len(ids), dtype=torch.bool)[1:-1]
     scores = stock(torch.where(hidden, tokenizer.mask_token_id, ids)).logits[hidden].log_softmax(1)
     assert encoder.score(texts[0])[0] == pytest.approx(scores.gather(1, ids[1:-1, None]).sum().item(), rel=1e-4)
-    masked = tokenizer(f"{tokenizer.mask_token} {texts[0]}", return_tensors="pt").input_ids
+    masked = tokenizer(
+        tokenizer.mask_token + ("" if family == "Esmc" else " ") + texts[0], return_tensors="pt"
+    ).input_ids
     best = stock(masked).logits[0, 1].softmax(0).max(0)
     printed = command(capsys, "fill", f"[MASK] {texts[0]}", model=name, top_k=1, json=True, precision="fp32")
     expected = {"token": tokenizer.decode([int(best.indices)]), "score": pytest.approx(best.values.item(), rel=1e-4)}
@@ -126,24 +131,37 @@ def test_from_scratch_with_a_new_tokenizer_keeps_the_length_and_agrees_on_specia
     changes = {"type_vocab_size": 1, "pad_token_id": 1} if family in ("Roberta", "Camembert") else {}
     tiny_config(masked_lm(family), **changes).save_pretrained(tmp_path / "config")
     texts, output = texts_for(family), tmp_path / "out"
-    data = corpora.fasta(tmp_path / "a.fa", corpora.proteins()) if family == "Esm" else corpora.corpus(tmp_path / "a")
-    size = 50 if family == "Esm" else 280
+    data = (
+        corpora.fasta(tmp_path / "a.fa", corpora.proteins())
+        if family in OF_PROTEINS
+        else corpora.corpus(tmp_path / "a")
+    )
+    size = 50 if family in OF_PROTEINS else 280
     options = QUICK | {"steps": 1, "from_scratch": True, "vocab_size": size, "masking": "word", "dropout": 0.25}
     mlmfast.train(tmp_path / "config", data, output, **options)
 
     stock, tokenizer = stock_of(output)
     assert stock.config.vocab_size == len(tokenizer) == size
-    assert stock.get_input_embeddings().padding_idx == stock.config.pad_token_id == tokenizer.pad_token_id
+    assert stock.config.pad_token_id == tokenizer.pad_token_id
+    assert stock.get_input_embeddings().padding_idx == (None if family == "Esmc" else tokenizer.pad_token_id)
     assert getattr(stock.config, "mask_token_id", tokenizer.mask_token_id) == tokenizer.mask_token_id
     assert {module.p for module in stock.modules() if isinstance(module, torch.nn.Dropout)} <= {0.25}
     assert getattr(stock.config, "token_dropout", True) is True
     pair = tokenizer(*texts[:2], return_tensors="pt")
     assert tokenizer.unk_token_id not in pair.input_ids and stock(**pair).logits.isfinite().all()
-    if family != "Esm":
+    if family not in OF_PROTEINS:
         assert tokenizer.decode(tokenizer("Ação  é 東京!").input_ids, skip_special_tokens=True) == "Ação  é 東京!"
     limit = 62 if family in ("Roberta", "Camembert", "MPNet") else 63 if family == "XLMRoberta" else 64
     with pytest.raises(UsageError, match=f"but the limit is {limit - 2};"):
         mlmfast.Encoder.from_pretrained(output).fill("[MASK] " * 70)
+
+
+def test_esmc_learns_a_new_vocabulary_that_survives_its_saving(tmp_path):
+    name, data = checkpoint(tmp_path / "model", "Esmc"), corpora.fasta(tmp_path / "a.fa", corpora.proteins())
+    mlmfast.train(name, data, tmp_path / "out", from_scratch=True, vocab_size=50, **QUICK)
+    stock, tokenizer = stock_of(tmp_path / "out")
+    protein = max(texts_for("Esmc"), key=len)
+    assert stock.config.vocab_size == len(tokenizer) == 50 and len(tokenizer(protein).input_ids) < len(protein)
 
 
 def test_a_fixed_padding_id_is_refused_for_ready_made_ids(tmp_path):
@@ -165,7 +183,7 @@ def test_from_scratch_takes_what_the_config_leaves_open_from_the_tokenizer(tmp_p
 
 def labelled(texts, family, task):
     if task == "tag":
-        words = [list(text) if family == "Esm" else text.split() for text in texts]
+        words = [list(text) if family in OF_PROTEINS else text.split() for text in texts]
         return [{"words": own, "tags": ["xy"[at % 2] for at in range(len(own))]} for own in words]
     pair = {"text_pair": texts[0]} if task == "classify" else {}
     return [{"text": text, "label": index % 2} | pair for index, text in enumerate(texts)]

@@ -47,6 +47,12 @@ def esm_checkpoint(folder, kind=transformers.EsmForMaskedLM, **changes):
     return str(folder)
 
 
+def esmc_checkpoint(folder):
+    transformers.EsmcTokenizer().save_pretrained(folder)
+    tiny_stock(transformers.EsmcForMaskedLM, vocab_size=64, pad_token_id=1, mask_token_id=32).save_pretrained(folder)
+    return str(folder)
+
+
 def proteins(count=24):
     """By id. A residue is followed by the next in RESIDUES."""
     rng = random.Random(0)

@@ -33,11 +33,14 @@ ROOT = Path(__file__).parents[2]
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 DTYPES = [pytest.param(dtype, id=str(dtype)[6:]) for dtype in (torch.float32, torch.float16, torch.bfloat16)]
 SMALL_MODEL = "google/bert_uncased_L-2_H-128_A-2"
+HAS_GTE = hasattr(transformers, "GteConfig")  # transformers 5.17 has not.
 FAMILIES = (
     *("Bert", "Roberta", "XLMRoberta", "DistilBert", "ModernBert", "DebertaV2", "MPNet", "Esm", "Electra", "Albert"),
-    *("Camembert", "NomicBert", "EuroBert"),
+    *("Camembert", "NomicBert", "EuroBert", "JinaEmbeddingsV3", "Esmc"),
+    *(["Gte"] if HAS_GTE else []),
 )
 VOCAB, MASK_ID = 97, 1
+needs_gte = pytest.mark.skipif(not HAS_GTE, reason="this release of transformers has no GTE")
 too_large_to_emulate = pytest.mark.not_emulated("at this size it would take minutes to hours")
 # What sets a family's published checkpoints apart, at a tiny size.
 TRAITS = {
@@ -53,6 +56,9 @@ TRAITS = {
     },
     "mpnet": {"pad_token_id": 1},
     "esm": {"position_embedding_type": "rotary", "token_dropout": True, "mask_token_id": MASK_ID},
+    "esmc": {"mask_token_id": MASK_ID},
+    "gte": {"type_vocab_size": 2},
+    "jina_embeddings_v3": {"type_vocab_size": 2},
     "electra": {"embedding_size": 32},
     "albert": {"embedding_size": 32},
     "eurobert": {"num_key_value_heads": 1, "head_dim": 12, "mask_token_id": MASK_ID},

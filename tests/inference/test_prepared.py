@@ -47,7 +47,7 @@ def prepared(stock, dtype=torch.float32):
 
 @each_dtype
 @pytest.mark.parametrize("may_use_dot", [True, False], ids=["dot", "plain"])
-@pytest.mark.parametrize("shape", [(1, 26, 5), (7, 312, 65), (197, 26, 130), (11, 1543, 64)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 26, 5), (7, 312, 65), (197, 26, 130), (11, 1543, 64), (101, 1000, 70)], ids=str)
 def test_the_product(instruction_set, dtype, may_use_dot, shape):
     with guard_bands():
         assert_within_tolerance(on_threads(3, lambda: prove_prepared_product(dtype, *shape, may_use_dot)))
@@ -59,6 +59,14 @@ def test_the_largest_bytes_do_not_saturate(instruction_set, may_use_dot, sign):
     """Each weight becomes 64 where it stands for 63.5, and every value 255."""
     weight = prepared_weight(torch.full((1, 64), sign * 63.5), None, torch.int8)
     assert prepared_product(torch.full((1, 64), 255.0), weight, may_use_dot=may_use_dot).item() == sign * 64 * 64 * 255
+
+
+def test_gelu_in_bf16_is_within_its_stated_error_for_every_number(instruction_set):
+    x = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)[:, None]
+    found = prepared_product(x, prepared_weight(torch.ones(1, 1), None, x.dtype), function="gelu", dtype=x.dtype)
+    exact, finite = torch.nn.functional.gelu(x.double()), x.abs() < 1e38
+    assert ((found - exact).abs() <= 4.7e-5 + exact.abs() * 2**-8)[finite].all()
+    assert not found[finite & (x < -4.5)].any() and found[x.isnan()].isnan().all()
 
 
 def test_int8_keeps_zeros_and_passes_on_what_is_not_finite(instruction_set):

@@ -17,6 +17,7 @@ from mlmfast.kernels.interface import NO_DROPOUT, Distances, Heads, Norm, Sequen
 from mlmfast.ops import differentiable
 from mlmfast.reference.attention import attention
 from mlmfast.reference.tolerance import share_of_tolerance
+from mlmfast.selfcheck.product_proofs import prove_bf16_product
 from mlmfast.selfcheck.proofs import Prover
 from tests.helpers.guards import guard_bands
 from tests.helpers.support import DTYPES, assert_within_tolerance, on_threads
@@ -120,7 +121,10 @@ def results_of_every_kernel(dtype):
     ClippedAdamW([{"params": [parameter]}], 0.1).step(max_norm=1.0)
     left, result = recorder.normal(300, 500).float(), torch.empty(300, 300)
     multiply_into(result, left, left.T, bias=None, accumulate=False)
+    narrow, narrow_result = left.bfloat16().repeat(1, 3), torch.empty(300, 300, dtype=torch.bfloat16)
+    multiply_into(narrow_result, narrow, narrow.T, bias=None, accumulate=False)
     return [
+        narrow_result,
         *recorder.attention([150, 0, 1, 70], heads=3, rate=0.1, tail=2),
         *recorder.attention([300], heads=1, window=40),
         *recorder.attention([150, 3] * 5, terms=["bias", "keys", "queries"], rate=0.1),
@@ -146,6 +150,15 @@ def test_every_kernel_is_bit_identical_on_any_number_of_threads(instruction_set,
     alone, *others = (on_threads(count, partial(results_of_every_kernel, dtype)) for count in (1, 2, 5))
     for results in others:
         assert all(torch.equal(result, expected) for result, expected in zip(results, alone, strict=True))
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (7, 33, 17), (70, 64, 400), (13, 2050, 65), (2055, 1030, 9), (40, 31, 16)], ids=str
+)
+def test_the_product_of_bf16_factors(instruction_set, shape):
+    """With one stretch of the depth and several, an odd depth, more rows than are copied at a time, and each edge."""
+    with guard_bands():
+        assert_within_tolerance(on_threads(3, lambda: prove_bf16_product(*shape)))
 
 
 def test_without_torchs_openmp_the_kernels_start_threads_and_give_the_same_bits():

@@ -233,7 +233,16 @@ def test_strip_kernels_on_drawn_shapes(prove, kernel, dtype, rows, width):
 @each_dtype_with_bf16_compiled
 @pytest.mark.parametrize(
     "kernel",
-    ["cast_and_join", "look_up", "gather_rows", "column_sum", "segment_means", "bias_activation", "gated_activation"],
+    [
+        "cast_and_join",
+        "look_up",
+        "gather_rows",
+        "column_sum",
+        "segment_means",
+        "scaled_branch",
+        "bias_activation",
+        "gated_activation",
+    ],
 )
 @pytest.mark.parametrize("width", [26, 312])
 def test_row_kernels_at_odd_widths(prove, kernel, width, dtype):

@@ -21,7 +21,7 @@ from mlmfast.training.step import TrainingStep
 from tests.helpers import corpora
 from tests.helpers.corpora import command, edit
 from tests.helpers.heads import KINDS
-from tests.helpers.support import tiny_config, tiny_stock
+from tests.helpers.support import needs_gte, tiny_config, tiny_stock
 
 pytestmark = pytest.mark.host
 TEXTS = ["ba be bi .", "ka", "ko ku , la"]
@@ -94,6 +94,7 @@ def test_a_classifier_with_one_more_layer_gives_no_answers(tmp_path):
         ("NomicBert", {"rotary_scaling_factor": 2}, "its rotary_scaling_factor is 2, which only the checkpoint's own"),
         ("NomicBert", {"rotary_emb_base": 10_000}, "its rotary_emb_base is 10000"),
         ("NomicBert", {"prenorm": True}, "its prenorm is True"),
+        pytest.param("Gte", {"logn_attention_scale": True}, "its logn_attention_scale is True", marks=needs_gte),
         ("Bert", {"attn_implementation": "someone/kernel"}, "someone/kernel, which is code from the hub"),
     ],
     ids=str,

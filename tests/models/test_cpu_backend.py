@@ -87,10 +87,12 @@ def test_by_default_a_step_runs_our_kernels_and_none_of_torchs_for_the_same_work
     expected = {"embeddings", "add_rows", "attention", "attention_backward", "residual_norm", "norm_backward"}
     expected |= {"bias_activation", "bias_activation_backward", "copy_rows", "column_sum", "cross_entropy"}
     expected |= {"program", "product"}
-    if family in ("ModernBert", "NomicBert", "EuroBert"):
+    if family in ("ModernBert", "NomicBert", "EuroBert", "Gte", "Esmc"):
         expected |= {"rotate", "gated_activation", "gated_activation_backward"}
-    if family == "Esm":
-        expected = expected - {"embeddings"} | {"rotate"}
+    if family in ("Esm", "JinaEmbeddingsV3"):
+        expected |= {"rotate"}
+    if family in ("Esm", "Esmc"):
+        expected -= {"embeddings"}
     if family == "EuroBert":
         expected -= {"embeddings", "bias_activation", "bias_activation_backward", "column_sum"}
     assert {name.removeprefix("cpu::") for name in launched if name.startswith("cpu::")} == expected
@@ -228,16 +230,19 @@ def test_who_multiplies_in_fp32_on_each_kind_of_processor(monkeypatch, name, cap
     assert cpu_products.multiplier(torch.empty(12, 768), weight).name == "TORCH"
 
 
-@pytest.fixture(params=[True, False], ids=["native", "widened"])
+@pytest.fixture(params=["ours", "oneDNN", "widened"])
 def bf16_products(request, monkeypatch):
-    """Both kinds of processor, on any. torch emulates the products that this one lacks."""
-    monkeypatch.setattr(processor, "has_bf16_products", lambda: request.param)
+    """Each kind of processor, on any. The products that this one lacks are emulated."""
+    monkeypatch.setattr(processor, "has_bf16_products", lambda: request.param != "widened")
+    monkeypatch.setattr(cpu_products, "bf16_is_ours", lambda: request.param == "ours")
     use_libraries_for_products(monkeypatch)
     return request.param
 
 
 @each_family
-def test_bf16_autocast_is_within_the_rule_and_multiplies_in_bf16_only_where_the_processor_does(family, bf16_products):
+def test_bf16_autocast_is_within_the_rule_and_multiplies_in_bf16_only_where_the_processor_does(
+    family, bf16_products, launched
+):
     stock, ours = with_ours(tiny_stock(getattr(transformers, f"{family}ForMaskedLM")))
     batch = some_batch([41, 33, 20, 7])
     assert_within_tolerance(shares_in_low_precision(stock, ours, batch, torch.bfloat16))
@@ -245,14 +250,31 @@ def test_bf16_autocast_is_within_the_rule_and_multiplies_in_bf16_only_where_the_
         ours.base_model(**without(batch, "labels"))[0].sum().backward()
     # transformers 5.17 makes its rotary angles with a batched product in fp32. No product of ours is batched.
     dtypes = {op.dtype for op in log.ops if "mm" in op.name and "bmm" not in op.name}
-    assert dtypes == {torch.bfloat16 if bf16_products else torch.float32}
+    assert dtypes == {"ours": set(), "oneDNN": {torch.bfloat16}, "widened": {torch.float32}}[bf16_products]
+    assert bool(launched["cpu::bf16_product"]) is (bf16_products == "ours")
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "has_amx", "widest", "expected"),
+    [
+        (True, False, "avx512", True),
+        (True, True, "avx512", False),
+        (True, False, "avx2", False),
+        (False, False, "avx512", False),
+    ],
+)
+def test_bf16_products_are_ours_only_with_avx512s_instruction_alone(monkeypatch, has_bf16, has_amx, widest, expected):
+    monkeypatch.setattr(processor, "has_bf16_products", lambda: has_bf16)
+    monkeypatch.setattr(processor, "has_bf16_matrix_unit", lambda: has_amx)
+    monkeypatch.setattr(cpu_products, "instruction_set", lambda: widest)
+    assert cpu_products.bf16_is_ours() is expected
 
 
 def test_where_onednn_multiplies_changing_batches_bring_few_row_counts(bf16_products, monkeypatch):
     monkeypatch.setattr(cpu_products, "FASTEST_IN_FP32", cpu_products.Multiplier.TORCH)
     counts = {rows: cpu_products.usual_row_count(rows, torch.bfloat16) for rows in range(1, 5000)}
     assert all(rows <= usual <= rows * 33 / 32 for rows, usual in counts.items())
-    assert len({counts[rows] for rows in range(1025, 2049)}) == (32 if bf16_products else 1024)
+    assert len({counts[rows] for rows in range(1025, 2049)}) == (32 if bf16_products == "oneDNN" else 1024)
     assert cpu_products.usual_row_count(1025, torch.float32) == 1025
 
 

@@ -51,14 +51,14 @@ def drawn_batch(stock, lengths, masking, labels, options):
     batch["labels"][0, 0] = 5
     if "positions" in options and "DistilBertForMultiple" not in type(stock).__name__:  # It takes none for choices.
         batch["position_ids"] = torch.arange(7, 7 + lengths[0], device=DEVICE).repeat(4, 1)
-    if "embeds" in options:
+    if "embeds" in options and stock.config.model_type != "esmc":  # It takes only ids.
         width = stock.get_input_embeddings().embedding_dim
         batch["inputs_embeds"] = torch.randn(*batch.pop("input_ids").shape, width, device=DEVICE, dtype=stock.dtype)
     return without(batch, "token_type_ids") if "no types" in options else batch
 
 
 def compare(family, dtype, recwarn, head, lengths, masking, labels, mask_dtype, options):
-    heads = [kind for kind in KINDS if kind.__name__.startswith(family)]
+    heads = [kind for kind in KINDS if KINDS[kind][0] == family]
     kind = heads[head % len(heads)]
     stock, ours = with_ours(tiny_stock(kind).to(dtype).train("eval" not in options))
     batch = drawn_batch(stock, lengths, masking, labels, options)

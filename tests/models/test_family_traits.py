@@ -1,4 +1,4 @@
-"""What is particular to DeBERTa, MPNet, ESM, ELECTRA, ALBERT, NomicBERT and EuroBERT."""
+"""What is particular to the families that are not BERT, RoBERTa, DistilBERT or ModernBERT."""
 
 import copy
 
@@ -14,9 +14,12 @@ from transformers import (
     DebertaV2Model,
     ElectraForMaskedLM,
     ElectraForMultipleChoice,
+    EsmcForMaskedLM,
+    EsmcForSequenceClassification,
     EsmForMaskedLM,
     EuroBertForMaskedLM,
     EuroBertForSequenceClassification,
+    JinaEmbeddingsV3ForMaskedLM,
     MPNetForMaskedLM,
     NomicBertForMaskedLM,
 )
@@ -28,6 +31,7 @@ from tests.helpers.heads import KINDS, assert_same_results, labelled, results
 from tests.helpers.support import (
     DEVICE,
     FAMILIES,
+    HAS_GTE,
     MASK_ID,
     assert_same_gradients,
     assert_same_output,
@@ -36,6 +40,7 @@ from tests.helpers.support import (
     fast_path_only,
     gradients,
     loss_after_backward,
+    needs_gte,
     noted_dropouts,
     packed_form,
     ragged_batch,
@@ -47,6 +52,7 @@ from tests.helpers.support import (
 
 MASKED_LMS = [getattr(transformers, f"{family}ForMaskedLM") for family in FAMILIES]
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}}
+GteForMaskedLM = getattr(transformers, "GteForMaskedLM", None)
 
 
 def named(value):
@@ -54,7 +60,7 @@ def named(value):
 
 
 def test_the_registry_has_each_familys_model_type_and_every_head():
-    families = {model_type: family_named(module) for model_type, module in MODEL_TYPES.items()}
+    families = {name: family_named(module) for name, module in MODEL_TYPES.items() if HAS_GTE or name != "gte"}
     assert all(family.base_class.config_class.model_type == name for name, family in families.items())
     assert {kind for family in families.values() for kind in (family.base_class, *family.heads)} == set(KINDS)
 
@@ -80,6 +86,9 @@ def test_the_registry_has_each_familys_model_type_and_every_head():
         (NomicBertForMaskedLM, DYNAMIC),  # The batch is shorter than the length at which it starts.
         (EuroBertForMaskedLM, {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
         (EuroBertForMaskedLM, {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_act": "gelu"}),
+        pytest.param(GteForMaskedLM, {"type_vocab_size": 0, "hidden_act": "relu"}, marks=needs_gte),
+        (JinaEmbeddingsV3ForMaskedLM, {"hidden_act": "relu", "tie_word_embeddings": False}),
+        (EsmcForMaskedLM, {"attention_bias": True, "mlp_bias": True, "hidden_act": "relu"}),
     ],
     ids=named,
 )
@@ -124,7 +133,17 @@ def test_a_short_call_resets_dynamic_frequencies_as_in_stock():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param("deberta-v3", marks=too_large_to_emulate), "electra", "camembert", "nomic-bert", "eurobert"]
+    "name",
+    [
+        pytest.param("deberta-v3", marks=too_large_to_emulate),
+        "electra",
+        "camembert",
+        "nomic-bert",
+        "eurobert",
+        "jina-v3",
+        "esmc",
+        pytest.param("gte", marks=needs_gte),
+    ],
 )
 def test_published_configs_with_drawn_weights(name):
     """Two layers and a small vocabulary. At 600 tokens, DeBERTa's distances pass through all of its buckets."""
@@ -177,6 +196,39 @@ def test_a_pre_norm_layer_drops_its_feed_forward_output():
     assert_same_step(*with_ours(stock), ragged_batch())
 
 
+def test_esmc_follows_each_layers_own_scale(backend):
+    (stock, ours), batch = with_ours(tiny_stock(EsmcForMaskedLM)), without(ragged_batch(), "token_type_ids")
+    for factor in (0.7, 1.0):  # A model of 36 layers has 1.
+        for model in (stock, ours):
+            model.esmc.layers[1].scaling_factor = factor
+        assert_same_step(stock, ours, batch)
+
+
+@pytest.mark.parametrize("kind", [EsmcForMaskedLM, EsmcForSequenceClassification], ids=named)
+def test_esmc_keeps_chains_apart_with_stocks_code(kind):
+    (stock, ours), batch = with_ours(tiny_stock(kind)), labelled(kind, ragged_batch())
+    chains = (torch.arange(19, device=DEVICE) > 3).long().expand(4, -1)
+    with pytest.warns(UserWarning, match="sequence_id keeps a row's chains apart"):
+        found = ours(**batch, sequence_id=chains).logits
+    assert torch.equal(found, stock(**batch, sequence_id=chains).logits)
+    assert not torch.allclose(found, stock(**batch).logits)
+
+
+@needs_gte
+def test_gte_drops_twice_in_its_feed_forward_block_with_masks_of_their_own(monkeypatch):
+    stock, seen = tiny_stock(GteForMaskedLM), noted_dropouts(monkeypatch)
+    for layer in stock.gte.layers:
+        layer.mlp.dropout.p, layer.post_mlp_dropout.p = 0.2, 0.3
+    with_ours(stock)[1](**ragged_batch())
+    sites, rates = zip(*[(site, rate) for site, rate in seen if rate], strict=True)
+    assert rates == (0.2, 0.3) * 2 and len(set(sites)) == 4
+
+    first, second = stock.gte.layers
+    first.mlp.dropout.p, first.post_mlp_dropout.p = 1.0, 0.0  # Only the last product's bias is left.
+    second.mlp.dropout.p, second.post_mlp_dropout.p = 0.2, 1.0
+    assert_same_step(*with_ours(stock), ragged_batch())
+
+
 @pytest.mark.parametrize("pooling", ["bos", "mean", "late"])
 @pytest.mark.parametrize("packed", [False, True])
 def test_euroberts_pooling(pooling, packed):
@@ -198,6 +250,7 @@ def test_a_model_cut_short_by_its_config(kind):
         (DebertaV2ForMaskedLM, [0.2] + [0.3, 0.2, 0.2] * 2),
         (MPNetForMaskedLM, [0.2] + [0.3, 0.2, 0.2] * 2),
         (NomicBertForMaskedLM, [0.2] + [0.3, 0.2, 0.2] * 2),
+        (JinaEmbeddingsV3ForMaskedLM, [0.2] + [0.3, 0.2, 0.2] * 2),
         (AlbertForMaskedLM, [0.2] + [0.3, 0.2, 0] * 2),  # One module runs twice, with sites of its own each time.
         (EsmForMaskedLM, [None] + [0.3, 0.2, 0.2] * 2),
     ],
@@ -216,7 +269,9 @@ def test_deberta_drops_its_table_of_distances_in_each_layer():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("kind", [DebertaV2ForMaskedLM, EsmForMaskedLM, EuroBertForMaskedLM], ids=named)
+@pytest.mark.parametrize(
+    "kind", [DebertaV2ForMaskedLM, EsmForMaskedLM, EuroBertForMaskedLM, EsmcForMaskedLM], ids=named
+)
 def test_gradient_checkpointing_meets_the_same_dropout(kind, reentrant):
     plain = with_ours(tiny_stock(kind, **dropout_rates(kind.config_class(), 0.2)))[1]
     checkpointed, batch, losses = copy.deepcopy(plain), ragged_batch(), []

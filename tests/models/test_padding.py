@@ -37,8 +37,10 @@ def rows(caplog):
     return lambda: [int(count) for count in re.findall(r"(\d+) rows from", caplog.text)]
 
 
-@pytest.mark.parametrize("source", ["ids", "embeddings"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "source"),
+    [(family, "ids") for family in FAMILIES] + [(family, "embeddings") for family in FAMILIES if family != "Esmc"],
+)
 def test_a_plain_mean_over_a_bare_encoder_is_stocks(family, source, rows):
     stock, ours = with_ours(tiny_stock(getattr(transformers, f"{family}Model")))
     batch = without(ragged_batch(), "labels")

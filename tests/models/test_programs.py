@@ -308,7 +308,7 @@ def test_lora_keeps_the_programs_around_its_adapters(each_replay, recordings):
     assert max(len(recording.steps) for recording in recordings) == 2 * 4 + 1
 
 
-LINEARS_IN_A_LAYER = {"ModernBert": 4, "NomicBert": 7, "EuroBert": 7}
+LINEARS_IN_A_LAYER = {"ModernBert": 4, "NomicBert": 7, "Esmc": 7}
 
 
 class Called(nn.Linear):
@@ -319,7 +319,7 @@ class Called(nn.Linear):
     ("family", "place"),
     [
         (family, place)
-        for family in ("Bert", "ModernBert", "DebertaV2", "Esm", "NomicBert")
+        for family in ("Bert", "ModernBert", "DebertaV2", "Esm", "NomicBert", "Esmc")
         for place in range(LINEARS_IN_A_LAYER.get(family, 6))
     ],
 )

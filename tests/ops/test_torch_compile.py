@@ -61,7 +61,8 @@ def test_attention(backend):
 
 
 @pytest.mark.parametrize(
-    "family", ["Bert", "ModernBert", pytest.param("DebertaV2", marks=pytest.mark.short), "MPNet", "Esm", "EuroBert"]
+    "family",
+    ["Bert", "ModernBert", pytest.param("DebertaV2", marks=pytest.mark.short), "MPNet", "Esm", "EuroBert", "Esmc"],
 )
 def test_sampling_and_the_model_on_packed_input_are_one_graph_for_any_boundaries(backend, family):
     if backend != "cpu" and DEVICE.type == "cpu" and family not in ("Bert", "ModernBert", "DebertaV2"):

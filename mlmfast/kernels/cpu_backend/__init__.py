@@ -16,7 +16,7 @@ from mlmfast.kernels.cpu_backend.embedding_tables import embeddings, table_gradi
 from mlmfast.kernels.cpu_backend.layer_norm import norm_backward, residual_norm
 from mlmfast.kernels.cpu_backend.packed_attention import attention, attention_backward
 from mlmfast.kernels.cpu_backend.rotary import rotate_
-from mlmfast.kernels.cpu_backend.rows import cast_and_join, column_sum, gather_rows, segment_means
+from mlmfast.kernels.cpu_backend.rows import cast_and_join, column_sum, gather_rows, scale_rows, segment_means
 
 __all__ = [
     "CLASS_ALIGNMENT",
@@ -38,6 +38,7 @@ __all__ = [
     "norm_backward",
     "residual_norm",
     "rotate_",
+    "scale_rows",
     "segment_means",
     "table_gradients",
     "variant",

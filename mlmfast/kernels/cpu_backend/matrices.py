@@ -1,15 +1,19 @@
-"""The launcher of csrc/cpu/product.h."""
+"""The launcher of csrc/cpu/product.h and csrc/cpu/bf16_product.h."""
 
+import torch
 from torch import Tensor
 
 from mlmfast.kernels.cpu_backend import calls
 
 
 def multiply_into(result: Tensor, left: Tensor, right: Tensor, *, bias: Tensor | None, accumulate: bool) -> None:
-    """result = left @ right + bias, or with `accumulate` result += left @ right. All are fp32, and none is empty."""
+    """result = left @ right + bias, or with `accumulate` result += left @ right. None is empty.
+
+    With factors in bf16, the bias and the result may have any dtype. Otherwise all are fp32.
+    """
     left_is_transposed, right_is_transposed = left.stride(1) != 1, right.stride(1) != 1
     calls.run(
-        "product",
+        "bf16_product" if left.dtype == torch.bfloat16 else "product",
         {
             "left": left.T if left_is_transposed else left,
             "right": right.T if right_is_transposed else right,

@@ -12,7 +12,7 @@ from mlmfast.kernels.memory import empty
 DTYPES = (torch.float32, torch.bfloat16, torch.int8)
 _WORD_BYTES = 4
 _LARGEST_BYTE = 127
-_LINE_FLOATS = 16  # One more cache line in each row keeps rows from sharing the sets of the L1 cache.
+_LINE_BYTES = 64  # One more cache line in each row keeps rows from sharing the sets of the L1 cache.
 
 
 class PreparedWeight(NamedTuple):
@@ -51,13 +51,15 @@ def prepared_weight(
         apart = {"outliers": outliers.int(), "outlier_words": _in_panels(padded[:, outliers], len(outliers))}
         padded = padded.index_fill(1, outliers, 0)
 
+    if dtype != torch.int8:
+        words = _in_panels(padded.to(dtype), stretch_words)
+        return PreparedWeight(depth, columns, numbers_in_word, words, bias, None, None)
+
     by_word = padded.unflatten(1, (numbers_in_word, -1)).transpose(1, 2)  # [columns, words, numbers in a word]
-    scales = sums = None
-    if dtype == torch.int8:
-        scales = _byte_scales(by_word)
-        by_word = (by_word / scales[:, None, None]).round()
-        sums = by_word.sum((1, 2)).int()
-    if scales is not None and usual_input is not None:
+    scales = _byte_scales(by_word)
+    by_word = (by_word / scales[:, None, None]).round()
+    sums = by_word.sum((1, 2)).int()
+    if usual_input is not None:
         lost = padded - by_word.transpose(1, 2).flatten(1) * scales[:, None]
         bias = bias + lost[:, :depth] @ usual_input
     words = _in_panels(by_word.to(dtype).flatten(1), stretch_words)
@@ -89,11 +91,17 @@ def prepared_product(
     *,
     function: str | None = None,
     addend: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
     may_use_dot: bool = True,
 ) -> Tensor:
-    """function(values @ weight.T + bias) + addend, from fp32 to fp32. The result's rows have room to spare."""
+    """function(values @ weight.T + bias) + addend, in `dtype`. The result's rows have room to spare.
+
+    All are fp32, but with a weight in bf16 the values and the result may be that too.
+    """
     padded_columns = weight.bias.shape[0]
-    result = empty(values, (values.shape[0], padded_columns + _LINE_FLOATS)).narrow(1, 0, padded_columns)
+    result = empty(values, (values.shape[0], padded_columns + _LINE_BYTES // dtype.itemsize), dtype).narrow(
+        1, 0, padded_columns
+    )
     depth, columns, numbers_in_word, words, bias, scales, sums, outliers, outlier_words = weight
     arrays = {"words": words, "bias": bias, "scales": scales, "sums": sums}
     calls.run(

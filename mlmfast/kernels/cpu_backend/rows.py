@@ -31,6 +31,13 @@ def gather_rows(values: Tensor, *, index: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @opaque
+def scale_rows(values: Tensor, *, factor: float, addend: Tensor | None, dtype: torch.dtype) -> Tensor:
+    output = empty(values, values.shape, dtype)
+    calls.run("copy_rows", {"values": values, "addend": addend}, {"output": output}, factor=factor)
+    return output
+
+
+@opaque
 def column_sum(values: Tensor) -> Tensor:
     sums = empty(values, values.shape[1:], torch.float32)
     calls.run("column_sum", {"values": values}, {"sums": sums})

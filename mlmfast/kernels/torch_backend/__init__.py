@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from mlmfast.kernels.casting import cast_and_join
+from mlmfast.kernels.scaling import scale_rows
 from mlmfast.kernels.segments import segment_means
 from mlmfast.kernels.torch_backend.activations import (
     bias_activation,
@@ -38,6 +39,7 @@ __all__ = [
     "norm_backward",
     "residual_norm",
     "rotate_",
+    "scale_rows",
     "segment_means",
     "table_gradients",
     "variant",

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mlmfast.kernels.casting import cast_and_join
+from mlmfast.kernels.scaling import scale_rows
 from mlmfast.kernels.segments import segment_means
 from mlmfast.kernels.triton_backend.activations import (
     bias_activation,
@@ -42,6 +43,7 @@ __all__ = [
     "norm_backward",
     "residual_norm",
     "rotate_",
+    "scale_rows",
     "segment_means",
     "table_gradients",
     "variant",

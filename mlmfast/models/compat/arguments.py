@@ -43,6 +43,7 @@ def request_of(model: Any, arguments: Arguments) -> Request:
         is_causal=bool(arguments.get("is_causal")),
         has_decoder_inputs=any(arguments.get(name) is not None for name in _FOR_DECODERS),
         has_ignore_index="ignore_index" in arguments,
+        has_chains=arguments.get("sequence_id") is not None,
     )
 
 

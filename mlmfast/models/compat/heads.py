@@ -114,7 +114,8 @@ def token_forward(self: Stock, arguments: Arguments) -> Any:
     if labels is not None:
         labels = labels.to(output.logits.device).flatten().masked_fill(batch.packed.row_of_entry < 0, -100)
         total = summed_cross_entropy(output.logits, labels)
-        output = type(output)(loss=mean_loss(total, batch.packed.cu_selected[-1], output.logits.dtype), **output)
+        dtype = torch.float32 if self._head.has_fp32_loss else output.logits.dtype
+        output = type(output)(loss=mean_loss(total, batch.packed.cu_selected[-1], dtype), **output)
     return as_returned(self, arguments, output)
 
 

@@ -179,8 +179,7 @@ def _dropout_rates(base: Stock) -> Counter[float]:
     family = family_of(base)
     rates = [family.embeddings_of(base).dropout_rate]
     for layer in map(family.blocks, family.layers(base)):
-        attention = layer.attention
-        rates += [attention.weights_dropout, attention.output_dropout, layer.feed_forward.dropout]
-        if isinstance(attention.positions, Disentangled):
-            rates.append(getattr(attention.positions.dropout, "p", 0.0))
+        rates += layer.dropout_rates
+        if isinstance(layer.attention.positions, Disentangled):
+            rates.append(getattr(layer.attention.positions.dropout, "p", 0.0))
     return Counter(rate for rate in rates if rate)

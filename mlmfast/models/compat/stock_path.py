@@ -67,7 +67,7 @@ def replaced(root: Stock, expected: Expected) -> str | None:
             return f"its module {path} is replaced, wrapped or hooked"
         if attributes.get("is_causal"):
             return f"its module {path} is causal"
-        if kind is nn.LayerNorm and not module.elementwise_affine:
+        if isinstance(module, nn.LayerNorm) and not module.elementwise_affine:
             return f"its module {path} has no weight"
     return None
 

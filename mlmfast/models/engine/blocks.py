@@ -51,6 +51,8 @@ class AttentionBlock(NamedTuple):
     window: int | None = None
     sharing: int = 1  # query heads for each key head
     masked_attend_evenly: bool = False  # A masked token takes the mean of all its row's values, masked ones too.
+    query_key_norms: tuple[nn.Module, ...] = ()  # each over all heads, before any rotation; only with three layers
+    output_scale: float = 1.0  # only in a pre-norm layer, and in place of a dropout
 
     @property
     def has_distance_terms(self) -> bool:
@@ -62,9 +64,10 @@ class FeedForwardBlock(NamedTuple):
     activation: Activation
     down: nn.Module
     norm: nn.Module
-    dropout: float
+    output_dropout: float
     gated: bool = False
-    drops_before_down: bool = False  # Only a gated block may. Others drop their output.
+    inner_dropout: float = 0.0  # before `down`, and only in a gated block
+    output_scale: float = 1.0  # as attention's
 
 
 class Layer(NamedTuple):
@@ -73,8 +76,10 @@ class Layer(NamedTuple):
     norm_first: bool = False  # Each block's norm reads its input. Otherwise it follows the sum with the residual.
 
     @property
-    def drops(self) -> bool:
-        return bool(self.attention.weights_dropout or self.attention.output_dropout or self.feed_forward.dropout)
+    def dropout_rates(self) -> list[float]:
+        attention, feed_forward, _ = self
+        of_attention = [attention.weights_dropout, attention.output_dropout]
+        return [*of_attention, feed_forward.inner_dropout, feed_forward.output_dropout]
 
 
 def active_rate(dropout: nn.Module) -> float:

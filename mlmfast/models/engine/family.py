@@ -73,6 +73,7 @@ class Head(NamedTuple):
     task: HeadKind
     # For a masked LM, what the packed path does in its own way. For a pooled head, what reads only the first position.
     expected: Expected = MappingProxyType({})
+    has_fp32_loss: bool = False  # of a head for tokens; the others' losses have their logits' dtype
 
 
 @dataclass(frozen=True, eq=False)

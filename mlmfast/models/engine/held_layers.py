@@ -127,8 +127,9 @@ def _dtype_of(blocks: Layer, batch: Batch) -> torch.dtype:
 def outline_of(modules: Sequence[Stock], survey: Survey) -> Outline:
     layers = [family_of(module).blocks(module) for module in modules]
     numbers = []
-    for attention, feed_forward, _ in layers:
-        numbers += [attention.scale, attention.weights_dropout, attention.output_dropout, feed_forward.dropout]
+    for layer in layers:
+        scales = [layer.attention.scale, layer.attention.output_scale, layer.feed_forward.output_scale]
+        numbers += scales + layer.dropout_rates
     weights = survey.span_of(modules)
     return Outline(
         facts=facts_of(layers),

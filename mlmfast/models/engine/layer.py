@@ -1,7 +1,7 @@
 """What one encoder layer computes on packed rows. This is the only place that orders its work.
 
     post-norm:  stream = norm(stream + dropout(block(stream)))
-    pre-norm:   stream = stream + dropout(block(norm(stream)))
+    pre-norm:   stream = stream + dropout(block(norm(stream))), or with a scale in the dropout's place
 
 The same lines run op by op or are recorded, as the runner has it. They may therefore branch on a width or a setting,
 but not on a number of rows.
@@ -22,12 +22,13 @@ from mlmfast.ops import differentiable
 from mlmfast.ops.passes.layer_norm import normalize, normalize_sum, sum_and_normalize
 from mlmfast.ops.passes.packed_attention import HeadShape, attend
 from mlmfast.ops.passes.rotary import rotate
-from mlmfast.ops.passes.rows import RowMap, gather
+from mlmfast.ops.passes.rows import RowMap, add_scaled, gather
 from mlmfast.ops.passes.runner import Rows, Runner
 
 # A layer's dropouts. Site 0 is the embeddings'.
 _WEIGHTS_SITE, _ATTENTION_SITE, _FEED_FORWARD_SITE = 1, 2, 3
 _SITES_IN_LAYER = 3
+_SECOND_FEED_FORWARD_SITE = 2**16  # for a block that drops twice; it lies beyond all the other sites of any model
 
 
 class Selection(NamedTuple):
@@ -84,11 +85,18 @@ def _pre_norm_layer(run: Runner, blocks: Layer, stream: Rows, context: Context) 
         stream if attention.norm is None else Rows(normalize(run, stream.values, norm_of(attention.norm), run.dtype))
     )
     attended = _attend(run, attention, normed, None, context)
-    update = branch(run, attention.out, attended, context.dropout(_ATTENTION_SITE, attention.output_dropout))
-    kept = _selected(run, stream, context)
-    total, inputs = sum_and_normalize(run, kept.values, update, norm_of(feed_forward.norm))
+    if attention.output_scale == 1:
+        update = branch(run, attention.out, attended, context.dropout(_ATTENTION_SITE, attention.output_dropout))
+        kept = _selected(run, stream, context)
+        total, inputs = sum_and_normalize(run, kept.values, update, norm_of(feed_forward.norm))
+    else:
+        output = linear(run, attention.out, attended)
+        total = add_scaled(run, _selected(run, stream, context).values, output, attention.output_scale)
+        inputs = normalize(run, total, norm_of(feed_forward.norm), run.dtype)
 
     inner = _inner_rows(run, feed_forward, Rows(inputs), context)
+    if feed_forward.output_scale != 1:
+        return Rows(add_scaled(run, total, linear(run, feed_forward.down, inner), feed_forward.output_scale))
     dropout = _output_dropout(feed_forward, context)
     if dropout.seed is None:
         return Rows(linear(run, feed_forward.down, inner, addend=total))
@@ -105,13 +113,14 @@ def _attend(run: Runner, block: AttentionBlock, inputs: Rows, kept_inputs: Rows 
     dropout = context.dropout(_WEIGHTS_SITE, block.weights_dropout)
     # These kernels read a query's position from its place in a tile, so they need every query.
     needs_every_query = context.sequences.window is not None or block.has_distance_terms or context.is_key is not None
+    has_plain_queries = block.positions is None and len(block.qkv) > 1 and not block.query_key_norms
 
-    if selection is not None and not needs_every_query and block.positions is None and len(block.qkv) > 1:
+    if selection is not None and not needs_every_query and has_plain_queries:
         queries = linear(run, block.qkv[0], kept_inputs or _selected(run, inputs, context))
         keys_and_values = linears(run, block.qkv[1:], shared_by(block.qkv, inputs))
         return Rows(attend(run, [queries, *keys_and_values], shape, selection.sequences, block.scale, dropout))
 
-    qkv = linears(run, block.qkv, inputs)
+    qkv = _projections(run, block, inputs)
     if context.rotation is not None:
         qkv = rotate(run, qkv, shape, context.rotation)
     if selection is not None and not needs_every_query:
@@ -122,6 +131,16 @@ def _attend(run: Runner, block: AttentionBlock, inputs: Rows, kept_inputs: Rows 
         averaged = _attend_evenly(run, qkv, shape, context.sequences, dropout)
         attended = torch.where(context.is_key[:, None], attended, averaged)
     return _selected(run, Rows(attended), context)
+
+
+def _projections(run: Runner, block: AttentionBlock, inputs: Rows) -> list[Tensor]:
+    if not block.query_key_norms:
+        return linears(run, block.qkv, inputs)
+    query_norm, key_norm = block.query_key_norms
+    queries, keys, values = [linear(run, module, shared_by(block.qkv, inputs)) for module in block.qkv]
+    queries = normalize(run, queries, norm_of(query_norm), run.dtype)
+    keys = normalize(run, keys, norm_of(key_norm), run.dtype)
+    return [queries, keys, values]
 
 
 def _attend_evenly(run: Runner, qkv: list[Tensor], shape: HeadShape, sequences: Sequences, dropout: Dropout) -> Tensor:
@@ -136,9 +155,10 @@ def _attend_evenly(run: Runner, qkv: list[Tensor], shape: HeadShape, sequences: 
 def _inner_rows(run: Runner, block: FeedForwardBlock, inputs: Rows, context: Context) -> Rows:
     if not block.gated:
         return Rows(linear(run, block.up[0], inputs, activation=block.activation))
-    dropout = context.dropout(_FEED_FORWARD_SITE, block.dropout) if block.drops_before_down else NO_DROPOUT
+    dropout = context.dropout(_FEED_FORWARD_SITE, block.inner_dropout) if block.inner_dropout else NO_DROPOUT
     return Rows(gated(run, block.up, inputs, block.activation, dropout))
 
 
 def _output_dropout(block: FeedForwardBlock, context: Context) -> Dropout:
-    return NO_DROPOUT if block.drops_before_down else context.dropout(_FEED_FORWARD_SITE, block.dropout)
+    site = _SECOND_FEED_FORWARD_SITE if block.inner_dropout else _FEED_FORWARD_SITE
+    return context.dropout(site, block.output_dropout)

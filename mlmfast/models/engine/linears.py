@@ -36,7 +36,7 @@ def linear(
         values = linear(run, module, rows)
         return run.call(_activated, activation, values, width=values.shape[1], dtype=values.dtype)
     if isinstance(module, PreparedLinear):
-        return multiply_prepared(run, rows.values, module.prepared, function, addend)
+        return multiply_prepared(run, rows, module.prepared, function, addend)
     if function is not None:
         values, bias, _ = branch(run, module, rows)
         return activate(run, values, bias, function)
@@ -65,7 +65,8 @@ def linears(run: Runner, modules: Sequence[Stock], rows: Rows) -> list[Tensor]:
 
 def shared_by(modules: Sequence[Stock], rows: Rows) -> Rows:
     """A module that is called could change the values without a trace, and leave their copy behind."""
-    return rows if all(is_plain(module, nn.Linear) for module in modules) else Rows(rows.values)
+    are_ours = all(isinstance(module, PreparedLinear) or is_plain(module, nn.Linear) for module in modules)
+    return rows if are_ours else Rows(rows.values)
 
 
 def gated(run: Runner, modules: Sequence[Stock], rows: Rows, activation: Activation, dropout: Dropout) -> Tensor:

@@ -20,6 +20,7 @@ class Request(NamedTuple):
     is_causal: bool = False
     has_decoder_inputs: bool = False
     has_ignore_index: bool = False
+    has_chains: bool = False  # ESM-C's `sequence_id`
 
     def ids_or_embeds(self) -> Tensor | None:
         return self.inputs_embeds if self.input_ids is None else self.input_ids

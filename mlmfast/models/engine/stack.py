@@ -140,11 +140,15 @@ def with_final_norm(family: Family, norm: Stock | None, batch: Batch, hidden: Te
 
 def stock_dtype(base: Stock, batch: Batch, embedded: Tensor) -> torch.dtype:
     """Read from a result where it can be: outside its module's call, a parameter under FSDP shows another dtype."""
-    if autocast_dtype(embedded.device) is None or embedded.dtype == torch.float64:
+    autocast = autocast_dtype(embedded.device)
+    if autocast is None or embedded.dtype == torch.float64:
         return embedded.dtype
     family = family_of(base)
-    if family.norm_class is not nn.LayerNorm:  # An RMSNorm ends in a plain product with its gain.
+    if family.norm_class is not nn.LayerNorm:
         words: Stock = family.embeddings_of(base).words
+        if issubclass(family.norm_class, nn.LayerNorm):  # ESM-C's casts back to its input's dtype.
+            return torch.promote_types(words.weight.dtype, autocast)
+        # An RMSNorm ends in a plain product with its gain.
         return torch.promote_types(family.some_gain(base).dtype, words.weight.dtype)
     # CUDA's autocast runs LayerNorm in fp32 whatever its parameters are. The CPU's keeps the dtype of its input.
     if embedded.is_cuda or embedded.is_meta:

@@ -92,7 +92,7 @@ def _layer_facts(base: Stock) -> LayerFacts:
 
 def facts_of(layers: Sequence[Layer]) -> LayerFacts:
     return LayerFacts(
-        drops=any(layer.drops for layer in layers),
+        drops=any(rate for layer in layers for rate in layer.dropout_rates),
         windows=sorted({layer.attention.window for layer in layers if layer.attention.window is not None}),
         has_distance_terms=any(layer.attention.has_distance_terms for layer in layers),
         masked_attend_evenly=any(layer.attention.masked_attend_evenly for layer in layers),

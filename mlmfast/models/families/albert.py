@@ -34,7 +34,7 @@ def _blocks(layer: Stock) -> Layer:
             activation=layer.activation,
             down=layer.ffn_output,
             norm=layer.full_layer_layer_norm,
-            dropout=0.0,  # The layer has a Dropout, and never calls it.
+            output_dropout=0.0,  # The layer has a Dropout, and never calls it.
         ),
     )
 

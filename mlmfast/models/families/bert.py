@@ -29,7 +29,7 @@ def feed_forward_block(layer: Stock) -> FeedForwardBlock:
         activation=middle.intermediate_act_fn,
         down=output.dense,
         norm=output.LayerNorm,
-        dropout=active_rate(output.dropout),
+        output_dropout=active_rate(output.dropout),
     )
 
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from mlmfast.kernels.interface import Rotation
 from mlmfast.models.compat.recognition import unrecognised_loss
 from mlmfast.models.engine.batch import Batch
-from mlmfast.models.engine.blocks import FeedForwardBlock, Positions
+from mlmfast.models.engine.blocks import AttentionBlock, FeedForwardBlock, Positions, Rotary, active_rate
 from mlmfast.models.engine.family import Stock
 from mlmfast.models.engine.request import Request
 
@@ -15,6 +15,20 @@ ADAPTIVE_FREQUENCIES = "its rotary frequencies depend on the padded length"
 def configured_layers(base: Stock) -> list[nn.Module]:
     """A model that is cut short by its config keeps the other layers, and does not run them."""
     return list(base.layers)[: base.config.num_hidden_layers]
+
+
+def rotary_block(attention: Stock, norm: nn.Module, output_dropout: nn.Module | None = None) -> AttentionBlock:
+    """Of a module with Llama's names."""
+    return AttentionBlock(
+        qkv=(attention.q_proj, attention.k_proj, attention.v_proj),
+        out=attention.o_proj,
+        norm=norm,
+        head_dim=attention.head_dim,
+        scale=attention.scaling,
+        weights_dropout=attention.attention_dropout if attention.training else 0.0,
+        output_dropout=0.0 if output_dropout is None else active_rate(output_dropout),
+        positions=Rotary(),
+    )
 
 
 def gated_block(mlp: Stock, norm: nn.Module, dropout: float = 0.0) -> FeedForwardBlock:

@@ -27,7 +27,7 @@ def _blocks(layer: Stock) -> Layer:
             activation=feed_forward.activation,
             down=feed_forward.lin2,
             norm=layer.output_layer_norm,
-            dropout=active_rate(feed_forward.dropout),
+            output_dropout=active_rate(feed_forward.dropout),
         ),
     )
 

@@ -61,7 +61,7 @@ def _blocks(layer: Stock) -> Layer:
             activation="gelu",  # whatever the config says
             down=layer.output.dense,
             norm=layer.LayerNorm,
-            dropout=active_rate(layer.output.dropout),
+            output_dropout=active_rate(layer.output.dropout),
         ),
         norm_first=True,
     )

@@ -4,7 +4,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.eurobert import modeling_eurobert as stock
 
 from mlmfast.models.engine.batch import PooledRows
-from mlmfast.models.engine.blocks import AttentionBlock, Layer, Rotary
+from mlmfast.models.engine.blocks import Layer
 from mlmfast.models.engine.family import EmbeddingParts, Family, Head, HeadKind, HeadParts, Stock
 from mlmfast.models.families import common
 
@@ -13,19 +13,9 @@ _POOLINGS = {"bos": PooledRows.FIRST, "mean": PooledRows.MEAN, "late": PooledRow
 
 
 def _blocks(layer: Stock) -> Layer:
-    attention = layer.self_attn
-    block = AttentionBlock(
-        qkv=(attention.q_proj, attention.k_proj, attention.v_proj),
-        out=attention.o_proj,
-        norm=layer.input_layernorm,
-        head_dim=attention.head_dim,
-        scale=attention.scaling,
-        weights_dropout=attention.attention_dropout if attention.training else 0.0,
-        output_dropout=0.0,
-        positions=Rotary(),
-        sharing=attention.num_key_value_groups,
-    )
-    return Layer(block, common.gated_block(layer.mlp, layer.post_attention_layernorm), norm_first=True)
+    attention = common.rotary_block(layer.self_attn, layer.input_layernorm)
+    attention = attention._replace(sharing=layer.self_attn.num_key_value_groups)
+    return Layer(attention, common.gated_block(layer.mlp, layer.post_attention_layernorm), norm_first=True)
 
 
 FAMILY = Family(

@@ -35,9 +35,9 @@ def _blocks(layer: Stock) -> Layer:
             activation=feed_forward.act,
             down=feed_forward.Wo,
             norm=layer.mlp_norm,
-            dropout=active_rate(feed_forward.drop),
+            output_dropout=0.0,
             gated=True,
-            drops_before_down=True,
+            inner_dropout=active_rate(feed_forward.drop),
         ),
         norm_first=True,
     )

@@ -6,24 +6,15 @@ from torch import nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.nomic_bert import modeling_nomic_bert as stock
 
-from mlmfast.models.engine.blocks import AttentionBlock, Layer, Rotary, active_rate
+from mlmfast.models.engine.blocks import Layer, active_rate
 from mlmfast.models.engine.family import Family, Head, HeadKind, HeadParts, Stock, Transform
 from mlmfast.models.families import bert, common
 
 
 def _blocks(layer: Stock) -> Layer:
-    attention = layer.self_attn
-    block = AttentionBlock(
-        qkv=(attention.q_proj, attention.k_proj, attention.v_proj),
-        out=attention.o_proj,
-        norm=layer.post_attention_layernorm,
-        head_dim=attention.head_dim,
-        scale=attention.scaling,
-        weights_dropout=attention.attention_dropout if attention.training else 0.0,
-        output_dropout=active_rate(layer.post_attention_dropout),
-        positions=Rotary(),
-    )
-    return Layer(block, common.gated_block(layer.mlp, layer.post_mlp_layernorm, active_rate(layer.post_mlp_dropout)))
+    attention = common.rotary_block(layer.self_attn, layer.post_attention_layernorm, layer.post_attention_dropout)
+    feed_forward = common.gated_block(layer.mlp, layer.post_mlp_layernorm, active_rate(layer.post_mlp_dropout))
+    return Layer(attention, feed_forward)
 
 
 def _head_parts(model: Stock) -> HeadParts:

@@ -13,7 +13,8 @@ from mlmfast.models.engine.family import Family
 
 _ANOTHER_MODEL = "so it would run as another model"
 # The kinds of position that a family's code has. None where it is always rotary, whatever a config calls that.
-_POSITIONS = {"esm": ("absolute", "rotary"), "modernbert": None, "eurobert": None, "nomic_bert": None}
+_ALWAYS_ROTARY = ("modernbert", "eurobert", "nomic_bert", "gte", "jina_embeddings_v3", "esmc")
+_POSITIONS = {"esm": ("absolute", "rotary")} | dict.fromkeys(_ALWAYS_ROTARY)
 # Published configs hold these beside keys of like names, and no code reads them.
 _LEFT_OVER = re.compile(r"pooler_|gradient_checkpointing|position_embedding_type|directionality|output_past|use_cache")
 

@@ -66,7 +66,7 @@ def prepare_for_inference(model: Stock, dtype: torch.dtype, samples: Iterable[Se
         has_queries_apart = is_native and module is modules[-1] and blocks.attention.positions is None
         prepared[module] = _prepared(blocks, join, table, has_queries_apart)
     layers = [prepared[module] for module in modules]
-    all_layers = PreparedLayers(base, layers, torch.float32 if is_native else dtype, is_native)
+    all_layers = PreparedLayers(base, layers, torch.float32 if dtype == torch.int8 else dtype, is_native)
     return GraphedModel(model, all_layers) if can_replay_graphs(all_layers) else PackedModel(model, all_layers)
 
 
@@ -75,11 +75,19 @@ def _prepared(layer: Layer, join: Join, table: Tensor | None, has_queries_apart:
     to_buckets = (kind.to_keys, kind.to_queries) if isinstance(kind, Disentangled) else (None, None)
     bucket_keys, bucket_queries = (None if linear is None else linear(table) for linear in to_buckets)
     queries, *others = attention.qkv
-    qkv = (join(queries), join(*others)) if has_queries_apart and others else (join(queries, *others),)
+    if attention.query_key_norms:
+        qkv = tuple(join(linear) for linear in attention.qkv)
+    elif has_queries_apart and others:
+        qkv = (join(queries), join(*others))
+    else:
+        qkv = (join(queries, *others),)
     # The module's own norms could be moved to shared memory with it, away from the addresses that programs hold.
     attention_norm, feed_forward_norm = copy.deepcopy((attention.norm, feed_forward.norm))
+    query_key_norms = copy.deepcopy(attention.query_key_norms)
     blocks = layer._replace(
-        attention=attention._replace(qkv=qkv, out=join(attention.out), norm=attention_norm),
+        attention=attention._replace(
+            qkv=qkv, out=join(attention.out), norm=attention_norm, query_key_norms=query_key_norms
+        ),
         feed_forward=feed_forward._replace(
             up=(join(*feed_forward.up),), down=join(feed_forward.down), norm=feed_forward_norm
         ),

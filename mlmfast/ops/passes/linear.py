@@ -85,12 +85,13 @@ def _with_product(run: Pass, total: Tensor | None, left: Tensor, right: Tensor) 
 
 
 def multiply_prepared(
-    run: Runner, values: Tensor, weight: PreparedWeight, function: str | None, addend: Tensor | None
+    run: Runner, rows: Rows, weight: PreparedWeight, function: str | None, addend: Tensor | None
 ) -> Tensor:
-    """function(values @ weight.T + bias) + addend, in one kernel. It has no gradient."""
+    """function(rows @ weight.T + bias) + addend, in one kernel. It has no gradient."""
     arrays = weight.words, weight.bias, weight.scales, weight.sums, weight.outliers, weight.outlier_words
-    op = _MultiplyPrepared(weight.depth, weight.columns, weight.numbers_in_word, function)
-    return present(run.apply(op, values, addend, *arrays)[0])
+    dtype = run.dtype if addend is None else addend.dtype
+    op = _MultiplyPrepared(weight.depth, weight.columns, weight.numbers_in_word, function, dtype)
+    return present(run.apply(op, rows.values if rows.copy is None else rows.copy, addend, *arrays)[0])
 
 
 class _MultiplyPrepared(NamedTuple):
@@ -98,13 +99,15 @@ class _MultiplyPrepared(NamedTuple):
     columns: int
     numbers_in_word: int
     function: str | None
+    dtype: torch.dtype
 
     def forward(self, run: Pass, tensors: Tensors) -> Forward:
         values, addend, words, bias, *for_int8 = tensors
         weight = PreparedWeight(
             self.depth, self.columns, self.numbers_in_word, present(words), present(bias), *for_int8
         )
-        return Forward([prepared_product(present(values), weight, function=self.function, addend=addend)])
+        result = prepared_product(present(values), weight, function=self.function, addend=addend, dtype=self.dtype)
+        return Forward([result])
 
     def backward(self, run: Pass, upstream: Tensors, saved: Tensors) -> Tensors:
         raise RuntimeError("a prepared weight is only for inference")

@@ -1,4 +1,4 @@
-"""Gathering rows, and pooling them."""
+"""Gathering rows, scaling them and pooling them."""
 
 from typing import NamedTuple
 
@@ -29,6 +29,31 @@ class _Gather(NamedTuple):
 
     def backward(self, run: Pass, upstream: Tensors, saved: Tensors) -> Tensors:
         return [run.kernels.gather_rows(present(upstream[0]), index=self.rows.inverse, dtype=self.given_dtype)]
+
+
+def add_scaled(run: Runner, stream: Tensor, values: Tensor, factor: float) -> Tensor:
+    """stream + factor values, in fp32 or wider."""
+    dtype = torch.promote_types(stream.dtype, torch.float32)
+    return present(run.apply(_AddScaled(float(factor), dtype, values.dtype), stream, values)[0])
+
+
+class _AddScaled(NamedTuple):
+    """The backward pass takes the place of the cast that the product before it would need."""
+
+    factor: float
+    dtype: torch.dtype
+    values_dtype: torch.dtype
+
+    def forward(self, run: Pass, tensors: Tensors) -> Forward:
+        stream, values = tensors
+        return Forward([run.kernels.scale_rows(present(values), factor=self.factor, addend=stream, dtype=self.dtype)])
+
+    def backward(self, run: Pass, upstream: Tensors, saved: Tensors) -> Tensors:
+        grad_total = present(upstream[0])
+        return [
+            grad_total,
+            run.kernels.scale_rows(grad_total, factor=self.factor, addend=None, dtype=self.values_dtype),
+        ]
 
 
 def mean_of_each(run: Runner, values: Tensor, boundaries: Tensor) -> Tensor:
