@@ -5,8 +5,6 @@
 // In both, the caller's tiles are [keys, queries], and rows are taken times the factor that they were read with.
 #pragma once
 
-#include <initializer_list>
-
 #include "attention_tiles.h"
 
 namespace mlmfast::cpu {
@@ -60,7 +58,8 @@ class Bf16Rows {
  public:
   static bool serves(const Attention& job) {
     const Dtype upstream = job.grad_output.data ? job.grad_output.dtype : Dtype::kBfloat16;
-    for (const Dtype dtype : {job.q.dtype, job.k.dtype, job.v.dtype, upstream}) {
+    const Dtype dtypes[] = {job.q.dtype, job.k.dtype, job.v.dtype, upstream};
+    for (const Dtype dtype : dtypes) {
       if (dtype != Dtype::kBfloat16) return false;
     }
     return job.reach == 0 && job.head_dim % 2 == 0;
@@ -161,7 +160,8 @@ template <class Body>
 void with_best_rows([[maybe_unused]] const Attention& job, const Body& body) {
 #if defined(__AVX512F__)
   using Narrow = Bf16Rows<Bf16Words<true>>;
-  if (Narrow::serves(job) && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16")) return body(Kind<Narrow>());
+  const bool is_faster = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+  if (is_faster && Narrow::serves(job)) return body(Kind<Narrow>());
 #elif MLMFAST_LANES == 16  // the sanitizers' build
   using Narrow = Bf16Rows<Bf16Words<false>>;
   if (Narrow::serves(job)) return body(Kind<Narrow>());

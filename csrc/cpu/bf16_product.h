@@ -1,9 +1,9 @@
 // A matrix product of bf16 factors with fp32 sums: result = left right + bias, or that added to it.
 //
-// Either factor may be transposed. The bias and the result may have any dtype, so no cast needs a pass of its own. For
-// each stretch of the depth, all threads copy the left factor's rows as words. A task then copies one strip of the
-// right factor into its L2 cache as panels, and runs every few rows along it. Each element is summed in the order of
-// the depth, whatever the threads.
+// Either factor may be transposed, or be in fp32 and so be rounded. The bias and the result may have any dtype, so no
+// cast needs a pass of its own. For each stretch of the depth, all threads copy the left factor's rows as words. A task
+// then copies one strip of the right factor into its L2 cache as panels, and runs every few rows along it. Each element
+// is summed in the order of the depth, whatever the threads.
 #pragma once
 
 #include "tasks.h"
@@ -17,6 +17,7 @@ constexpr int64_t kStripColumns = 192;   // With those, a strip takes 384 KB.
 constexpr int64_t kMostLeftRows = 2048;  // that are copied at a time
 
 // One stretch of a factor, as words. Word i of n holds the numbers i and n + i of the stretch.
+template <class Math>
 class FactorWords {
  public:
   // The factor lies as [outer, depth] if `by_outer`, or else as [depth, outer].
@@ -29,7 +30,8 @@ class FactorWords {
     const int64_t lows = smaller(middle - low, kLanes), highs = smaller(depth_.end - high, kLanes);
     Square result;
     if (outer.size() == kLanes && highs == kLanes) {
-      result = whole_square(outer.first, low, high);
+      const bool is_fp32 = matrix_.dtype == Dtype::kFloat32;
+      result = is_fp32 ? whole_square<4>(outer.first, low, high) : whole_square<2>(outer.first, low, high);
     } else {
       for (int64_t place = 0; place < kLanes; ++place) {
         const Words low_bits = bits(outer, low, lows, place), high_bits = bits(outer, high, highs, place);
@@ -54,8 +56,16 @@ class FactorWords {
   int64_t steps() const { return steps_; }
 
  private:
+  template <int kBytes>  // of an element
+  static Words bits_at(const char* address) {
+    if constexpr (kBytes == 2) return widen(read<Halves>(address));
+    return widen(Math::rounded(read<Floats>(address)));
+  }
+
+  template <int kBytes>
   Square whole_square(int64_t outer, int64_t low, int64_t high) const {
-    const int64_t outer_bytes = by_outer_ ? matrix_.row_bytes : 2, depth_bytes = by_outer_ ? 2 : matrix_.row_bytes;
+    const int64_t outer_bytes = by_outer_ ? matrix_.row_bytes : kBytes;
+    const int64_t depth_bytes = by_outer_ ? kBytes : matrix_.row_bytes;
     const char* const start = matrix_.data + outer * outer_bytes;
     Square result;
 #pragma GCC unroll 16
@@ -64,8 +74,8 @@ class FactorWords {
       const char* const later = line + kLanes * matrix_.row_bytes;  // The rows are too many streams to be foreseen.
       prefetch_line<Cache::kSecond>(later + low * depth_bytes);
       prefetch_line<Cache::kSecond>(later + high * depth_bytes);
-      const Words low_bits = widen(read<Halves>(line + low * depth_bytes));
-      result.vectors[place] = low_bits | widen(read<Halves>(line + high * depth_bytes)) << 16;
+      const Words low_bits = bits_at<kBytes>(line + low * depth_bytes);
+      result.vectors[place] = low_bits | bits_at<kBytes>(line + high * depth_bytes) << 16;
     }
     return result;
   }
@@ -197,7 +207,7 @@ class Bf16Stage {
 
   const Bf16Product& job_;
   const Interval rows_;
-  const FactorWords left_, right_;
+  const FactorWords<Math> left_, right_;
   uint32_t* const left_words_;
   const int64_t stride_;
   const Matrix partial_;

@@ -206,7 +206,8 @@ struct PreparedWeight {
   const uint32_t* outlier_words;
 };
 
-// Its matrices are fp32, but in that arithmetic the values and the result may be bf16. The result has room for the padded columns.
+// Its matrices are fp32, but in that arithmetic the values and the result may be bf16.
+// The result has room for the padded columns.
 struct PreparedProduct {
   int64_t rows;
   Matrix values;

@@ -248,7 +248,7 @@ Bf16Product read_bf16_product(const Arguments& given) {
   job.left = given.matrix("left", job.left_is_transposed ? Shape{job.depth, job.rows} : Shape{job.rows, job.depth});
   job.right =
       given.matrix("right", job.right_is_transposed ? Shape{job.columns, job.depth} : Shape{job.depth, job.columns});
-  require(job.left.dtype == Dtype::kBfloat16 && job.right.dtype == Dtype::kBfloat16, "both factors must be bfloat16");
+  require(job.left.dtype != Dtype::kFloat16 && job.right.dtype != Dtype::kFloat16, "no factor may be float16");
   job.bias = given.matrix("bias", {1, job.columns}, kOptional);
   job.accumulate = given.flag("accumulate");
   job.result = given.matrix("result", {job.rows, job.columns});

@@ -3,8 +3,6 @@
 // Each reads and writes memory once. A row waits in fp32 scratch, in the L1 cache, while its statistics are taken.
 #pragma once
 
-#include <initializer_list>
-
 #include "dropout.h"
 #include "tasks.h"
 
@@ -49,56 +47,27 @@ void embeddings(const Embeddings& job, int threads) {
   });
 }
 
-inline void normalize_sum(const ResidualNorm& job, int64_t row, float* total) {
-  const int64_t width = job.shape.width;
-  const Row values(job.values, row), bias(job.bias, 0), residual(job.residual, row), kept_total(job.total, row);
-  const RowDropout drop(job.dropout, row);
-  if (row + 1 < job.shape.rows) {
-    Row(job.values, row + 1).prefetch(width);
-    if (residual) Row(job.residual, row + 1).prefetch(width);
-    Row(job.norm.output, row + 1).prefetch(width);
-  }
-  for_each_span(width, [&](Span span) {
-    Floats sum = values.load(span);
-    if (bias) sum += bias.load(span);
-    sum = drop(span, sum);
-    if (residual) sum += residual.load(span);
-    if (kept_total) kept_total.store(span, sum);
-    store(total + span.column, sum);
-  });
-  normalize(total, width, job.norm, row, [](Span, Floats result) { return result; });
-}
-
-// Whether it is as a prepared post-norm layer gives it, with its values in this dtype.
-inline bool is_for_inference(const ResidualNorm& job, Dtype dtype) {
-  if (job.bias.data || job.dropout.active || job.total.data || job.norm.normalized.data) return false;
-  for (const Matrix& matrix : {job.residual, job.norm.gain, job.norm.shift, job.norm.output}) {
-    if (!matrix.data || matrix.dtype != Dtype::kFloat32) return false;
-  }
-  const bool has_its_copy = dtype == Dtype::kFloat32 ? !job.norm.copy.data : job.norm.copy.dtype == dtype;
-  return job.values.dtype == dtype && has_its_copy;
-}
-
-// The same job, with those facts as constants. Its rows are in the caches, where the branches would take half the time.
-template <Dtype kDtype>
-inline ResidualNorm for_inference(ResidualNorm job) {
-  job.bias.data = job.total.data = job.norm.normalized.data = nullptr;
-  job.dropout.active = false;
-  job.residual.dtype = job.norm.gain.dtype = job.norm.shift.dtype = job.norm.output.dtype = Dtype::kFloat32;
-  job.values.dtype = job.norm.copy.dtype = kDtype;
-  if (kDtype == Dtype::kFloat32) job.norm.copy.data = nullptr;
-  return job;
-}
-
 // output = norm(total), where total = dropout(values + bias) + residual.
 void residual_norm(const ResidualNorm& job, int threads) {
-  const auto run = [&](const auto& as_known) {
-    for_each_row(job.shape, threads, whole_vectors(job.shape.width),
-                 [&](int64_t row, float* total) { normalize_sum(as_known(), row, total); });
-  };
-  if (is_for_inference(job, Dtype::kFloat32)) return run([&] { return for_inference<Dtype::kFloat32>(job); });
-  if (is_for_inference(job, Dtype::kBfloat16)) return run([&] { return for_inference<Dtype::kBfloat16>(job); });
-  run([&]() -> const ResidualNorm& { return job; });
+  const int64_t width = job.shape.width;
+  for_each_row(job.shape, threads, whole_vectors(width), [&](int64_t row, float* total) {
+    const Row values(job.values, row), bias(job.bias, 0), residual(job.residual, row), kept_total(job.total, row);
+    const RowDropout drop(job.dropout, row);
+    if (row + 1 < job.shape.rows) {
+      Row(job.values, row + 1).prefetch(width);
+      if (residual) Row(job.residual, row + 1).prefetch(width);
+      Row(job.norm.output, row + 1).prefetch(width);
+    }
+    for_each_span(width, [&](Span span) {
+      Floats sum = values.load(span);
+      if (bias) sum += bias.load(span);
+      sum = drop(span, sum);
+      if (residual) sum += residual.load(span);
+      if (kept_total) kept_total.store(span, sum);
+      store(total + span.column, sum);
+    });
+    normalize(total, width, job.norm, row, [](Span, Floats result) { return result; });
+  });
 }
 
 // With x the normalized row and g = grad_output * gain: grad_total = (g - mean(g) - x mean(g x)) / deviation, plus any

@@ -43,7 +43,7 @@ inline void write(void* address, Value value) {
 
 enum class Cache { kSecond = 2, kFirst = 3 };
 
-// GCC takes a function that only prefetches for one without effect, and drops its calls. The empty assembly is an effect.
+// GCC takes a function that only prefetches for one without effect, and drops its calls. The assembly is an effect.
 template <Cache kCache = Cache::kFirst>
 inline void prefetch_line(const void* address) {
   __builtin_prefetch(address, 0, int(kCache));

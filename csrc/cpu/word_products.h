@@ -1,8 +1,8 @@
 // The three kinds of arithmetic in a prepared product.
 //
 // Each multiplies 32-bit words, which hold one fp32 number, two bf16 numbers or four bytes, and adds the word's
-// products to one sum. A row in fp32 or bf16 is its own words. For bytes, word i of n holds the elements i, n + i and so
-// on, so making words moves nothing between lanes. A row's words depend on that row alone.
+// products to one sum. A row in fp32 or bf16 is its own words. For bytes, word i of n holds the elements i, n + i and
+// so on, so making words moves nothing between lanes. A row's words depend on that row alone.
 #pragma once
 
 #include "storage.h"

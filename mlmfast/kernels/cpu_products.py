@@ -47,8 +47,15 @@ def bf16_is_ours() -> bool:
     return processor.has_bf16_products() and not processor.has_bf16_matrix_unit() and instruction_set() == "avx512"
 
 
+def rounds_right_factor(left: Tensor, right: Tensor) -> bool:
+    """Whether the product rounds this fp32 factor to the left one's dtype as it reads it, and so needs no copy."""
+    is_plain_call = left.is_cpu and not torch.compiler.is_compiling()
+    return is_plain_call and right.dtype == torch.float32 and _is_ours_in_bf16(left, right)
+
+
 def _is_ours_in_bf16(left: Tensor, right: Tensor) -> bool:
-    return left.dtype == right.dtype == torch.bfloat16 and bf16_is_ours() and left.shape[1] != 0
+    has_its_dtypes = left.dtype == torch.bfloat16 and right.dtype in (torch.bfloat16, torch.float32)
+    return has_its_dtypes and left.shape[1] != 0 and bf16_is_ours()
 
 
 def multiplier(left: Tensor, right: Tensor) -> Multiplier:

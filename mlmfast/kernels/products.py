@@ -1,4 +1,4 @@
-"""Matrix products through torch, in exactly the dtypes given, whatever autocast says."""
+"""Matrix products, in exactly the dtypes given, whatever autocast says."""
 
 import torch
 from torch import Tensor

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlmfast.checks import FLOAT_DTYPES, INDEX_DTYPES, check_integer, check_rate, check_tensor
+from mlmfast.kernels.cpu_products import rounds_right_factor
 from mlmfast.kernels.interface import Kernels
 from mlmfast.kernels.memory import cast, in_memory
 from mlmfast.kernels.opaque import opaque
@@ -152,7 +153,10 @@ class _CrossEntropyOfFewRows(torch.autograd.Function):
         ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, smoothing: float, backend: Kernels
     ) -> Tensor:
         ctx.backend, ctx.classes = backend, weight.shape[0]
-        weight, bias = _compute_copies(backend, weight, bias, rows.dtype)
+        if backend.CLASS_ALIGNMENT == 1 and rounds_right_factor(rows, weight):
+            bias = None if bias is None else cast(bias, rows.dtype)
+        else:
+            weight, bias = _compute_copies(backend, weight, bias, rows.dtype)
         losses, grad_logits = _losses_and_grad_logits(rows, weight, bias, labels, ctx.classes, smoothing, backend.NAME)
         # The rows' gradient is small, and making it now frees the weight's copy.
         grad_rows = product(grad_logits, weight, None, _sum_dtype(rows.dtype)) if rows.requires_grad else None

@@ -65,11 +65,14 @@ def prove_bf16_product(rows: int, depth: int, columns: int) -> Shares:
     shapes = [(rows, depth), (depth, columns), (columns,), (rows, columns)]
     left, right, bias, total = (torch.randn(shape, generator=generator).bfloat16() for shape in shapes)
     transposed_left, transposed_right = left.T.contiguous().T, right.T.contiguous().T
+    unrounded = torch.randn(depth, columns, generator=generator)
     cases = {
         "plain": (left, right, None),
         "right transposed, with a bias": (left, transposed_right, bias),
         "left transposed, added to a sum": (transposed_left, right, total),
         "both transposed": (transposed_left, transposed_right, None),
+        "right in fp32": (left, unrounded, None),
+        "right in fp32 and transposed": (left, unrounded.T.contiguous().T, None),
     }
     shares = {}
     for name, (first, second, addend) in cases.items():
@@ -77,7 +80,7 @@ def prove_bf16_product(rows: int, depth: int, columns: int) -> Shares:
         for result in (wide, narrow):
             result.copy_(total)
             multiply_into(result, first, second, bias=bias if addend is bias else None, accumulate=addend is total)
-        plain, exact = first.float() @ second.float(), first.double() @ second.double()
+        plain, exact = first.float() @ second.bfloat16().float(), first.double() @ second.bfloat16().double()
         if addend is not None:
             plain, exact = plain + addend, exact + addend
         shares[name] = share_of_tolerance(wide, plain, exact)

@@ -46,7 +46,7 @@ TAKEN_BY = {
     "devices/test_card_commands.py::test_embed": [
         "kernels/segments.py:segment_sums",
         "models/owned/graphed.py:can_replay_graphs",
-        "models/owned/preparation.py:_native_obstacle",
+        "models/owned/preparation.py:_layout_obstacle",
     ],
     "devices/test_card_defaults.py::test_by_default_a_run_takes_the_card_in_bf16_and_replays_a_graph": [
         "devices.py:best_device",
@@ -114,6 +114,7 @@ FOR_THE_CPU_ALONE = {
     "kernels/cpu_backend/calls.py:_described",
     "kernels/cpu_products.py:_fastest_in_fp32",
     "kernels/cpu_products.py:multiplier",
+    "kernels/cpu_products.py:rounds_right_factor",
     "kernels/processor.py:has_bf16_products",
     "ops/programs/source.py:allocator_on",
 }

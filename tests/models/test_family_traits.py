@@ -39,6 +39,7 @@ from tests.helpers.support import (
     dropout_rates,
     fast_path_only,
     gradients,
+    integers,
     loss_after_backward,
     needs_gte,
     noted_dropouts,
@@ -212,6 +213,16 @@ def test_esmc_keeps_chains_apart_with_stocks_code(kind):
         found = ours(**batch, sequence_id=chains).logits
     assert torch.equal(found, stock(**batch, sequence_id=chains).logits)
     assert not torch.allclose(found, stock(**batch).logits)
+
+
+def test_esmcs_chains_beside_positions_that_restart_or_beside_boundaries():
+    stock, ours = with_ours(tiny_stock(EsmcForMaskedLM))
+    ids, chains = torch.randint(2, 90, (1, 7), device=DEVICE), integers([[0, 0, 1, 1, 2, 2, 2]], torch.int64)
+    call = {"input_ids": ids, "sequence_id": chains, "position_ids": integers([[0, 1, 2, 3, 0, 1, 2]], torch.int64)}
+    expected = stock(**call).logits
+    with pytest.warns(UserWarning, match="sequence_id"):
+        assert torch.equal(ours(**call).logits, expected)
+    assert_same_output(ours(**call, cu_seq_lens_q=integers([0, 4, 7]), max_length_q=4).logits, expected)
 
 
 @needs_gte

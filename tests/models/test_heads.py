@@ -11,6 +11,7 @@ import mlmfast
 from tests.helpers.heads import AUTO_NAMES, KINDS, assert_same_results, kinds, labelled, results
 from tests.helpers.support import (
     DEVICE,
+    HAS_GTE,
     VOCAB,
     assert_same_output,
     assert_same_step,
@@ -26,7 +27,7 @@ from tests.helpers.support import (
 
 
 def test_the_kinds_are_all_that_transformers_has():
-    assert len(KINDS) == 8 + 2 * 7 + 7 * 6 + 3 * 4
+    assert len(KINDS) == 8 + 2 * 7 + 7 * 6 + 5 + (5 if HAS_GTE else 4) * 4
 
 
 @kinds("")

@@ -7,9 +7,10 @@ from mlmfast.kernels.cpu_backend import calls
 
 
 def multiply_into(result: Tensor, left: Tensor, right: Tensor, *, bias: Tensor | None, accumulate: bool) -> None:
-    """result = left @ right + bias, or with `accumulate` result += left @ right. None is empty.
+    """result = left @ right + bias, or with `accumulate` result += left @ right. The depth is at least 1.
 
-    With factors in bf16, the bias and the result may have any dtype. Otherwise all are fp32.
+    A left factor in bf16 has the right one rounded to that, and takes a bias and a result of any dtype. Otherwise all
+    are fp32.
     """
     left_is_transposed, right_is_transposed = left.stride(1) != 1, right.stride(1) != 1
     calls.run(

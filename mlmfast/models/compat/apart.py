@@ -64,7 +64,7 @@ class Texts:
     def padded_call(self, arguments: Arguments, padding_id: int, first_position: int = 0) -> Arguments:
         """Without labels. An empty text becomes one token, because a row that is all masked may give NaN."""
         call = {name: value for name, value in arguments.items() if name not in _PACKING_ARGUMENTS}
-        for name, filler in (("input_ids", padding_id), ("inputs_embeds", 0)):
+        for name, filler in (("input_ids", padding_id), ("inputs_embeds", 0), ("sequence_id", -1)):
             if call.get(name) is not None:
                 call[name] = self.padded(call[name], filler)
         for name in ("token_type_ids", "position_ids", "attention_mask"):
@@ -134,12 +134,14 @@ def texts_in(model: Stock, arguments: Arguments) -> Texts | None:
 
 
 def _may_be_packed(request: Request) -> bool:
-    """A mask of more dimensions says by itself who attends to whom. Beside a cache, positions mark no boundary."""
+    """A mask of more dimensions says by itself who attends to whom. Beside a cache or ESM-C's chains, positions mark no
+    boundary.
+    """
     mask = request.attention_mask
     if request.boundaries is not None:
         return mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
     has_marks = request.position_ids is not None or request.text_numbers is not None
-    return has_marks and mask is None and not request.has_decoder_inputs
+    return has_marks and mask is None and not (request.has_decoder_inputs or request.has_chains)
 
 
 def _refuse_packed_trace(request: Request) -> None:

@@ -104,11 +104,11 @@ def run_layers(
             Eager(batch.backend, batch.parameter_dtype), operands.by_rows, operands.fixed
         )
     else:
-        is_native = is_small(stream.values.shape[0] * outline.largest_weight)
+        has_small_products = is_small(stream.values.shape[0] * outline.largest_weight)
         values, copy, last_inputs = outline.replays.run(
             on_operands,
             (choices_for(batch, place, outline.facts.windows), batch.norm_first),
-            Setting(batch.backend, batch.parameter_dtype, is_native),
+            Setting(batch.backend, batch.parameter_dtype, is_native=has_small_products),
             operands,
         )
     return Results(Rows(present(values), copy), stream.values if last_inputs is None else last_inputs)

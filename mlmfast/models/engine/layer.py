@@ -160,5 +160,6 @@ def _inner_rows(run: Runner, block: FeedForwardBlock, inputs: Rows, context: Con
 
 
 def _output_dropout(block: FeedForwardBlock, context: Context) -> Dropout:
-    site = _SECOND_FEED_FORWARD_SITE if block.inner_dropout else _FEED_FORWARD_SITE
-    return context.dropout(site, block.output_dropout)
+    if not block.inner_dropout:
+        return context.dropout(_FEED_FORWARD_SITE, block.output_dropout)
+    return context.dropout(_SECOND_FEED_FORWARD_SITE, block.output_dropout) if block.output_dropout else NO_DROPOUT

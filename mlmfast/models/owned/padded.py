@@ -129,7 +129,7 @@ def _in_order(parts: tuple[Placed, ...]) -> Tensor:
 
 
 class LinearIn16Bits(nn.Linear):
-    """Only the product is narrow. As on the packed path, what comes before and after it stays in fp32."""
+    """Only the product is narrow. What comes before and after it stays in fp32."""
 
     def forward(self, values: Tensor) -> Tensor:
         return super().forward(values.to(self.weight.dtype)).float()

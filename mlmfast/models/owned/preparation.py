@@ -38,7 +38,7 @@ Join = Callable[..., nn.Module]
 
 @torch.no_grad()
 def prepare_for_inference(model: Stock, dtype: torch.dtype, samples: Iterable[Sequence[int]] = ()) -> OwnedModel:
-    """The model is in fp32, on its device. Its layers will multiply in `dtype`, and all else stays in fp32.
+    """The model is in fp32, on its device. Its layers will multiply in `dtype`, and the stream stays in fp32.
 
     For int8, the ids of a few texts show which channels hold outliers.
     """
@@ -52,21 +52,21 @@ def prepare_for_inference(model: Stock, dtype: torch.dtype, samples: Iterable[Se
     family = family_of(base)
     # ALBERT's layers come several times.
     blocks_of: dict[Stock, Layer] = {layer: family.blocks(layer) for layer in family.layers(base)}
-    obstacle = _native_obstacle(model.device, dtype, list(blocks_of.values()))
+    obstacle = _layout_obstacle(model.device, dtype, list(blocks_of.values()))
     if obstacle is not None and dtype == torch.int8:
         raise UsageError(f"int8 cannot be used, because {obstacle}; choose another precision")
-    is_native = obstacle is None
+    is_laid_out = obstacle is None
     calibrations = _calibrations(base, blocks_of.values(), samples) if dtype == torch.int8 else {}
-    join: Join = partial(_laid_out, dtype, calibrations) if is_native else partial(_cast_and_joined, dtype)
+    join: Join = partial(_laid_out, dtype, calibrations) if is_laid_out else partial(_cast_and_joined, dtype)
     table = _table_of_buckets(base)
 
     modules, prepared = list(family.layers(base)), dict[Stock, PreparedLayer]()
     for module, blocks in blocks_of.items():
         # Where a head reads few rows, the last layer makes only their queries.
-        has_queries_apart = is_native and module is modules[-1] and blocks.attention.positions is None
+        has_queries_apart = is_laid_out and module is modules[-1] and blocks.attention.positions is None
         prepared[module] = _prepared(blocks, join, table, has_queries_apart)
     layers = [prepared[module] for module in modules]
-    all_layers = PreparedLayers(base, layers, torch.float32 if dtype == torch.int8 else dtype, is_native)
+    all_layers = PreparedLayers(base, layers, torch.float32 if dtype == torch.int8 else dtype, is_laid_out)
     return GraphedModel(model, all_layers) if can_replay_graphs(all_layers) else PackedModel(model, all_layers)
 
 
@@ -95,7 +95,7 @@ def _prepared(layer: Layer, join: Join, table: Tensor | None, has_queries_apart:
     return PreparedLayer(blocks, bucket_keys, bucket_queries)
 
 
-def _native_obstacle(device: torch.device, dtype: torch.dtype, layers: list[Layer]) -> str | None:
+def _layout_obstacle(device: torch.device, dtype: torch.dtype, layers: list[Layer]) -> str | None:
     """Why the weights should not be laid out for our own product, if they should not."""
     if device.type != "cpu":
         return f"it runs only on a CPU, and the device is {device}"

@@ -41,20 +41,20 @@ class _Tables(NamedTuple):
 class PreparedLayers:
     """Several threads may run them at once. Whatever the products' dtype, the stream is fp32."""
 
-    def __init__(self, base: Stock, layers: Sequence[PreparedLayer], dtype: torch.dtype, is_native: bool) -> None:
+    def __init__(self, base: Stock, layers: Sequence[PreparedLayer], dtype: torch.dtype, is_laid_out: bool) -> None:
         """`dtype` is that of the rows which the products read."""
         traits = traits_of(base)._replace(survey=Survey(None, [], []))
         # Our own product takes any number of rows as it comes.
-        self.traits = traits._replace(takes_spare_rows=False) if is_native else traits
+        self.traits = traits._replace(takes_spare_rows=False) if is_laid_out else traits
         self._base, self._layers, self._family = base, layers, family_of(base)
-        self._dtype, self._is_native = dtype, is_native
+        self._dtype, self._is_laid_out = dtype, is_laid_out
         self._tables, self._replays = _tables_of(base), Replays(Workspaces())
         final_norm = self._family.final_norm(base)
         self._final_norm = None if final_norm is None else norm_of(copy.deepcopy(final_norm))
 
     def __reduce__(self) -> Any:
         """Copies of the layers: multiprocessing moves what it pickles, and the programs here hold their addresses."""
-        return PreparedLayers, (self._base, copy.deepcopy(self._layers), self._dtype, self._is_native)
+        return PreparedLayers, (self._base, copy.deepcopy(self._layers), self._dtype, self._is_laid_out)
 
     def run(
         self, batch: Batch, states: Sequence[int], selected_only: bool = False, as_means: bool = False
@@ -85,7 +85,7 @@ class PreparedLayers:
         results = self._replays.run(
             on_operands,
             (choices_for(batch, place, self.traits.layers.windows), tuple(states), as_means),
-            Setting(batch.backend, self._dtype, self._is_native),
+            Setting(batch.backend, self._dtype, is_native=self._is_laid_out),
             Operands(
                 (*first, *inputs.flat()),
                 (bias, positions.buckets, *(() if self._tables is None else self._tables.by_kind)),

@@ -111,7 +111,7 @@ def _as_kernel_call(call: Call) -> _KernelCall | None:
     if call.function is Tensor.copy_:
         output, values = call.args
         return _KernelCall("copy_rows", {"values": values, "output": output})
-    if call.function is torch.add:
+    if call.function is torch.add and "alpha" not in call.kwargs:
         values, addend = call.args
         if addend.ndim < values.ndim:  # Every row reads the one vector.
             addend = Slot(addend.trace, addend.buffer, values.shape, (0, 1), addend.offset)
