@@ -59,7 +59,7 @@ class Prefetcher {
 
 inline Tile panel_of(float* panels, int64_t column) { return {panels + column * kStretch, kPanelWidth}; }
 
-// Each panel is [depth, kPanelWidth], with zeros past the last column.
+// Each panel is [depth, kPanelWidth], with zeros from the last column to the end of its vector.
 [[gnu::noinline]] void copy_panels(const Block& right, float* panels) {
   const int64_t whole_columns = right.rows / kPanelWidth * kPanelWidth;
   int64_t copied_depth = right.depth;
@@ -78,11 +78,11 @@ inline Tile panel_of(float* panels, int64_t column) { return {panels + column * 
     }
   }
   for (int64_t column = 0; column < right.rows; column += kPanelWidth) {  // the edges
+    const int64_t columns = smaller(right.rows - column, kPanelWidth);
     for (int64_t step = column < whole_columns ? copied_depth : 0; step < right.depth; ++step) {
-      for (int64_t offset = 0; offset < kPanelWidth; ++offset) {
-        panel_of(panels, column).row(step)[offset] =
-            column + offset < right.rows ? *right.at(column + offset, step) : 0;
-      }
+      float* const target = panel_of(panels, column).row(step);
+      store(target + whole_vectors(columns) - kLanes, Floats{});
+      for (int64_t offset = 0; offset < columns; ++offset) target[offset] = *right.at(column + offset, step);
     }
   }
 }
@@ -124,7 +124,7 @@ inline void multiply_group(const Factor& left, float* panels, ProductShape shape
     }
     float sums[kBlockRows * kPanelWidth];  // The result has no room for whole vectors.
     const Tile edge{sums, kPanelWidth};
-    multiply_block_of(shape.rows, kBlockVectors, left, panel, shape.depth, edge, Into::kOverwrite);
+    multiply_block_of(shape.rows, ceil_div(columns, kLanes), left, panel, shape.depth, edge, Into::kOverwrite);
     for (int64_t row = 0; row < shape.rows; ++row) {
       for (int64_t offset = 0; offset < columns; ++offset) {
         target.row(row)[offset] = edge.row(row)[offset] + (into == Into::kAdd ? target.row(row)[offset] : 0);

@@ -63,15 +63,18 @@ void run_tasks(Task task, const void* context, int64_t count, int threads, int64
   const int members = count > 1 ? std::max(threads, 1) : 1;
   const int64_t whole_lines = (scratch_floats + kLineFloats - 1) / kLineFloats * kLineFloats;
   const Buffer scratch(members * whole_lines);  // Made here, because an exception cannot leave an OpenMP region.
+  if (members == 1) {
+    for (int64_t index = 0; index < count; ++index) task(context, index, scratch.data);
+    return;
+  }
+
   Team team{task, context, std::vector<Share>(members), scratch.data, whole_lines};
   for (int member = 0; member < members; ++member) {
     team.shares[member].next = count * member / members;
     team.shares[member].end = count * (member + 1) / members;
   }
 
-  if (members == 1) {
-    work(&team);
-  } else if (const OpenMpParallel parallel = openmp_parallel) {
+  if (const OpenMpParallel parallel = openmp_parallel) {
     parallel(work, &team, members, 0);
   } else {
     std::vector<std::future<void>> others;  // Their destructors wait for them.

@@ -1,6 +1,5 @@
 """Who multiplies on a processor, and in which dtype. Callers turn autocast off."""
 
-from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -14,32 +13,21 @@ from mlmfast.kernels.opaque import has_data
 from mlmfast.recording.slots import Slot
 
 
-class Multiplier(Enum):
-    TORCH = auto()
-    ONEDNN = auto()
-    OURS = auto()
-
-
-def _fastest_in_fp32() -> Multiplier:
+def _is_faster_than_mkl() -> bool:
     """torch sends fp32 products to MKL, which is made for Intel's processors.
 
-    On Zen 5 it leaves AVX-512 unused, and oneDNN has twice its rate. On Zen 3, which has only AVX2, oneDNN is slower
-    still with a transposed factor, and our own kernel is ahead of both.
+    On Zen 5 it leaves AVX-512 unused, and ours has twice its rate. On Zen 3, which has only AVX2, ours is ahead too.
     """
-    if not (torch.backends.mkl.is_available() and "AMD" in processor.processor_name()):
-        return Multiplier.TORCH
-    capability = torch.backends.cpu.get_cpu_capability()
-    if capability == "AVX512" and torch.backends.mkldnn.is_available():
-        return Multiplier.ONEDNN
-    return Multiplier.OURS if capability == "AVX2" else Multiplier.TORCH
+    is_wide = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_wide and torch.backends.mkl.is_available() and "AMD" in processor.processor_name()
 
 
-FASTEST_IN_FP32 = _fastest_in_fp32()
-# A smaller product would repay neither our copies of its factors nor oneDNN's building a kernel for its shape.
+FP32_IS_OURS = _is_faster_than_mkl()
+# A smaller product would not repay our copies of its factors.
 _LEAST_SIZE = 64
 _LEAST_WORK = 2**26
 _ROW_COUNT_BITS = 6
-_MOST_SMALL_WORK = 2**25 if FASTEST_IN_FP32 is Multiplier.OURS else 2**22
+_MOST_SMALL_WORK = 2**25 if FP32_IS_OURS else 2**22
 
 
 def bf16_is_ours() -> bool:
@@ -58,17 +46,12 @@ def _is_ours_in_bf16(left: Tensor, right: Tensor) -> bool:
     return has_its_dtypes and left.shape[1] != 0 and bf16_is_ours()
 
 
-def multiplier(left: Tensor, right: Tensor) -> Multiplier:
-    """Of factors that a library could take as they are."""
-    if not (left.is_cpu and left.dtype == right.dtype == torch.float32):
-        return Multiplier.TORCH
-    if FASTEST_IN_FP32 is Multiplier.TORCH or torch.compiler.is_compiling() or not has_data(left):
-        return Multiplier.TORCH
-    if min(left.shape[0], *right.shape) < _LEAST_SIZE or left.shape[0] * right.numel() < _LEAST_WORK:
-        return Multiplier.TORCH
-    if FASTEST_IN_FP32 is Multiplier.ONEDNN and not torch.backends.mkldnn.enabled:
-        return Multiplier.TORCH
-    return FASTEST_IN_FP32
+def _is_ours_in_fp32(left: Tensor, right: Tensor) -> bool:
+    if not (FP32_IS_OURS and left.dtype == right.dtype == torch.float32):
+        return False
+    if torch.compiler.is_compiling() or not has_data(left):
+        return False
+    return min(left.shape[0], *right.shape) >= _LEAST_SIZE and left.shape[0] * right.numel() >= _LEAST_WORK
 
 
 def is_small(multiply_adds: int) -> bool:
@@ -82,9 +65,7 @@ def usual_row_count(rows: int, dtype: torch.dtype) -> int:
     oneDNN takes about 2 ms to build a kernel for a new shape, and a step has a dozen shapes. If every batch brought a
     new count, that would double a small model's step. Rounded up to its leading bits, a count soon comes again.
     """
-    working = _working_dtype(dtype, dtype)
-    is_onednns = FASTEST_IN_FP32 is Multiplier.ONEDNN if working == torch.float32 else working == torch.bfloat16
-    if is_onednns and not (dtype == torch.bfloat16 and bf16_is_ours()):
+    if _working_dtype(dtype, dtype) == torch.bfloat16 and not bf16_is_ours():
         return rows + -rows % 2 ** max(rows.bit_length() - _ROW_COUNT_BITS, 0)
     return rows
 
@@ -106,12 +87,8 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype
         return _recorded_product(left, right, bias, dtype)
     working = _working_dtype(left.dtype, dtype)
     left, right, bias = cast(left, working), cast(right, working), None if bias is None else cast(bias, working)
-    chosen = multiplier(left, right)
-    if chosen is Multiplier.ONEDNN:
-        bias = None if bias is None else bias.contiguous()
-        return cast(torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], ""), dtype)
     result = empty(left, (left.shape[0], right.shape[1]))
-    if chosen is Multiplier.OURS:
+    if _is_ours_in_fp32(left, right):
         multiply_into(result, left, right, bias=bias, accumulate=False)
     elif bias is None:
         torch.mm(left, right, out=result)
@@ -126,11 +103,11 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
         return total
     if isinstance(left, Slot):
         return _recorded_sum(total, left, right)
-    working, chosen = _working_dtype(left.dtype, total.dtype), multiplier(left, right)
+    working = _working_dtype(left.dtype, total.dtype)
     if total.dtype == left.dtype == working:
-        if chosen is Multiplier.TORCH:
+        if not _is_ours_in_fp32(left, right):
             return total.addmm_(left, right)
-        if chosen is Multiplier.OURS and total.is_contiguous():
+        if total.is_contiguous():
             multiply_into(total, left, right, bias=None, accumulate=True)
             return total
     return total.add_(product(left, right, None, working))

@@ -112,8 +112,7 @@ TAKEN_BY = {
 FOR_THE_CPU_ALONE = {
     "kernels/cpu_backend/adamw.py:_address",
     "kernels/cpu_backend/calls.py:_described",
-    "kernels/cpu_products.py:_fastest_in_fp32",
-    "kernels/cpu_products.py:multiplier",
+    "kernels/cpu_products.py:_is_faster_than_mkl",
     "kernels/cpu_products.py:rounds_right_factor",
     "kernels/processor.py:has_bf16_products",
     "ops/programs/source.py:allocator_on",

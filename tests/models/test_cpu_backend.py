@@ -16,6 +16,7 @@ import mlmfast
 from mlmfast.kernels import cpu_products, memory, processor
 from mlmfast.kernels.cpu_backend import calls
 from mlmfast.models.compat.arguments import request_of
+from mlmfast.models.engine import planning
 from mlmfast.models.engine.planning import prepare
 from tests.helpers.heads import labelled
 from tests.helpers.support import (
@@ -213,21 +214,20 @@ def test_weights_are_copied_only_to_be_cast(autocast, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "capability", "expected"),
     [
-        ("AMD EPYC", "AVX2", "OURS"),
-        ("AMD EPYC", "AVX512", "ONEDNN"),
-        ("AMD", "DEFAULT", "TORCH"),
-        ("Intel", "AVX2", "TORCH"),
+        ("AMD EPYC", "AVX2", True),
+        ("AMD EPYC", "AVX512", True),
+        ("AMD", "DEFAULT", False),
+        ("Intel", "AVX2", False),
     ],
 )
-def test_who_multiplies_in_fp32_on_each_kind_of_processor(monkeypatch, name, capability, expected):
+def test_who_multiplies_in_fp32_on_each_kind_of_processor(monkeypatch, launched, name, capability, expected):
     monkeypatch.setattr(processor, "processor_name", lambda: name)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    for library in (torch.backends.mkl, torch.backends.mkldnn):
-        monkeypatch.setattr(library, "is_available", lambda: True)
-    monkeypatch.setattr(cpu_products, "FASTEST_IN_FP32", cpu_products._fastest_in_fp32())
-    weight = torch.empty(768, 768)
-    assert cpu_products.multiplier(torch.empty(512, 768), weight).name == expected
-    assert cpu_products.multiplier(torch.empty(12, 768), weight).name == "TORCH"
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    monkeypatch.setattr(cpu_products, "FP32_IS_OURS", cpu_products._is_faster_than_mkl())
+    for rows in (12, 512):  # The first is too small to repay the copies.
+        cpu_products.product(torch.zeros(rows, 768), torch.zeros(768, 768), None, torch.float32)
+    assert launched["cpu::product"] == expected
 
 
 @pytest.fixture(params=["ours", "oneDNN", "widened"])
@@ -270,12 +270,15 @@ def test_bf16_products_are_ours_only_with_avx512s_instruction_alone(monkeypatch,
     assert cpu_products.bf16_is_ours() is expected
 
 
-def test_where_onednn_multiplies_changing_batches_bring_few_row_counts(bf16_products, monkeypatch):
-    monkeypatch.setattr(cpu_products, "FASTEST_IN_FP32", cpu_products.Multiplier.TORCH)
+def test_where_onednn_multiplies_changing_batches_bring_few_row_counts(bf16_products):
     counts = {rows: cpu_products.usual_row_count(rows, torch.bfloat16) for rows in range(1, 5000)}
     assert all(rows <= usual <= rows * 33 / 32 for rows, usual in counts.items())
     assert len({counts[rows] for rows in range(1025, 2049)}) == (32 if bf16_products == "oneDNN" else 1024)
     assert cpu_products.usual_row_count(1025, torch.float32) == 1025
+
+
+def power_of_two_above(count, dtype):
+    return 2 ** count.bit_length()
 
 
 @pytest.mark.parametrize(
@@ -289,8 +292,7 @@ def test_where_onednn_multiplies_changing_batches_bring_few_row_counts(bf16_prod
     ids=lambda kind: kind.__name__,
 )
 def test_spare_rows_and_slots_change_no_result(kind, monkeypatch):
-    monkeypatch.setattr(cpu_products, "FASTEST_IN_FP32", cpu_products.Multiplier.ONEDNN)
-    monkeypatch.setattr(cpu_products, "_ROW_COUNT_BITS", 1)
+    monkeypatch.setattr(planning, "usual_row_count", power_of_two_above)
     (stock, ours), batch = with_ours(tiny_stock(kind)), some_batch((19, 5, 12))
     batch = labelled(kind, batch)
     assert len(prepare(ours.base_model, request_of(ours, batch)).packed.packed_ids) == 64
@@ -298,8 +300,7 @@ def test_spare_rows_and_slots_change_no_result(kind, monkeypatch):
 
 
 def test_a_table_that_counts_its_ids_gets_no_spare_rows(monkeypatch):
-    monkeypatch.setattr(cpu_products, "FASTEST_IN_FP32", cpu_products.Multiplier.ONEDNN)
-    monkeypatch.setattr(cpu_products, "_ROW_COUNT_BITS", 1)
+    monkeypatch.setattr(planning, "usual_row_count", power_of_two_above)
     stock = tiny_stock()
     stock.bert.embeddings.token_type_embeddings.scale_grad_by_freq = True
     assert_same_step(*with_ours(stock), ragged_batch((11, 11, 11)))

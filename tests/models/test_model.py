@@ -66,15 +66,10 @@ def test_drawn_calls(backend, lengths, left, mask_dtype, absent, own_positions, 
 
 
 @pytest.mark.host
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("frozen", ["nothing", "dense.weight"])
-@pytest.mark.parametrize(
-    ("multiplier", "event_name"), [("ONEDNN", "mkldnn::_linear_pointwise"), ("OURS", "mlmfast::cpu::product")]
-)
 @pytest.mark.parametrize("activation", ["gelu", "relu"], ids=["fused layer", "separate ops"])
-def test_products_that_are_not_torchs(monkeypatch, activation, multiplier, event_name, frozen):
-    fastest = cpu_products.Multiplier[multiplier]
-    for name, value in {"FASTEST_IN_FP32": fastest, "_LEAST_SIZE": 1, "_LEAST_WORK": 1}.items():
+def test_products_that_are_not_torchs(monkeypatch, activation, frozen):
+    for name, value in {"FP32_IS_OURS": True, "_LEAST_SIZE": 1, "_LEAST_WORK": 1}.items():
         monkeypatch.setattr(cpu_products, name, value)
     use_libraries_for_products(monkeypatch)
     stock = tiny_stock(hidden_act=activation).cpu()
@@ -83,7 +78,7 @@ def test_products_that_are_not_torchs(monkeypatch, activation, multiplier, event
         parameter.requires_grad_(frozen not in name)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         assert_same_step(*with_ours(stock), batch)
-    assert sum(event.name == event_name for event in profiler.events()) >= 2 * 6 * 2
+    assert sum(event.name == "mlmfast::cpu::product" for event in profiler.events()) >= 2 * 6 * 2
 
 
 def test_the_bare_encoder_with_its_pooler_and_hidden_states(backend):
