@@ -123,6 +123,8 @@ def test_host_time_on_triton_without_a_card(
     request.getfixturevalue("on_triton")
     monkeypatch.setattr(cpu_products, "product", _product_as_on_a_card)
     monkeypatch.setattr(cpu_products, "add_product_", _sum_as_on_a_card)
+    # Where the processor has bf16, torch would give a joined product to oneDNN, whose call takes twice as long.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     changes = {"mlmfast": mlmfast.optimize, STOCK: _as_on_a_card}
     contenders = {name: partial(work.contender, change) for name, change in changes.items()}
     compare(benchmark, setup, f"Host time, Triton backend: {job}", contenders, tokens=sum(_LENGTHS))

@@ -14,6 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from mlmfast.errors import UsageError
 from mlmfast.inference.embedding import encoder_for
 from mlmfast.inference.encoder import Encoder
+from mlmfast.kernels.cpu_backend.pools import end_own_pool
 from mlmfast.serving import app
 from mlmfast.serving.batcher import Batcher
 from mlmfast.serving.endpoints import Endpoints, can_embed, can_predict
@@ -62,6 +63,7 @@ def bound_socket(settings: ServeSettings, key: str | None) -> socket.socket:
 
 def make_server(settings: ServeSettings, key: str | None) -> tuple[uvicorn.Server, Batcher]:
     encoders, registry = {name: _loaded(name, settings) for name in settings.model}, CollectorRegistry()
+    end_own_pool()
     ProcessCollector(registry=registry)
     batcher = Batcher(settings.max_waiting_texts, registry)
     routes = app.make_app(Endpoints(encoders, batcher, settings), batcher, registry, key, settings.max_request_bytes)

@@ -19,6 +19,7 @@ from types import SimpleNamespace
 import numpy as np
 import openai
 import pytest
+import torch
 import transformers
 from huggingface_hub import InferenceClient
 from langchain_openai import OpenAIEmbeddings
@@ -322,6 +323,29 @@ def test_a_port_in_use_and_a_tagger_get_one_line(port, tmp_path):
 
 
 @pytest.mark.host
+@pytest.mark.host
+def test_the_thread_that_loads_the_models_keeps_no_pool_of_threads(models):
+    """Beside the batcher's, it would make more threads than cores, which then sleep between kernels."""
+
+    def all_threads():
+        return set(os.listdir("/proc/self/task"))
+
+    def after_loading():
+        torch.set_num_threads(2)
+        others = all_threads()
+        torch.ones(2**20).sin()
+        pool = all_threads() - others
+        server.make_server(ServeSettings(model=[models.embedder], port=0), None)[1].close()
+        return pool
+
+    threads = torch.get_num_threads()
+    with ThreadPoolExecutor(1) as loader:
+        pool = loader.submit(after_loading).result()
+        torch.set_num_threads(threads)
+        assert pool
+        until(lambda: not pool & all_threads())
+
+
 def test_sigterm_finishes_what_was_accepted_and_no_text_is_logged(models):
     arguments = [sys.executable, "-m", "mlmfast", "serve", "--model", models.embedder, "--port", "0"]
     with subprocess.Popen(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mlmfast.errors import UsageError
 from mlmfast.kernels import native
-from mlmfast.kernels.cpu_backend.forks import survive_forks
+from mlmfast.kernels.cpu_backend.pools import survive_forks
 from mlmfast.kernels.dropout import dropout_numbers
 from mlmfast.kernels.interface import Dropout
 from mlmfast.kernels.opaque import has_data
