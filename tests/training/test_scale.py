@@ -1,5 +1,6 @@
 """All the options of pre-training together: through a kill, over ranks and machines, and with less memory."""
 
+import copy
 import json
 import os
 import shutil
@@ -13,11 +14,15 @@ import transformers
 
 import mlmfast
 from mlmfast.errors import UsageError
+from mlmfast.settings import Optimizer
+from mlmfast.training.optimizer import make_optimizer, set_learning_rate
+from mlmfast.training.ranks import Ranks
+from mlmfast.training.recipes import Recipe
 from mlmfast.training.step import TrainingStep
 from tests.helpers import corpora
 from tests.helpers.corpora import metrics, weights
 from tests.helpers.runs import KILLER, assert_same_run, stopped_at
-from tests.helpers.support import ROOT, fast_path_only
+from tests.helpers.support import DEVICE, ROOT, fast_path_only, tiny_stock
 
 # Two network namespaces, joined by a cable. In each, the folder of the other is hidden under an empty one.
 TWO_MACHINES = """
@@ -116,6 +121,28 @@ def test_finetuning_resumes_on_two_machines(options, tmp_path, monkeypatch):
     on_two_machines(tmp_path, *corpora.arguments("finetune", **given, shard_optimizer=True, resume=True))
     mlmfast.finetune(**given | {"output": "whole"})
     assert dict(metrics("out")) == pytest.approx(dict(metrics("whole")), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", list(Optimizer))
+def test_a_sharded_optimiser_takes_the_plain_ones_steps_on_this_device(kind):
+    """In a group of one process, which is all that the emulated card can join."""
+    models = [tiny_stock(transformers.ModernBertForMaskedLM)]
+    models.append(copy.deepcopy(models[0]))
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        for model, is_sharded in zip(models, (False, True), strict=True):
+            optimizer = make_optimizer(
+                model, Recipe(1.0, kind), 0.01, Ranks(DEVICE, count=2), torch.float32, is_sharded
+            )
+            assert hasattr(optimizer, "consolidate_state_dict") is is_sharded
+            for rate in (1e-2, 3e-3):
+                set_learning_rate(optimizer, rate)
+                for parameter in model.parameters():
+                    parameter.grad = parameter.detach().sin()
+                optimizer.step()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert all(map(torch.equal, *(model.parameters() for model in models)))
 
 
 def test_recomputed_activations_are_not_kept_and_change_nothing(options, tmp_path, monkeypatch):

@@ -17,6 +17,23 @@ def configured_layers(base: Stock) -> list[nn.Module]:
     return list(base.layers)[: base.config.num_hidden_layers]
 
 
+def rotary_base_modules(rotary: type) -> dict[str, type]:
+    """Of an encoder with BERT's embeddings, but rotary positions."""
+    return {"embeddings.LayerNorm": nn.LayerNorm, "embeddings.dropout": nn.Dropout, "rotary_emb": rotary}
+
+
+def post_norm_modules(attention: type, mlp: type) -> dict[str, type]:
+    """Of such an encoder's layer."""
+    return {
+        "self_attn": attention,
+        "post_attention_dropout": nn.Dropout,
+        "post_attention_layernorm": nn.LayerNorm,
+        "mlp": mlp,
+        "post_mlp_dropout": nn.Dropout,
+        "post_mlp_layernorm": nn.LayerNorm,
+    }
+
+
 def rotary_block(attention: Stock, norm: nn.Module, output_dropout: nn.Module | None = None) -> AttentionBlock:
     """Of a module with Llama's names."""
     return AttentionBlock(
