@@ -20,7 +20,7 @@ def test_check_proves_every_kernel_in_every_precision():
     assert report["environment"]["Triton kernels"] == ("compiled" if DEVICE.type == "cuda" else "interpreted")
     assert {check["precision"] for check in report["checks"]} == {"integer", "fp32", "bf16", "fp16", "int8"}
     assert report["environment"]["instruction set"] == usable_instruction_sets()[-1]
-    assert Counter(check["backend"] for check in report["checks"]) == {"native": 2, "cpu": 61, "triton": 57}
+    assert Counter(check["backend"] for check in report["checks"]) == {"native": 2, "cpu": 65, "triton": 60}
     assert all(check["passed"] for check in report["checks"])
 
 
