@@ -215,6 +215,13 @@ def test_esmc_keeps_chains_apart_with_stocks_code(kind):
     assert not torch.allclose(found, stock(**batch).logits)
 
 
+def test_esmcs_loss_for_tokens_is_in_fp32_whatever_its_weights():
+    kind = transformers.EsmcForTokenClassification
+    batch = labelled(kind, ragged_batch())
+    with fast_path_only():
+        assert [model(**batch).loss.dtype for model in with_ours(tiny_stock(kind).bfloat16())] == [torch.float32] * 2
+
+
 def test_esmcs_chains_beside_positions_that_restart_or_beside_boundaries():
     stock, ours = with_ours(tiny_stock(EsmcForMaskedLM))
     ids, chains = torch.randint(2, 90, (1, 7), device=DEVICE), integers([[0, 0, 1, 1, 2, 2, 2]], torch.int64)
