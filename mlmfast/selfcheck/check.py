@@ -19,7 +19,7 @@ from mlmfast.ops.triton_support import triton_obstacle
 from mlmfast.reference import packing, sampling
 from mlmfast.sampling.replacements import alias_table
 from mlmfast.sampling.sampler import MaskSampler
-from mlmfast.selfcheck.product_proofs import prove_bf16_product, prove_prepared_product
+from mlmfast.selfcheck.product_proofs import prove_prepared_product
 from mlmfast.selfcheck.proofs import Prover
 
 _VOCAB_SIZE, _MASK_ID, _LENGTHS = 100, 1, (700, 0, 1, 300, 37)
@@ -65,9 +65,9 @@ def verdicts(device: torch.device, precisions: dict[str, torch.dtype]) -> Iterat
     """The Triton kernels are left out where Triton cannot run, since nothing can call them there."""
     yield _judge("sampling", "native", "integer", partial(_prove_sampling, device))
     yield _judge("packing", "native", "integer", partial(_prove_packing, device))
-    in_fp32 = Prover("cpu", torch.float32, kernels=cpu_backend)
+    in_fp32, in_bf16 = (Prover("cpu", dtype, kernels=cpu_backend) for dtype in (torch.float32, torch.bfloat16))
     yield _judge("matrix product", "cpu", "fp32", partial(in_fp32.product, 101, 523, 211))
-    yield _judge("matrix product", "cpu", "bf16", partial(prove_bf16_product, 101, 1543, 211))
+    yield _judge("matrix product", "cpu", "bf16", partial(in_bf16.product, 101, 1543, 211))
     for precision, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}.items():
         yield _judge("prepared product", "cpu", precision, partial(prove_prepared_product, dtype, 101, 1543, 211))
     for precision, dtype in precisions.items():

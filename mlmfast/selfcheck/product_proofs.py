@@ -1,14 +1,11 @@
-"""The prepared product in each of its kinds of arithmetic, and the product of bf16 factors, against plain PyTorch.
+"""The prepared product against plain PyTorch, in each of its kinds of arithmetic.
 
 The factors are drawn so that their rounding is known. What remains is a sum, which is held to the rule for fp32.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
-from mlmfast.kernels.cpu_backend.matrices import multiply_into
 from mlmfast.kernels.cpu_backend.prepared_weights import prepared_product, prepared_weight
 from mlmfast.reference import rowwise
 from mlmfast.reference.tolerance import share_of_tolerance
@@ -57,35 +54,6 @@ def prove_prepared_product(dtype: torch.dtype, rows: int, depth: int, columns: i
 
 def _finished(sums: Tensor, bias: Tensor, function: str | None) -> Tensor:
     return sums + bias if function is None else rowwise.bias_activation(sums, bias.to(sums.dtype), function)
-
-
-def prove_bf16_product(rows: int, depth: int, columns: int) -> Shares:
-    """With each factor plain and transposed. A result in bf16 must be the one in fp32, rounded once."""
-    generator = torch.Generator().manual_seed(0)
-    shapes = [(rows, depth), (depth, columns), (columns,), (rows, columns)]
-    left, right, bias, total = (torch.randn(shape, generator=generator).bfloat16() for shape in shapes)
-    transposed_left, transposed_right = left.T.contiguous().T, right.T.contiguous().T
-    unrounded = torch.randn(depth, columns, generator=generator)
-    cases = {
-        "plain": (left, right, None),
-        "right transposed, with a bias": (left, transposed_right, bias),
-        "left transposed, added to a sum": (transposed_left, right, total),
-        "both transposed": (transposed_left, transposed_right, None),
-        "right in fp32": (left, unrounded, None),
-        "right in fp32 and transposed": (left, unrounded.T.contiguous().T, None),
-    }
-    shares = {}
-    for name, (first, second, addend) in cases.items():
-        wide, narrow = total.new_empty(total.shape, dtype=torch.float32), total.new_empty(total.shape)
-        for result in (wide, narrow):
-            result.copy_(total)
-            multiply_into(result, first, second, bias=bias if addend is bias else None, accumulate=addend is total)
-        plain, exact = first.float() @ second.bfloat16().float(), first.double() @ second.bfloat16().double()
-        if addend is not None:
-            plain, exact = plain + addend, exact + addend
-        shares[name] = share_of_tolerance(wide, plain, exact)
-        shares[f"{name}, in bf16"] = 0.0 if torch.equal(narrow, wide.bfloat16()) else math.inf
-    return shares
 
 
 def _near_bytes(rows: int, depth: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:

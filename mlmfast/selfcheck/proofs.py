@@ -326,7 +326,10 @@ class Prover:
         return {"output": share_of_tolerance(ours, means(values.float()), means(values.double()))}
 
     def product(self, rows: int, depth: int, columns: int) -> Shares:
-        """The CPU's own fp32 product, with each factor plain and transposed, and with a bias or a sum to add to."""
+        """The CPU's own product, with each factor plain and transposed, and with a bias or a sum to add to.
+
+        Its sums are held to the rule for fp32. A result in bf16 must be those sums, rounded once.
+        """
         left, right = self.normal(rows, depth), self.normal(depth, columns)
         bias, total = self.normal(columns), self.normal(rows, columns)
         transposed_left, transposed_right = left.T.contiguous().T, right.T.contiguous().T
@@ -336,16 +339,28 @@ class Prover:
             "left transposed, added to a sum": (transposed_left, right, total),
             "both transposed": (transposed_left, transposed_right, None),
         }
-        shares = {}
-        for name, (first, second, addend) in cases.items():
-            result = total.new_empty(total.shape)
+        if self.dtype == torch.bfloat16:
+            unrounded = torch.randn(depth, columns, generator=self.generator)
+            cases["right in fp32"] = (left, unrounded, None)
+            cases["right in fp32 and transposed"] = (left, unrounded.T.contiguous().T, None)
+
+        def ours(dtype: torch.dtype, first: Tensor, second: Tensor, addend: Tensor | None) -> Tensor:
+            result = total.new_empty(total.shape, dtype=dtype)
             if addend is total:
                 result.copy_(total)
             multiply_into(result, first, second, bias=bias if addend is bias else None, accumulate=addend is total)
-            plain, exact = first @ second, first.double() @ second.double()
+            return result
+
+        shares = {}
+        for name, (first, second, addend) in cases.items():
+            sums, rounded = ours(torch.float32, first, second, addend), second.to(self.dtype)
+            plain, exact = first.float() @ rounded.float(), first.double() @ rounded.double()
             if addend is not None:
                 plain, exact = plain + addend, exact + addend
-            shares[name] = share_of_tolerance(result, plain, exact)
+            shares[name] = share_of_tolerance(sums, plain, exact)
+            if self.dtype == torch.bfloat16:
+                is_rounded_once = torch.equal(ours(self.dtype, first, second, addend), sums.to(self.dtype))
+                shares[f"{name}, in bf16"] = 0.0 if is_rounded_once else math.inf
         return shares
 
     def cast_and_join(self, rows: int, width: int) -> Shares:

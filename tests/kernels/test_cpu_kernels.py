@@ -17,7 +17,6 @@ from mlmfast.kernels.interface import NO_DROPOUT, Distances, Heads, Norm, Sequen
 from mlmfast.ops import differentiable
 from mlmfast.reference.attention import attention
 from mlmfast.reference.tolerance import share_of_tolerance
-from mlmfast.selfcheck.product_proofs import prove_bf16_product
 from mlmfast.selfcheck.proofs import Prover
 from tests.helpers.guards import guard_bands
 from tests.helpers.support import DTYPES, assert_within_tolerance, on_threads
@@ -158,7 +157,9 @@ def test_every_kernel_is_bit_identical_on_any_number_of_threads(instruction_set,
 def test_the_product_of_bf16_factors(instruction_set, shape):
     """With one stretch of the depth and several, an odd depth, more rows than are copied at a time, and each edge."""
     with guard_bands():
-        assert_within_tolerance(on_threads(3, lambda: prove_bf16_product(*shape)))
+        assert_within_tolerance(
+            on_threads(3, lambda: Prover("cpu", torch.bfloat16, kernels=cpu_backend).product(*shape))
+        )
 
 
 def test_without_torchs_openmp_the_kernels_start_threads_and_give_the_same_bits():

@@ -98,10 +98,8 @@ def prepared_product(
 
     All are fp32, but with a weight in bf16 the values and the result may be that too.
     """
-    padded_columns = weight.bias.shape[0]
-    result = empty(values, (values.shape[0], padded_columns + _LINE_BYTES // dtype.itemsize), dtype).narrow(
-        1, 0, padded_columns
-    )
+    padded_columns, spare_columns = weight.bias.shape[0], _LINE_BYTES // dtype.itemsize
+    result = empty(values, (values.shape[0], padded_columns + spare_columns), dtype).narrow(1, 0, padded_columns)
     depth, columns, numbers_in_word, words, bias, scales, sums, outliers, outlier_words = weight
     arrays = {"words": words, "bias": bias, "scales": scales, "sums": sums}
     calls.run(

@@ -137,7 +137,8 @@ def _projections(run: Runner, block: AttentionBlock, inputs: Rows) -> list[Tenso
     if not block.query_key_norms:
         return linears(run, block.qkv, inputs)
     query_norm, key_norm = block.query_key_norms
-    queries, keys, values = [linear(run, module, shared_by(block.qkv, inputs)) for module in block.qkv]
+    shared = shared_by(block.qkv, inputs)
+    queries, keys, values = [linear(run, module, shared) for module in block.qkv]
     queries = normalize(run, queries, norm_of(query_norm), run.dtype)
     keys = normalize(run, keys, norm_of(key_norm), run.dtype)
     return [queries, keys, values]
